@@ -1,0 +1,58 @@
+cmake_minimum_required(VERSION 3.24)
+project(lowbit LANGUAGES CXX)
+
+set(TORCH_DIR "" CACHE PATH "The folder of the installed torch package")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# The module is loaded after torch, whose libraries are then already in the process.
+set(CMAKE_SKIP_RPATH ON)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 REQUIRED CONFIG)
+find_package(Threads REQUIRED)
+
+include_directories(csrc)
+# Without contraction, every tile shape rounds alike.
+add_compile_options(-Wall -Wextra -ffp-contract=off)
+
+pybind11_add_module(_cpu NO_EXTRAS
+  csrc/bindings/attention_ops.cpp
+  csrc/bindings/module.cpp
+  csrc/bindings/runner/batch_ops.cpp
+  csrc/bindings/runner/registry.cpp
+  csrc/bindings/runner/sampling_ops.cpp
+  csrc/bindings/weight_ops.cpp
+  csrc/cpu/attention.cpp
+  csrc/cpu/dequantize.cpp
+  csrc/cpu/kernel_table.cpp
+  csrc/cpu/linear.cpp
+  csrc/cpu/pack.cpp
+  csrc/cpu/sampling.cpp
+  csrc/cpu/thread_pool.cpp)
+target_include_directories(_cpu SYSTEM PRIVATE ${TORCH_DIR}/include)
+target_compile_definitions(_cpu PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)  # 2.10
+target_link_directories(_cpu PRIVATE ${TORCH_DIR}/lib)
+target_link_libraries(_cpu PRIVATE torch_cpu Threads::Threads)
+
+# Slowest first: of several copies of an inline function, the linker keeps the first.
+function(add_instruction_set name)
+  add_library(${name} OBJECT csrc/cpu/simd/kernels.cpp)
+  target_compile_definitions(${name} PRIVATE
+    LOWBIT_ISA=${name} LOWBIT_ISA_HEADER="cpu/isa/${name}.h")
+  # GCC's own intrinsics start from undefined vectors on purpose.
+  target_compile_options(${name} PRIVATE ${ARGN} $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  target_link_libraries(_cpu PRIVATE $<TARGET_OBJECTS:${name}>)
+  add_dependencies(_cpu ${name})
+endfunction()
+
+add_instruction_set(generic)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512_vnni -mavx512f -mavx512bw -mavx512vl -mavx512vnni -mfma -mf16c)
+endif()
+
+install(TARGETS _cpu LIBRARY DESTINATION .)

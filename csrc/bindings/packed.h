@@ -1,0 +1,45 @@
+// A packed weight as operators receive it: a uint8 tensor and the fields of its Layout.
+#pragma once
+
+#include "bindings/tensors.h"
+#include "cpu/layout.h"
+
+namespace lowbit {
+
+using LayoutFields = std::vector<int64_t>;
+
+inline Layout as_layout(const LayoutFields& fields) {
+  constexpr int64_t kMaxSize = 1 << 28;
+  require(fields.size() == 10, "layout must have 10 fields, not ", fields.size());
+  auto next = fields.begin();
+  const auto field = [&](const char* name, int64_t low, int64_t high) {
+    require(low <= *next && *next <= high, "layout's ", name, " is ", *next, ", outside ", low,
+            " to ", high);
+    return *next++;
+  };
+  const Layout layout{field("rows", 1, kMaxSize),
+                      field("inputs", 1, kMaxSize),
+                      field("columns", 1, kMaxSize),
+                      Code(field("code", 0, int(Code::kF32))),
+                      int(field("value_bits", 2, 8)),
+                      int(field("step", kMinStep, kMaxStep)),
+                      ScaleType(field("scale_type", 0, int(ScaleType::kF32))),
+                      bool(field("has_zeros", 0, 1)),
+                      int(field("zero", 0, 255)),
+                      bool(field("has_column_map", 0, 1))};
+  require(layout.columns % kChunkColumns == 0 && kMaxStep % layout.step == 0 &&
+              (layout.has_column_map || layout.inputs <= layout.columns),
+          "layout's columns, inputs and step do not fit together");
+  return layout;
+}
+
+inline uint8_t* packed_bytes(const Tensor& packed, const Layout& layout) {
+  return as_array<uint8_t>(packed, "packed", ScalarType::Byte, layout.bytes());
+}
+
+inline PackedWeight as_weight(const Tensor& packed, const LayoutFields& fields) {
+  const Layout layout = as_layout(fields);
+  return {layout, packed_bytes(packed, layout)};
+}
+
+}  // namespace lowbit

@@ -1,0 +1,101 @@
+// torch.ops.lowbit: pack, dequantize, embedding and linear.
+#include "bindings/packed.h"
+#include "cpu/dequantize.h"
+#include "cpu/linear.h"
+#include "cpu/pack.h"
+
+namespace lowbit {
+namespace {
+
+void pack_op(Tensor packed, LayoutFields fields, Tensor codes, Tensor code_columns,
+             OptionalTensor input_columns, OptionalTensor table, Tensor row_scales,
+             OptionalTensor scales, OptionalTensor zeros) {
+  const Layout layout = as_layout(fields);
+  const int64_t code_bytes = ceil_div(layout.code_bits(), 8);
+  require(codes.dim() == 2 && codes.size(0) == layout.rows &&
+              int64_t(codes.element_size()) == code_bytes,
+          "codes must have ", layout.rows, " rows of ", code_bytes, "-byte elements");
+  require(input_columns.has_value() == layout.has_column_map &&
+              table.has_value() == (layout.code == Code::kTable) &&
+              scales.has_value() == (layout.scale_type != ScaleType::kNone) &&
+              zeros.has_value() == layout.has_zeros,
+          "input_columns, table, scales and zeros must be given just where the layout has them");
+  const int64_t cells = layout.rows * layout.steps();
+  const UnpackedWeight weight{
+      static_cast<const uint8_t*>(codes.data_ptr()),
+      codes.stride(0) * code_bytes,
+      codes.stride(1) * code_bytes,
+      as_array<int32_t>(code_columns, "code_columns", ScalarType::Int, layout.columns),
+      as_array<int32_t>(input_columns, "input_columns", ScalarType::Int, layout.columns),
+      as_array<uint8_t>(table, "table", ScalarType::Byte, kTableEntries),
+      as_array<float>(row_scales, "row_scales", ScalarType::Float, layout.rows),
+      as_array<uint8_t>(scales, "scales", ScalarType::Byte, cells * bytes_of(layout.scale_type)),
+      as_array<uint8_t>(zeros, "zeros", ScalarType::Byte, cells)};
+  const int64_t available = codes.size(1);
+  for (int64_t i = 0; i < layout.columns; ++i) {
+    require(weight.code_columns[i] < available, "code_columns[", i, "] is past the last column");
+  }
+  pack(weight, layout, packed_bytes(packed, layout));
+}
+
+Tensor dequantize_op(Tensor packed, LayoutFields fields, ScalarType dtype) {
+  const PackedWeight weight = as_weight(packed, fields);
+  Tensor out = new_tensor({weight.layout.rows, weight.layout.inputs}, dtype);
+  dequantize(weight, as_rows(out, "dtype", weight.layout.inputs));
+  return out;
+}
+
+Tensor embedding_op(Tensor ids, Tensor packed, LayoutFields fields, ScalarType dtype) {
+  const PackedWeight weight = as_weight(packed, fields);
+  const int64_t count = ids.numel();
+  const int64_t* rows = as_array<int64_t>(ids, "ids", ScalarType::Long, count);
+  for (int64_t i = 0; i < count; ++i) {
+    require(0 <= rows[i] && rows[i] < weight.layout.rows, "id ", rows[i],
+            " is outside an embedding of ", weight.layout.rows, " rows");
+  }
+  Tensor out = new_tensor({count, weight.layout.inputs}, dtype);
+  embedding(weight, rows, count, as_rows(out, "dtype", weight.layout.inputs));
+  return out;
+}
+
+Tensor linear_op(Tensor x, Tensor packed, LayoutFields fields, OptionalTensor bias,
+                 bool quantize_activations) {
+  const PackedWeight weight = as_weight(packed, fields);
+  const Layout& layout = weight.layout;
+  const Rows inputs = as_rows(x, "x", layout.inputs);
+  Rows bias_row;
+  if (bias) {
+    bias_row = {as_array<void>(*bias, "bias", bias->scalar_type(), layout.rows),
+                float_dtype(*bias, "bias")};
+  }
+  const int64_t tokens = x.size(0);
+  const bool int8 = quantize_activations && layout.is_integer();
+  Tensor out = new_tensor({tokens, layout.rows}, x.scalar_type());
+  linear(weight, inputs, bias_row,
+         {scratch(Activations::bytes(layout, tokens, int8)), tokens, int8},
+         {out.data_ptr(), inputs.dtype, layout.rows});
+  return out;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(lowbit, m) {
+  m.def(
+      "pack(Tensor(a!) packed, int[] layout, Tensor codes, Tensor code_columns, "
+      "Tensor? input_columns, Tensor? table, Tensor row_scales, Tensor? scales, Tensor? zeros) "
+      "-> ()");
+  m.def("dequantize(Tensor packed, int[] layout, ScalarType dtype) -> Tensor");
+  m.def("embedding(Tensor ids, Tensor packed, int[] layout, ScalarType dtype) -> Tensor");
+  m.def(
+      "linear(Tensor x, Tensor packed, int[] layout, Tensor? bias, bool quantize_activations) "
+      "-> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(lowbit, CPU, m) {
+  m.impl("pack", TORCH_BOX(&pack_op));
+  m.impl("dequantize", TORCH_BOX(&dequantize_op));
+  m.impl("embedding", TORCH_BOX(&embedding_op));
+  m.impl("linear", TORCH_BOX(&linear_op));
+}
+
+}  // namespace lowbit

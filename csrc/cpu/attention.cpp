@@ -1,0 +1,73 @@
+#include "cpu/attention.h"
+
+#include <algorithm>
+
+#include "cpu/kernel_table.h"
+#include "cpu/thread_pool.h"
+
+namespace lowbit {
+namespace {
+
+constexpr int kTokensPerWrite = 32;
+constexpr int kMinTileRows = 12;
+
+template <class Element>
+void scatter_key(const void* key, int size, char* to) {
+  for (int i = 0; i < size; ++i) {
+    store(to + i * kKeyPanel * sizeof(Element), static_cast<const Element*>(key)[i]);
+  }
+}
+
+// Large tiles share each key among more rows; small ones keep every thread busy.
+int choose_tile_rows(const Attention& attention) {
+  const int64_t rows = int64_t{attention.query_starts[attention.sequences]} * attention.heads;
+  int tile_rows = kMaxTileRows;
+  while (tile_rows > kMinTileRows && rows / tile_rows < 2 * thread_count()) tile_rows /= 2;
+  return tile_rows;
+}
+
+}  // namespace
+
+void write_cache(const Heads& keys, const Heads& values, const int64_t* slots, int64_t tokens,
+                 const PagedCache& cache) {
+  const auto scatter = cache.dtype() == DType::kF32 ? scatter_key<uint32_t> : scatter_key<uint16_t>;
+  parallel_for(ceil_div(tokens, kTokensPerWrite), [&](int64_t task) {
+    const int64_t end = std::min(tokens, (task + 1) * kTokensPerWrite);
+    for (int64_t token = task * kTokensPerWrite; token < end; ++token) {
+      if (slots[token] < 0) continue;
+      const int64_t block = slots[token] / cache.block_size;
+      const int64_t offset = slots[token] % cache.block_size;
+      for (int head = 0; head < cache.heads; ++head) {
+        scatter(keys.at(token, head), cache.key_size, cache.key(block, head, offset));
+        std::memcpy(cache.value(block, head, offset), values.at(token, head),
+                    cache.value_size * size_of(cache.dtype()));
+      }
+    }
+  });
+}
+
+void attend(const Attention& attention) {
+  const int tile_rows = choose_tile_rows(attention);
+  const auto rows_before = [&](int64_t sequence) {
+    return int64_t{attention.query_starts[sequence]} * attention.group();
+  };
+  // Leaves each sequence room for all its tiles and at most one idle one, without a table.
+  const auto tiles_before = [&](int64_t sequence) {
+    return rows_before(sequence) / tile_rows + sequence;
+  };
+  const int64_t tiles = tiles_before(attention.sequences);
+  parallel_for(tiles * attention.cache.heads, [&](int64_t task) {
+    const int64_t tile = tiles - 1 - task % tiles;  // Late tiles see most keys: start them first.
+    int64_t sequence = 0;
+    for (int64_t end = attention.sequences; end - sequence > 1;) {
+      const int64_t middle = (sequence + end) / 2;
+      (tiles_before(middle) <= tile ? sequence : end) = middle;
+    }
+    const int64_t first_row = (tile - tiles_before(sequence)) * tile_rows;
+    const int rows =
+        std::min<int64_t>(tile_rows, rows_before(sequence + 1) - rows_before(sequence) - first_row);
+    if (rows > 0) kernels().attend(attention, {sequence, int(task / tiles), first_row, rows});
+  });
+}
+
+}  // namespace lowbit

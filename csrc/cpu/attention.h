@@ -1,0 +1,78 @@
+// Causal attention over a paged cache.
+//
+// A page holds one head of one block: its values as [block_size][value_size], then its keys as
+// [block_size / 16][key_size][16], so that neither product needs a horizontal sum. Values come
+// first because a vector load may run past the last one.
+#pragma once
+
+#include "cpu/common.h"
+
+namespace lowbit {
+
+constexpr int kKeyPanel = 16;
+constexpr int kMaxHeadSize = 1024;
+constexpr int kMaxTileRows = 48;
+
+// [token][head][size], with each head contiguous. Strides count elements.
+struct Heads {
+  Rows tokens;
+  int64_t head_stride;
+
+  void* at(int64_t token, int64_t head) const { return tokens.at(token, head * head_stride); }
+};
+
+struct PagedCache {
+  Heads pages;  // [block][head]
+  int heads;
+  int block_size;  // A multiple of kKeyPanel.
+  int key_size;
+  int value_size;
+
+  DType dtype() const { return pages.tokens.dtype; }
+
+  char* value(int64_t block, int head, int64_t offset) const {
+    return static_cast<char*>(pages.at(block, head)) + offset * value_size * size_of(dtype());
+  }
+
+  // The first element of a key. The others follow kKeyPanel elements apart.
+  char* key(int64_t block, int head, int64_t offset) const {
+    const int64_t element = offset / kKeyPanel * kKeyPanel * key_size + offset % kKeyPanel;
+    return value(block, head, block_size) + element * size_of(dtype());
+  }
+};
+
+struct Attention {
+  Heads query;
+  Heads out;
+  int heads;
+  PagedCache cache;
+  int64_t sequences;
+  const int32_t* query_starts;  // [sequences + 1]
+  const int32_t* lengths;       // [sequences], the queries' own tokens included.
+  const int32_t* block_table;   // [sequences][block_table_stride]
+  int64_t block_table_stride;
+  float scale;
+  float soft_cap;             // 0 for none.
+  int64_t window;             // How many keys a query sees, its own included; 0 for all.
+  const float* alibi_slopes;  // [heads] or null.
+  const float* sinks;         // [heads] or null.
+
+  int group() const { return heads / cache.heads; }
+};
+
+// Query rows of one sequence that share a cached head. Row r is token r / group().
+struct AttentionTile {
+  int64_t sequence;
+  int cache_head;
+  int64_t first_row;
+  int rows;
+};
+
+// A negative slot skips its token. The caller has checked the others.
+void write_cache(const Heads& keys, const Heads& values, const int64_t* slots, int64_t tokens,
+                 const PagedCache& cache);
+
+// The caller has checked the starts, the lengths and the block table.
+void attend(const Attention& attention);
+
+}  // namespace lowbit

@@ -1,0 +1,59 @@
+#include "cpu/dequantize.h"
+
+#include <algorithm>
+
+#include "cpu/kernel_table.h"
+#include "cpu/thread_pool.h"
+
+namespace lowbit {
+namespace {
+
+void write_slab(const PackedWeight& weight, int64_t first_column, const float* values, int count,
+                const Rows& out, int64_t out_row) {
+  if (!weight.layout.has_column_map) {
+    const int64_t inputs = std::min<int64_t>(count, weight.layout.inputs - first_column);
+    if (inputs > 0) kernels().from_float(values, inputs, out.dtype, out.at(out_row, first_column));
+    return;
+  }
+  char converted[kSlabColumns * sizeof(float)];
+  kernels().from_float(values, count, out.dtype, converted);
+  const int64_t size = size_of(out.dtype);
+  for (int column = 0; column < count; ++column) {
+    const int64_t input = weight.input_of(first_column + column);
+    if (input >= 0) std::memcpy(out.at(out_row, input), converted + column * size, size);
+  }
+}
+
+// Rows `first_row` onwards, all in one panel, become rows `out_row` onwards of `out`.
+void write_rows(const PackedWeight& weight, int64_t first_row, int rows, const Rows& out,
+                int64_t out_row) {
+  const Layout& layout = weight.layout;
+  for (int row = 0; layout.has_column_map && row < rows; ++row) {
+    std::memset(out.at(out_row + row), 0, layout.inputs * size_of(out.dtype));
+  }
+  for (int64_t first = 0; first < layout.columns; first += kSlabColumns) {
+    alignas(kLineBytes) float slab[kSlabColumns][kPanelRows];
+    kernels().decode(weight, first_row / kPanelRows, first / kSlabColumns, slab[0]);
+    const int count = std::min<int64_t>(kSlabColumns, layout.columns - first);
+    for (int row = 0; row < rows; ++row) {
+      float values[kSlabColumns];
+      for (int i = 0; i < count; ++i) values[i] = slab[i][first_row % kPanelRows + row];
+      write_slab(weight, first, values, count, out, out_row + row);
+    }
+  }
+}
+
+}  // namespace
+
+void dequantize(const PackedWeight& weight, const Rows& out) {
+  parallel_for(weight.layout.panels(), [&](int64_t panel) {
+    const int64_t row = panel * kPanelRows;
+    write_rows(weight, row, std::min<int64_t>(kPanelRows, weight.layout.rows - row), out, row);
+  });
+}
+
+void embedding(const PackedWeight& weight, const int64_t* ids, int64_t count, const Rows& out) {
+  parallel_for(count, [&](int64_t i) { write_rows(weight, ids[i], 1, out, i); });
+}
+
+}  // namespace lowbit

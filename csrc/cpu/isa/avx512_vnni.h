@@ -1,0 +1,60 @@
+// AVX-512 with the VNNI dot product. isa/lanes.h says what this header must provide.
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/common.h"
+
+namespace lowbit::avx512_vnni {
+
+constexpr int kLanes = 16;
+#include "cpu/isa/lanes.h"
+
+// Integer tiles need registers to spare for unpacking and scaling: 16 sums ran faster than 24.
+constexpr int kInt8TileTokens = 8;
+constexpr int kFloatTileTokens = 6;
+constexpr int int8_tile_panels(int tokens) { return tokens <= 4 ? 4 : 2; }
+constexpr int float_tile_panels(int /*tokens*/) { return 4; }
+constexpr int kInt8UnpackFromTokens = 128;
+
+inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline float max_lane(Floats a) { return _mm512_reduce_max_ps(a); }
+
+inline Ints load_u8(const void* from) { return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
+inline Ints load_u16(const void* from) { return Ints(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
+inline Floats load_f16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+
+// Sign-extends bytes to 16 bits, shifts and masks them, and reads the results as fp16.
+template <int Shift, uint16_t Mask>
+inline Floats load_bytes_as_f16(const void* from) {
+  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(from)), Shift);
+  return _mm512_cvtph_ps(shifted & _mm256_set1_epi16(Mask));
+}
+
+inline void store_i8(void* to, Ints a) { store(to, _mm512_cvtepi32_epi8(__m512i(a))); }
+inline void store_u16(void* to, Ints a) { store(to, _mm512_cvtepi32_epi16(__m512i(a))); }
+inline void store_f16(void* to, Floats a) {
+  store(to, _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline Ints look_up(const uint8_t* table, Ints bytes) {
+  return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(bytes)));
+}
+
+// Each lane of `a` and the number `b` fit 16 bits.
+inline Ints multiply_shorts(Ints a, int32_t b) {
+  return Ints(_mm512_madd_epi16(__m512i(a), _mm512_set1_epi32(b & 0xFFFF)));
+}
+
+template <int Bits, int Quads>
+struct DotSum {
+  static constexpr int kBias = 0;
+  Ints total;
+
+  // The intrinsic makes GCC copy the sum to another register and back.
+  void add(Ints codes, Ints inputs, int /*quad*/) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(codes), "v"(inputs));
+  }
+};
+
+}  // namespace lowbit::avx512_vnni

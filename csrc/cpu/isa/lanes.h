@@ -1,0 +1,14 @@
+// Vector types of kLanes 32-bit lanes. An instruction set's header defines kLanes, includes this
+// file inside its namespace, and adds what the compiler's vector operators cannot say.
+//
+// It provides the conversions, `fma`, `max_lane`, `look_up`, `multiply_shorts`, the tile shapes
+// and DotSum<Bits, Quads>: the exact sum of (code - kBias) * input over runs of Quads quads,
+// for codes below 2^Bits and inputs within +-127.
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+// Subtracting zero, unlike adding it, changes no float and so compiles to a plain broadcast.
+inline Floats splat(float value) { return value - Floats{}; }
+inline Ints splat(int32_t value) { return value - Ints{}; }

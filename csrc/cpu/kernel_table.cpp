@@ -1,0 +1,59 @@
+#include "cpu/kernel_table.h"
+
+#include <stdexcept>
+
+namespace lowbit {
+
+// clang-format off
+namespace generic { extern const KernelTable table; }
+namespace avx2 { extern const KernelTable table; }
+namespace avx512_vnni { extern const KernelTable table; }
+// clang-format on
+
+namespace {
+
+struct Isa {
+  const char* name;
+  const KernelTable* table;
+};
+
+std::vector<Isa> detect() {
+  std::vector<Isa> found{{"generic", &generic::table}};
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  // Every processor with these two has F16C, which older compilers cannot ask about.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
+  found.push_back({"avx2", &avx2::table});
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
+    found.push_back({"avx512_vnni", &avx512_vnni::table});
+  }
+#endif
+  return found;
+}
+
+Isa active = detect().back();
+
+}  // namespace
+
+std::vector<std::string> supported_isas() {
+  std::vector<std::string> names;
+  for (const Isa& isa : detect()) names.push_back(isa.name);
+  return names;
+}
+
+std::string active_isa() { return active.name; }
+
+void select_isa(const std::string& name) {
+  for (const Isa& isa : detect()) {
+    if (name == isa.name) {
+      active = isa;
+      return;
+    }
+  }
+  throw std::invalid_argument("This CPU cannot run the instruction set " + name);
+}
+
+const KernelTable& kernels() { return *active.table; }
+
+}  // namespace lowbit

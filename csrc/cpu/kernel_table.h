@@ -1,0 +1,74 @@
+// The single-threaded kernels that simd/kernels.cpp compiles once per instruction set.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cpu/attention.h"
+#include "cpu/layout.h"
+
+namespace lowbit {
+
+// A product is cut into blocks of at most this many panels and tokens.
+constexpr int kBlockPanels = 4;
+constexpr int kBlockRows = kBlockPanels * kPanelRows;
+constexpr int kBlockTokens = 192;
+
+// One token's inputs to one slab.
+struct alignas(kLineBytes) Int8Slab {
+  int8_t codes[kSlabColumns];
+  struct {
+    float scale;
+    int32_t sum;  // Of the step's codes, which the weight's zero point multiplies.
+  } steps[kSlabColumns / kMinStep];
+};
+
+struct alignas(kLineBytes) FloatSlab {
+  float values[kSlabColumns];
+};
+
+// Inputs in the order that a product reads them: [slab][token] of Int8Slab or FloatSlab.
+struct Activations {
+  void* slabs;
+  int64_t tokens;
+  bool int8;
+
+  static int64_t bytes(const Layout& layout, int64_t tokens, bool int8) {
+    const int64_t slabs = tokens * ceil_div(layout.columns, kSlabColumns);
+    return slabs * (int8 ? sizeof(Int8Slab) : sizeof(FloatSlab));
+  }
+};
+
+struct ProductBlock {
+  int64_t first_panel;
+  int64_t panel_stride;  // Between the block's panels. Those past the last are skipped.
+  int64_t first_token;
+  int tokens;
+  Rows bias;  // One row, or no data.
+  Rows out;   // The whole output: the block writes its own tokens and columns.
+};
+
+struct KernelTable {
+  void (*to_float)(const void* from, DType dtype, int64_t count, float* to);
+  void (*from_float)(const float* from, int64_t count, DType dtype, void* to);
+
+  // Stores `row` (layout.inputs values) as token `token` of `activations`.
+  void (*prepare)(const PackedWeight& weight, const void* row, DType dtype,
+                  const Activations& activations, int64_t token);
+  void (*multiply)(const PackedWeight& weight, const Activations& activations,
+                   const ProductBlock& block);
+
+  // Writes the values of one slab as [column][kPanelRows].
+  void (*decode)(const PackedWeight& weight, int64_t panel, int64_t slab, float* values);
+
+  void (*attend)(const Attention& attention, const AttentionTile& tile);
+};
+
+// The instruction sets that this CPU runs, slowest first.
+std::vector<std::string> supported_isas();
+std::string active_isa();
+void select_isa(const std::string& name);
+
+const KernelTable& kernels();
+
+}  // namespace lowbit

@@ -1,0 +1,105 @@
+// How a weight lies in memory on a CPU.
+//
+//   [value table, 64 bytes] [input column of each packed column, int32, if has_column_map]
+//   then for each panel of 16 rows:
+//     for each slab of 256 columns:
+//       [for each step: 16 scales, then 16 zero points if has_zeros; padded to 64 bytes] [codes]
+//     [16 fp32 row scales]
+//
+// So a product reads a panel strictly in order. With the scales set apart, the hardware lost the
+// stream at every jump, and a third of the bandwidth.
+//
+// A step is a run of columns that share a scale. Float codes are stored column by column.
+// Integer codes are stored in chunks of 32 columns. A chunk is eight quads, and a quad is 4
+// columns of each of the 16 rows in turn, which is what a dot-product instruction takes. A code
+// narrower than a byte is split into planes of 4, 2 and 1 bits, low bits first; a plane of width
+// w fills w lines of 64 bytes, with 8 / w quads to a line.
+#pragma once
+
+#include "cpu/common.h"
+
+namespace lowbit {
+
+constexpr int kPanelRows = 16;
+constexpr int kSlabColumns = 256;
+constexpr int kChunkColumns = 32;
+constexpr int kQuadsPerChunk = 8;
+constexpr int kLineBytes = 64;
+constexpr int kTableEntries = 16;
+constexpr int kMinStep = 16;
+constexpr int kMaxStep = 128;
+
+// The values of both enumerations are repeated in kernels/cpu/layout.py.
+enum class Code { kInteger, kTable, kE4M3, kE5M2, kF16, kBF16, kF32 };
+enum class ScaleType { kNone, kE4M3, kE8M0, kF16, kBF16, kF32 };
+
+constexpr int bytes_of(ScaleType type) {
+  return type == ScaleType::kNone   ? 0
+         : type <= ScaleType::kE8M0 ? 1
+         : type == ScaleType::kF32  ? 4
+                                    : 2;
+}
+
+// Where a bit plane lies in a code (shift), which is also its first line in a chunk.
+constexpr int plane_shift(int bits, int width) { return bits & ~(2 * width - 1); }
+
+struct Layout {
+  int64_t rows;
+  int64_t inputs;
+  int64_t columns;  // After padding: a multiple of kChunkColumns.
+  Code code;
+  int value_bits;  // Of an integer code, or of the entries of the table.
+  int step;        // 16, 32, 64 or 128. The last step may be cut short.
+  ScaleType scale_type;
+  bool has_zeros;
+  int zero;  // The zero point of the whole weight, unless has_zeros.
+  bool has_column_map;
+
+  bool is_integer() const { return code == Code::kInteger || code == Code::kTable; }
+
+  int code_bits() const {
+    switch (code) {
+      case Code::kInteger: return value_bits;
+      case Code::kTable: return 4;
+      case Code::kE4M3:
+      case Code::kE5M2: return 8;
+      case Code::kF32: return 32;
+      default: return 16;
+    }
+  }
+
+  int64_t panels() const { return ceil_div(rows, kPanelRows); }
+  int64_t steps() const { return ceil_div(columns, step); }
+  int step_bytes() const { return kPanelRows * (bytes_of(scale_type) + has_zeros); }
+  int column_bytes() const { return kPanelRows * code_bits() / 8; }
+
+  int64_t header_bytes() const { return kLineBytes + (has_column_map ? columns * 4 : 0); }
+  int slab_steps_bytes() const { return round_up(kSlabColumns / step * step_bytes(), kLineBytes); }
+  int slab_bytes() const { return slab_steps_bytes() + kSlabColumns * column_bytes(); }
+  int64_t row_scales_offset() const {
+    return ceil_div(columns, kSlabColumns) * slab_steps_bytes() + columns * column_bytes();
+  }
+  int64_t panel_bytes() const { return row_scales_offset() + kPanelRows * sizeof(float); }
+  int64_t panel_offset(int64_t panel) const { return header_bytes() + panel * panel_bytes(); }
+  int64_t bytes() const { return panel_offset(panels()); }
+};
+
+struct PackedWeight {
+  Layout layout;
+  const uint8_t* data;
+
+  const uint8_t* table() const { return data; }
+  const uint8_t* panel(int64_t index) const { return data + layout.panel_offset(index); }
+  const uint8_t* row_scales(int64_t index) const {
+    return panel(index) + layout.row_scales_offset();
+  }
+
+  // The input column that a packed column multiplies, or -1 for padding.
+  int64_t input_of(int64_t column) const {
+    const int64_t input =
+        layout.has_column_map ? load<int32_t>(data + kLineBytes + column * 4) : column;
+    return input >= 0 && input < layout.inputs ? input : -1;
+  }
+};
+
+}  // namespace lowbit

@@ -1,0 +1,109 @@
+#include "cpu/pack.h"
+
+#include <algorithm>
+
+#include "cpu/thread_pool.h"
+
+namespace lowbit {
+namespace {
+
+// Transposed codes (AWQ, GPTQ) have 64 rows to a cache line, so a task takes as many.
+constexpr int kPanelsPerTask = 4;
+
+// One chunk of one panel, before packing. Rows past `rows` and padding columns stay zero.
+struct ChunkSource {
+  const uint8_t* codes;
+  int rows;
+  int64_t row_stride;
+  int64_t column_stride;
+  const int32_t* code_columns;
+
+  template <class Element, class Place>
+  void copy_to(void* to, const Place& place) const {
+    for (int column = 0; column < kChunkColumns; ++column) {
+      if (code_columns[column] < 0) continue;
+      const uint8_t* from = codes + code_columns[column] * column_stride;
+      for (int row = 0; row < rows; ++row) {
+        static_cast<Element*>(to)[place(row, column)] = load<Element>(from + row * row_stride);
+      }
+    }
+  }
+};
+
+void pack_integer_chunk(const ChunkSource& source, int bits, uint8_t* chunk) {
+  uint8_t quads[kQuadsPerChunk][kLineBytes] = {};
+  source.copy_to<uint8_t>(
+      quads, [](int row, int column) { return column / 4 * kLineBytes + row * 4 + column % 4; });
+  for (int width : {8, 4, 2, 1}) {
+    if (!(bits & width)) continue;
+    const int shift = plane_shift(bits, width);
+    const int quads_per_line = 8 / width;
+    const uint64_t mask = 0x0101010101010101 * ((uint64_t{1} << width) - 1);
+    for (int quad = 0; quad < kQuadsPerChunk; ++quad) {
+      uint8_t* line = chunk + (shift + quad / quads_per_line) * kLineBytes;
+      for (int byte = 0; byte < kLineBytes; byte += 8) {
+        const uint64_t fields = load<uint64_t>(quads[quad] + byte) >> shift & mask;
+        store(line + byte, load<uint64_t>(line + byte) | fields << quad % quads_per_line * width);
+      }
+    }
+  }
+}
+
+void pack_float_chunk(const ChunkSource& source, int bits, uint8_t* chunk) {
+  const auto place = [](int row, int column) { return column * kPanelRows + row; };
+  if (bits == 8) source.copy_to<uint8_t>(chunk, place);
+  if (bits == 16) source.copy_to<uint16_t>(chunk, place);
+  if (bits == 32) source.copy_to<uint32_t>(chunk, place);
+}
+
+void pack_scales(const UnpackedWeight& weight, const Layout& layout, int64_t first_row, int rows,
+                 uint8_t* panel) {
+  std::memcpy(panel + layout.row_scales_offset(), weight.row_scales + first_row,
+              rows * sizeof(float));
+  const int scale_bytes = bytes_of(layout.scale_type);
+  const int64_t steps = layout.steps();
+  const int per_slab = kSlabColumns / layout.step;
+  for (int64_t step = 0; step < steps; ++step) {
+    uint8_t* to =
+        panel + step / per_slab * layout.slab_bytes() + step % per_slab * layout.step_bytes();
+    for (int row = 0; row < rows; ++row) {
+      const int64_t from = (first_row + row) * steps + step;
+      std::copy_n(weight.scales + from * scale_bytes, scale_bytes, to + row * scale_bytes);
+      if (layout.has_zeros) to[kPanelRows * scale_bytes + row] = weight.zeros[from];
+    }
+  }
+}
+
+void pack_panel(const UnpackedWeight& weight, const Layout& layout, int64_t index, uint8_t* panel) {
+  const int64_t first_row = index * kPanelRows;
+  const int rows = std::min<int64_t>(kPanelRows, layout.rows - first_row);
+  std::memset(panel, 0, layout.panel_bytes());
+  pack_scales(weight, layout, first_row, rows, panel);
+  const auto pack_chunk = layout.is_integer() ? pack_integer_chunk : pack_float_chunk;
+  uint8_t* chunk = panel;
+  for (int64_t column = 0; column < layout.columns; column += kChunkColumns) {
+    if (column % kSlabColumns == 0) chunk += layout.slab_steps_bytes();
+    pack_chunk({weight.codes + first_row * weight.row_stride, rows, weight.row_stride,
+                weight.column_stride, weight.code_columns + column},
+               layout.code_bits(), chunk);
+    chunk += kChunkColumns * layout.column_bytes();
+  }
+}
+
+}  // namespace
+
+void pack(const UnpackedWeight& weight, const Layout& layout, uint8_t* packed) {
+  std::memset(packed, 0, kLineBytes);
+  if (layout.code == Code::kTable) std::memcpy(packed, weight.table, kTableEntries);
+  if (layout.has_column_map) {
+    std::memcpy(packed + kLineBytes, weight.input_columns, layout.columns * sizeof(int32_t));
+  }
+  parallel_for(ceil_div(layout.panels(), kPanelsPerTask), [&](int64_t task) {
+    const int64_t end = std::min(layout.panels(), (task + 1) * kPanelsPerTask);
+    for (int64_t panel = task * kPanelsPerTask; panel < end; ++panel) {
+      pack_panel(weight, layout, panel, packed + layout.panel_offset(panel));
+    }
+  });
+}
+
+}  // namespace lowbit

@@ -1,0 +1,201 @@
+// Attention for one tile of query rows, with a running softmax.
+//
+// Keys are taken in spans that start at fixed positions, and a masked key adds exactly nothing,
+// so a row's result does not depend on the rows beside it or on how its prompt was chunked.
+#pragma once
+
+#include <limits>
+
+#include "cpu/attention.h"
+#include "cpu/simd/vector.h"
+
+namespace lowbit::LOWBIT_ISA {
+
+template <DType Type>
+class AttentionKernel {
+ public:
+  AttentionKernel(const Attention& attention, const AttentionTile& tile)
+      : attention_(attention),
+        cache_(attention.cache),
+        tile_(tile),
+        value_stride_(round_up(cache_.value_size, kLanes)) {}
+
+  void run() {
+    for (int row = 0; row < tile_.rows; ++row) start_row(row);
+    const int32_t begin = rows_[0].first_visible;
+    const int32_t end = rows_[tile_.rows - 1].position + 1;
+    for (int32_t span = begin / kSpan * kSpan; span < end; span += kSpan) {
+      locate_span(span, std::max(begin - span, 0), std::min(end - span, kSpan));
+      for (int row = 0; row < tile_.rows; row += kFloatTileTokens) {
+        with_constant<kFloatTileTokens>(std::min(kFloatTileTokens, tile_.rows - row),
+                                        [&](auto rows) {
+                                          score<rows>(row);
+                                          for (int r = 0; r < rows; ++r)
+                                            weigh(rows_[row + r], span, weights_[r]);
+                                          mix<rows>(row);
+                                        });
+      }
+    }
+    for (int row = 0; row < tile_.rows; ++row) finish_row(row);
+  }
+
+ private:
+  static constexpr int kSpanPanels = 4;
+  static constexpr int kSpan = kSpanPanels * kKeyPanel;
+  static constexpr int kBytes = size_of(Type);
+  static constexpr float kMasked = -std::numeric_limits<float>::infinity();
+
+  struct Row {
+    Floats totals;  // Of the weights, lane by lane.
+    float peak;     // The largest score so far.
+    float rescale;  // What the last span did to the earlier weights.
+    int64_t token;
+    int head;
+    int32_t position;
+    int32_t first_visible;
+  };
+
+  void start_row(int index) {
+    const Attention& a = attention_;
+    const int64_t number = tile_.first_row + index;
+    Row& row = rows_[index];
+    row.token = a.query_starts[tile_.sequence] + number / a.group();
+    row.head = tile_.cache_head * a.group() + number % a.group();
+    row.position = a.lengths[tile_.sequence] - (a.query_starts[tile_.sequence + 1] - row.token);
+    row.first_visible = a.window ? std::max<int64_t>(0, row.position + 1 - a.window) : 0;
+    // A sink is one more key, whose value is zero.
+    row.peak = std::numeric_limits<float>::lowest();
+    row.totals = Floats{};
+    if (a.sinks && a.sinks[row.head] > row.peak) {
+      row.peak = a.sinks[row.head];
+      row.totals[0] = 1.0f;
+    }
+    to_float(a.query.at(row.token, row.head), Type, cache_.key_size,
+             queries_ + index * cache_.key_size);
+    std::fill_n(outputs_ + index * value_stride_, value_stride_, 0.0f);
+  }
+
+  // Panels outside [begin, end) may have no block, so they point at a neighbour and are masked.
+  void locate_span(int32_t span, int begin, int end) {
+    begin_ = begin;
+    end_ = end;
+    const int32_t* blocks = attention_.block_table + tile_.sequence * attention_.block_table_stride;
+    for (int p = 0; p < kSpanPanels; ++p) {
+      const int32_t first =
+          span + std::clamp(p, begin / kKeyPanel, (end - 1) / kKeyPanel) * kKeyPanel;
+      const int32_t block = blocks[first / cache_.block_size];
+      keys_[p] = cache_.key(block, tile_.cache_head, first % cache_.block_size);
+      values_[p] = cache_.value(block, tile_.cache_head, first % cache_.block_size);
+    }
+  }
+
+  template <int Rows>
+  void score(int first_row) {
+    constexpr int kPanels = float_tile_panels(Rows), kVectors = kPanels * kPanelVectors;
+    for (int panel = 0; panel < kSpanPanels; panel += kPanels) {
+      Floats sums[Rows][kVectors] = {};
+      if (panel * kKeyPanel < end_) {
+        accumulate(sums, queries_ + first_row * cache_.key_size, cache_.key_size, cache_.key_size,
+                   [&](int k, int v) {
+                     const int element = k * kKeyPanel + v % kPanelVectors * kLanes;
+                     return load_floats<Type>(keys_[panel + v / kPanelVectors] + element * kBytes);
+                   });
+      }
+      LOWBIT_UNROLL for (int r = 0; r < Rows; ++r) {
+        LOWBIT_UNROLL for (int v = 0; v < kVectors; ++v) {
+          store(weights_[r] + panel * kKeyPanel + v * kLanes, sums[r][v]);
+        }
+      }
+    }
+  }
+
+  // Turns a row's dot products into softmax weights, relative to its largest score so far.
+  void weigh(Row& row, int32_t span, float* weights) const {
+    const Attention& a = attention_;
+    Floats scores[kSpan / kLanes];
+    Floats peaks = splat(row.peak);
+    LOWBIT_UNROLL for (int v = 0; v < kSpan / kLanes; ++v) {
+      const Ints positions = lane_numbers() + (span + v * kLanes);
+      Floats score = load<Floats>(weights + v * kLanes) * a.scale;
+      if (a.soft_cap != 0.0f) score = a.soft_cap * tanh(score / a.soft_cap);
+      if (a.alibi_slopes) score += a.alibi_slopes[row.head] * to_floats(positions - row.position);
+      score = positions <= row.position ? score : splat(kMasked);
+      scores[v] = positions >= row.first_visible ? score : splat(kMasked);
+      peaks = max(scores[v], peaks);
+    }
+    const float peak = max_lane(peaks);
+    row.rescale = peak == row.peak ? 1.0f : exp(splat(row.peak - peak))[0];
+    row.peak = peak;
+    row.totals *= row.rescale;
+    LOWBIT_UNROLL for (int v = 0; v < kSpan / kLanes; ++v) {
+      const Floats weight = exp(scores[v] - peak);
+      store(weights + v * kLanes, weight);
+      row.totals += weight;
+    }
+  }
+
+  template <int Rows>
+  void mix(int first_row) {
+    constexpr int kVectors = float_tile_panels(Rows) * kPanelVectors;
+    int column = 0;
+    for (; column + kVectors * kLanes <= value_stride_; column += kVectors * kLanes) {
+      mix_columns<Rows, kVectors>(first_row, column);
+    }
+    for (; column < value_stride_; column += kLanes) mix_columns<Rows, 1>(first_row, column);
+  }
+
+  // Reads no value outside [begin_, end_): an unwritten NaN would survive a weight of zero.
+  template <int Rows, int Vectors>
+  void mix_columns(int first_row, int column) {
+    float* outputs = outputs_ + first_row * value_stride_ + column;
+    const int size = cache_.value_size;
+    Floats sums[Rows][Vectors];
+    LOWBIT_UNROLL for (int r = 0; r < Rows; ++r) {
+      LOWBIT_UNROLL for (int v = 0; v < Vectors; ++v) {
+        sums[r][v] =
+            load<Floats>(outputs + r * value_stride_ + v * kLanes) * rows_[first_row + r].rescale;
+      }
+    }
+    for (int key = begin_, count; key < end_; key += count) {
+      count = std::min(end_ - key, kKeyPanel - key % kKeyPanel);
+      const char* values = values_[key / kKeyPanel] + (key % kKeyPanel * size + column) * kBytes;
+      accumulate(sums, weights_[0] + key, kSpan, count, [&](int k, int v) {
+        return load_floats<Type>(values + (k * size + v * kLanes) * kBytes);
+      });
+    }
+    LOWBIT_UNROLL for (int r = 0; r < Rows; ++r) {
+      LOWBIT_UNROLL for (int v = 0; v < Vectors; ++v) {
+        store(outputs + r * value_stride_ + v * kLanes, sums[r][v]);
+      }
+    }
+  }
+
+  void finish_row(int index) {
+    const Row& row = rows_[index];
+    float* output = outputs_ + index * value_stride_;
+    const float inverse = 1.0f / sum_lanes(row.totals);
+    for (int i = 0; i < value_stride_; i += kLanes) {
+      store(output + i, load<Floats>(output + i) * inverse);
+    }
+    from_float(output, cache_.value_size, Type, attention_.out.at(row.token, row.head));
+  }
+
+  const Attention& attention_;
+  const PagedCache& cache_;
+  const AttentionTile tile_;
+  const int value_stride_;
+  int begin_, end_;  // The keys of this span that any row of the tile sees.
+  const char* keys_[kSpanPanels];
+  const char* values_[kSpanPanels];
+  Row rows_[kMaxTileRows];
+  alignas(kLineBytes) float weights_[kFloatTileTokens][kSpan];
+  alignas(kLineBytes) float queries_[kMaxTileRows * kMaxHeadSize];
+  alignas(kLineBytes) float outputs_[kMaxTileRows * kMaxHeadSize];
+};
+
+inline void attend(const Attention& attention, const AttentionTile& tile) {
+  with_dtype(attention.cache.dtype(),
+             [&](auto type) { AttentionKernel<type>(attention, tile).run(); });
+}
+
+}  // namespace lowbit::LOWBIT_ISA

@@ -1,0 +1,87 @@
+// Reading stored codes into vectors. `lane` is the first of the panel's rows that a vector holds.
+#pragma once
+
+#include "cpu/simd/vector.h"
+
+namespace lowbit::LOWBIT_ISA {
+
+// Codes of StoredBits whose values, after the table if there is one, are below 2^ValueBits.
+template <int StoredBits, int ValueBits = StoredBits, bool Table = false>
+struct IntegerCodec {
+  static constexpr bool kInteger = true;
+  static constexpr bool kIsUnpacked = StoredBits > ValueBits && !Table;
+  static constexpr int kValueBits = ValueBits;
+  static constexpr int kColumnBytes = kPanelRows * StoredBits / 8;
+  static constexpr int kChunkBytes = kChunkColumns * kColumnBytes;
+
+  // Four consecutive columns of each row, a byte each.
+  static LOWBIT_INLINE Ints quad(const uint8_t* chunk, int index, int lane, const uint8_t* table) {
+    const uint8_t* rows = chunk + lane * 4;
+    if constexpr (StoredBits == 8) return load<Ints>(rows + index * kLineBytes);
+    const Ints codes = Ints(plane<4>(rows, index) | plane<2>(rows, index) | plane<1>(rows, index));
+    return Table ? look_up(table, codes) : codes;
+  }
+
+ private:
+  template <int Width>
+  static LOWBIT_INLINE Words plane(const uint8_t* rows, int index) {
+    if constexpr (!(StoredBits & Width)) return Words{};
+    constexpr int kShift = plane_shift(StoredBits, Width), kQuadsPerLine = 8 / Width;
+    constexpr uint32_t kMask = 0x01010101u * (((1 << Width) - 1) << kShift & 0xFF);
+    const Words line = load<Words>(rows + (kShift + index / kQuadsPerLine) * kLineBytes);
+    const int move = index % kQuadsPerLine * Width - kShift;
+    return (move >= 0 ? line >> move : line << -move) & kMask;
+  }
+};
+
+// An e4m3 value moved into an fp16's fields is 256 times too small, subnormals included.
+// Its NaN would come out finite, so weights that hold one are packed as fp16.
+constexpr float kE4M3Unit = 256.0f;
+inline Floats load_e4m3_in_units(const void* from) { return load_bytes_as_f16<7, 0xBF80>(from); }
+
+template <Code Type>
+struct FloatCodec {
+  static constexpr bool kInteger = false;
+  static constexpr int kBytes = Type == Code::kF32 ? 4 : Type >= Code::kF16 ? 2 : 1;
+  static constexpr int kColumnBytes = kPanelRows * kBytes;
+
+  static LOWBIT_INLINE Floats column(const uint8_t* codes, int index, int lane) {
+    const uint8_t* from = codes + index * kColumnBytes + lane * kBytes;
+    if constexpr (Type == Code::kE4M3) return load_e4m3_in_units(from);
+    if constexpr (Type == Code::kE5M2) return load_bytes_as_f16<8, 0xFFFF>(from);
+    if constexpr (Type == Code::kF16) return load_floats<DType::kF16>(from);
+    if constexpr (Type == Code::kBF16) return load_floats<DType::kBF16>(from);
+    return load_floats<DType::kF32>(from);
+  }
+};
+
+LOWBIT_INLINE Floats load_scales(const uint8_t* step, ScaleType type, int lane) {
+  constexpr int32_t kSmallestE8M0 = 0x00400000;  // 2^-127 is subnormal in fp32.
+  if (type == ScaleType::kF16) return load_floats<DType::kF16>(step + lane * 2);
+  if (type == ScaleType::kBF16) return load_floats<DType::kBF16>(step + lane * 2);
+  if (type == ScaleType::kF32) return load_floats<DType::kF32>(step + lane * 4);
+  if (type == ScaleType::kE4M3) return load_e4m3_in_units(step + lane) * kE4M3Unit;
+  if (type == ScaleType::kE8M0)
+    return Floats(max(load_u8(step + lane) << 23, splat(kSmallestE8M0)));
+  return splat(1.0f);
+}
+
+// Calls body(Codec{}) with the codec that reads this layout.
+template <class Body>
+void with_codec(const Layout& layout, const Body& body) {
+  switch (layout.code) {
+    case Code::kInteger:
+      return with_constant<7>(layout.value_bits - 1,
+                              [&](auto bits) { body(IntegerCodec<bits + 1>{}); });
+    case Code::kTable:
+      return layout.value_bits <= 5 ? body(IntegerCodec<4, 5, true>{})
+                                    : body(IntegerCodec<4, 8, true>{});
+    case Code::kE4M3: return body(FloatCodec<Code::kE4M3>{});
+    case Code::kE5M2: return body(FloatCodec<Code::kE5M2>{});
+    case Code::kF16: return body(FloatCodec<Code::kF16>{});
+    case Code::kBF16: return body(FloatCodec<Code::kBF16>{});
+    case Code::kF32: return body(FloatCodec<Code::kF32>{});
+  }
+}
+
+}  // namespace lowbit::LOWBIT_ISA

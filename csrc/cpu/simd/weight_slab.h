@@ -1,0 +1,128 @@
+// A window on a block of panels that moves along their columns, and its unpacked forms.
+#pragma once
+
+#include "cpu/kernel_table.h"
+#include "cpu/simd/codecs.h"
+
+namespace lowbit::LOWBIT_ISA {
+
+struct WeightSlab {
+  const uint8_t* codes[kBlockPanels];
+  const uint8_t* steps[kBlockPanels];
+  const uint8_t* table;
+  int columns;
+  int step;
+  int step_bytes;
+  int bytes;
+  ScaleType scale_type;
+  bool has_zeros;
+  int zero;
+  float unit;  // What a decoded value of 1 stands for.
+
+  // Past the last panel the block repeats it, so that tiles need no narrower forms.
+  WeightSlab(const PackedWeight& weight, int64_t first_panel, int64_t panel_stride)
+      : table(weight.table()),
+        columns(0),
+        step(weight.layout.step),
+        step_bytes(weight.layout.step_bytes()),
+        bytes(weight.layout.slab_bytes()),
+        scale_type(weight.layout.scale_type),
+        has_zeros(weight.layout.has_zeros),
+        zero(weight.layout.zero),
+        unit(weight.layout.code == Code::kE4M3 ? kE4M3Unit : 1.0f) {
+    for (int p = 0; p < kBlockPanels; ++p) {
+      steps[p] = weight.panel(std::min(first_panel + p * panel_stride, weight.layout.panels() - 1));
+      codes[p] = steps[p] + weight.layout.slab_steps_bytes();
+    }
+  }
+
+  int64_t steps_in(int64_t count) const { return count >> __builtin_ctz(step); }
+
+  void skip(int64_t slabs) {
+    for (int p = 0; p < kBlockPanels; ++p) {
+      steps[p] += slabs * bytes;
+      codes[p] += slabs * bytes;
+    }
+  }
+
+  // Vectors are numbered through the whole block.
+  static constexpr int panel_of(int vector) { return vector / kPanelVectors; }
+  static constexpr int lane_of(int vector) { return vector % kPanelVectors * kLanes; }
+
+  LOWBIT_INLINE Floats scales(int index, int panel, int lane) const {
+    return load_scales(steps[panel] + index * step_bytes, scale_type, lane);
+  }
+
+  LOWBIT_INLINE Ints stored_zeros(int index, int panel, int lane) const {
+    return load_u8(steps[panel] + (index + 1) * step_bytes - kPanelRows + lane);
+  }
+};
+
+// One panel's codes as whole bytes, in the layout of an 8-bit weight.
+template <class Codec>
+void unpack_bytes(const WeightSlab& slab, int panel, uint8_t* to) {
+  const uint8_t* chunk = slab.codes[panel];
+  for (int column = 0; column < slab.columns; column += kChunkColumns) {
+    LOWBIT_UNROLL for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+      Ints quads[kQuadsPerChunk];
+      LOWBIT_UNROLL for (int q = 0; q < kQuadsPerChunk; ++q) {
+        quads[q] = Codec::quad(chunk, q, lane, slab.table);
+      }
+      LOWBIT_UNROLL for (int q = 0; q < kQuadsPerChunk; ++q) {
+        store(to + q * kLineBytes + lane * 4, quads[q]);
+      }
+    }
+    chunk += Codec::kChunkBytes;
+    to += kChunkColumns * kPanelRows;
+  }
+}
+
+// One panel's values before scaling, in the layout of an fp32 weight.
+template <class Codec>
+void unpack_floats(const WeightSlab& slab, int panel, float* to) {
+  const uint8_t* codes = slab.codes[panel];
+  const int columns = slab.columns;
+  if constexpr (Codec::kInteger) {
+    for (int column = 0; column < columns; column += kChunkColumns, codes += Codec::kChunkBytes) {
+      for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+        Ints zeros;
+        LOWBIT_UNROLL for (int q = 0; q < kQuadsPerChunk; ++q) {
+          const int first = column + q * 4;
+          if (q * 4 % kMinStep == 0) {
+            zeros = slab.has_zeros ? slab.stored_zeros(slab.steps_in(first), panel, lane)
+                                   : splat(slab.zero);
+          }
+          const Ints quad = Codec::quad(codes, q, lane, slab.table);
+          LOWBIT_UNROLL for (int i = 0; i < 4; ++i) {
+            store(to + (first + i) * kPanelRows + lane, to_floats((quad >> 8 * i & 0xFF) - zeros));
+          }
+        }
+      }
+    }
+  } else {
+    _Pragma("GCC unroll 4") for (int column = 0; column < columns; ++column) {
+      LOWBIT_UNROLL for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+        store(to + column * kPanelRows + lane, Codec::column(codes, column, lane));
+      }
+    }
+  }
+}
+
+inline void decode(const PackedWeight& weight, int64_t panel, int64_t index, float* values) {
+  WeightSlab slab(weight, panel, 0);
+  slab.skip(index);
+  slab.columns = std::min<int64_t>(kSlabColumns, weight.layout.columns - index * kSlabColumns);
+  with_codec(weight.layout, [&]<class Codec>(Codec) { unpack_floats<Codec>(slab, 0, values); });
+  for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+    const Floats row_scales = load<Floats>(weight.row_scales(panel) + lane * sizeof(float));
+    for (int first = 0; first < slab.columns; first += kMinStep) {
+      const Floats scales = slab.scales(slab.steps_in(first), 0, lane);
+      for (int column = first; column < first + kMinStep; ++column) {
+        float* value = values + column * kPanelRows + lane;
+        store(value, load<Floats>(value) * slab.unit * scales * row_scales);
+      }
+    }
+  }
+}
+
+}  // namespace lowbit::LOWBIT_ISA

@@ -1,0 +1,156 @@
+#include "cpu/thread_pool.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "cpu/common.h"
+
+namespace lowbit {
+namespace {
+
+// Long enough to bridge the Python between two layers, short enough that an idle server sleeps.
+constexpr auto kSpinTime = std::chrono::microseconds(500);
+constexpr int kSpinsPerYield = 64;
+
+// Spins until ready() or until kSpinTime has passed, and lets other processes have the core.
+template <class Ready>
+bool spin_until(const Ready& ready) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    for (int spin = 0; spin < kSpinsPerYield; ++spin) {
+      if (ready()) return true;
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#endif
+    }
+    std::this_thread::yield();
+  } while (std::chrono::steady_clock::now() < deadline);
+  return false;
+}
+
+// Each thread works through its own run of consecutive tasks, which keeps its reads sequential,
+// and then helps with the others'. The caller waits for tasks, never for threads, so a worker that
+// the system has descheduled delays nothing unless it holds a task.
+class Pool {
+ public:
+  explicit Pool(int threads) : runs_(threads) {
+    for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i] { serve(i); });
+  }
+
+  ~Pool() {
+    stopping_ = true;
+    wake(work_posted_);
+    for (std::thread& worker : workers_) worker.join();
+  }
+
+  void run(int64_t count, TaskFunction function, const void* context) {
+    function_ = function;
+    context_ = context;
+    count_ = count;
+    unfinished_ = count;
+    for (size_t i = 0; i < runs_.size(); ++i) runs_[i].unclaimed = run_start(i + 1) - run_start(i);
+    ++jobs_posted_;
+    if (sleeping_workers_ > 0) wake(work_posted_);
+    drain(0);
+    wait(work_finished_, sleeping_callers_, [this] { return unfinished_ == 0; });
+  }
+
+ private:
+  struct alignas(64) Run {
+    std::atomic<int64_t> unclaimed = 0;
+  };
+
+  int64_t run_start(size_t run) const { return ceil_div(count_ * run, runs_.size()); }
+
+  void serve(size_t own_run) {
+    for (uint64_t seen = 0; !stopping_;) {
+      wait(work_posted_, sleeping_workers_, [&] { return jobs_posted_ != seen || stopping_; });
+      seen = jobs_posted_;
+      drain(own_run);
+    }
+  }
+
+  // The job's fields are read only after a claim, and an unreported claim keeps them alive.
+  void drain(size_t own_run) {
+    int64_t finished = 0;
+    for (size_t i = 0; i < runs_.size(); ++i) {
+      const size_t run = (own_run + i) % runs_.size();
+      std::atomic<int64_t>& unclaimed = runs_[run].unclaimed;
+      for (int64_t left; unclaimed > 0 && (left = unclaimed.fetch_sub(1)) > 0; ++finished) {
+        function_(context_, run_start(run + 1) - left);
+      }
+    }
+    if (finished > 0 && unfinished_.fetch_sub(finished) == finished && sleeping_callers_ > 0) {
+      wake(work_finished_);
+    }
+  }
+
+  template <class Ready>
+  void wait(std::condition_variable& event, std::atomic<int>& sleepers, const Ready& ready) {
+    if (spin_until(ready)) return;
+    std::unique_lock lock(sleep_mutex_);
+    ++sleepers;
+    event.wait(lock, ready);
+    --sleepers;
+  }
+
+  void wake(std::condition_variable& event) {
+    std::lock_guard lock(sleep_mutex_);
+    event.notify_all();
+  }
+
+  TaskFunction function_ = nullptr;
+  const void* context_ = nullptr;
+  int64_t count_ = 0;
+  std::vector<Run> runs_;
+  alignas(64) std::atomic<uint64_t> jobs_posted_ = 0;
+  alignas(64) std::atomic<int64_t> unfinished_ = 0;
+  alignas(64) std::atomic<int> sleeping_workers_ = 0;
+  std::atomic<int> sleeping_callers_ = 0;
+  std::atomic<bool> stopping_ = false;
+  std::mutex sleep_mutex_;
+  std::condition_variable work_posted_;
+  std::condition_variable work_finished_;
+  std::vector<std::thread> workers_;
+};
+
+std::atomic<int> threads = 1;
+std::mutex pool_mutex;
+Pool* pool = nullptr;  // Never destroyed at exit: another thread may still be inside it.
+
+// A child has none of the parent's threads, so it abandons the pool and starts its own.
+[[maybe_unused]] const int fork_handlers =
+    pthread_atfork([] { pool_mutex.lock(); }, [] { pool_mutex.unlock(); },
+                   [] {
+                     pool = nullptr;
+                     pool_mutex.unlock();
+                   });
+
+}  // namespace
+
+int thread_count() { return threads; }
+
+void set_thread_count(int count) {
+  std::lock_guard lock(pool_mutex);
+  delete pool;
+  pool = nullptr;
+  threads = count;
+}
+
+void run_tasks(int64_t count, TaskFunction function, const void* context) {
+  if (count <= 1 || threads == 1) {
+    for (int64_t task = 0; task < count; ++task) function(context, task);
+    return;
+  }
+  std::lock_guard lock(pool_mutex);
+  if (pool == nullptr) pool = new Pool(threads);
+  pool->run(count, function, context);
+}
+
+}  // namespace lowbit

@@ -1,0 +1,22 @@
+// The one thread pool behind every kernel. It starts on first use and survives fork().
+#pragma once
+
+#include <cstdint>
+
+namespace lowbit {
+
+int thread_count();
+void set_thread_count(int count);
+
+using TaskFunction = void (*)(const void* context, int64_t task);
+void run_tasks(int64_t count, TaskFunction function, const void* context);
+
+// Calls body(0) to body(count - 1), each once, on any threads. The body must not throw.
+template <class Body>
+void parallel_for(int64_t count, const Body& body) {
+  run_tasks(
+      count, [](const void* context, int64_t task) { (*static_cast<const Body*>(context))(task); },
+      &body);
+}
+
+}  // namespace lowbit

@@ -1,0 +1,80 @@
+"""What torch asks of an operator, and what the operators ask of their arguments."""
+
+import pytest
+import torch
+
+from tests.support.attention import make_batch
+from tests.support.weights import integers
+from vllm_plugin_lowbit import kernels
+from vllm_plugin_lowbit.kernels.cpu import packing
+
+
+def sample_arguments():
+    weight = integers(20, 64, shuffled=True)
+    data, layout = kernels.pack(weight)
+    batch = make_batch([20, 3])
+    batch.cache.nan_to_num_()
+    sequences = vars(batch.sequences([(15, 20), (0, 3)])).values()
+    query, keys = torch.randn(8, 4, 64), torch.randn(2, 2, 64)
+    options = (0.1, 0, 0.0, None, torch.randn(4))
+    return {
+        "pack": packing.pack_arguments(weight),
+        "dequantize": (data, layout, torch.bfloat16),
+        "embedding": (torch.tensor([3, 19]), data, layout, torch.float32),
+        "linear": (torch.randn(3, 64), data, layout, torch.randn(20), True),
+        "write_cache": (batch.cache, keys, keys, torch.tensor([5, 17])),
+        "paged_attention": (torch.zeros(8, 4, 64), query, batch.cache, *sequences, *options),
+    }
+
+
+def operator_names():
+    names = torch._C._dispatch_get_all_op_names()
+    return [name.removeprefix("lowbit::") for name in names if name.startswith("lowbit::")]
+
+
+@pytest.mark.parametrize("name", operator_names())
+def test_opcheck(name):
+    arguments = [list(a) if isinstance(a, tuple) else a for a in sample_arguments()[name]]
+    torch.library.opcheck(getattr(torch.ops.lowbit, name).default, tuple(arguments))
+
+
+def test_linear_compiles_to_one_graph_for_any_batch():
+    packed = kernels.pack(integers(20, 64))
+    compiled = torch.compile(kernels.linear, backend="aot_eager", fullgraph=True, dynamic=True)
+    for x in (torch.randn(2, 3, 64), torch.randn(40, 5, 64)):
+        assert torch.equal(compiled(x, packed), kernels.linear(x, packed))
+
+
+@pytest.mark.parametrize(
+    ("name", "index", "spoil", "message"),
+    [
+        ("linear", 0, lambda x: x[:, :63], "matrix of 64 columns"),
+        ("linear", 0, lambda x: x.double(), "must be float32, float16 or bfloat16"),
+        ("linear", 1, lambda data: data[:-1], "packed must have"),
+        ("linear", 2, lambda layout: layout._replace(step=48), "do not fit together"),
+        ("linear", 2, lambda layout: layout._replace(code=9), "code is 9"),
+        ("linear", 3, lambda bias: bias[:19], "bias must have 20 elements"),
+        ("embedding", 0, lambda ids: ids + 1, "id 20 is outside"),
+        ("embedding", 0, lambda ids: ids - 4, "id -1 is outside"),
+        ("pack", 3, lambda columns: columns + 1, "past the last column"),
+        ("pack", 8, lambda zeros: None, "just where the layout has them"),
+        ("write_cache", 3, lambda slots: slots + 60, "outside a cache"),
+        ("write_cache", 1, lambda keys: keys.half(), "the cache's dtype"),
+        ("paged_attention", 3, lambda starts: starts + 1, "query_starts must run from 0"),
+        ("paged_attention", 4, lambda lengths: lengths + 20, "longer than its row"),
+        ("paged_attention", 4, lambda lengths: lengths - 1, "3 queries and a length of 2"),
+        ("paged_attention", 5, lambda table: table + 4, "outside a cache"),
+    ],
+)
+def test_bad_arguments_are_refused(name, index, spoil, message):
+    arguments = list(sample_arguments()[name])
+    arguments[index] = spoil(arguments[index])
+    with pytest.raises(RuntimeError, match=message):
+        getattr(torch.ops.lowbit, name)(*arguments)
+
+
+def test_an_unknown_mode_or_device_is_refused():
+    with pytest.raises(ValueError, match="'auto', 'float'"):
+        kernels.linear(torch.ones(64), kernels.pack(integers(20, 64)), activations="int4")
+    with pytest.raises(NotImplementedError, match="none for 'meta'"):
+        kernels.pack(integers(20, 64), "meta")

@@ -1,0 +1,76 @@
+"""The thread pool, and the choice of instruction set."""
+
+import multiprocessing
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.support.weights import integers
+from vllm_plugin_lowbit import kernels
+from vllm_plugin_lowbit.kernels.cpu.library import best_instruction_set, native
+
+PROBE = """
+import sys, torch
+from tests.support.attention import make_batch
+from tests.support.weights import SCHEMES
+from vllm_plugin_lowbit import formats, kernels
+from vllm_plugin_lowbit.kernels.cpu.library import describe
+
+for make in SCHEMES.values():
+    weight, x = make(20, 64), torch.ones(9, 64)
+    out = kernels.linear(x, kernels.pack(weight))
+    assert (out - weight.dequantize().sum(1)).abs().max() < 1e-2
+assert make_batch([20]).run([(0, 20)], scale=0.1).isfinite().all()
+assert "vllm" not in sys.modules
+print(describe())
+"""
+
+
+def probe(*launcher, **environment):
+    command = [*launcher, sys.executable, "-c", PROBE]
+    return subprocess.check_output(command, env=os.environ | environment, text=True).strip()
+
+
+def test_a_cpu_without_avx2_takes_the_generic_path():
+    if platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"):
+        pytest.skip("needs qemu-x86_64 (the qemu-user package) to emulate an old processor")
+    assert probe("qemu-x86_64", "-cpu", "Nehalem").startswith("generic,")
+
+
+def test_the_affinity_mask_and_lowbit_isa_are_obeyed():
+    core = str(max(os.sched_getaffinity(0)))
+    assert probe("taskset", "-c", core, LOWBIT_ISA="generic") == "generic, 1 thread"
+
+
+def test_lowbit_isa_is_a_cap():
+    assert best_instruction_set("avx512_vnni") == native.supported_isas()[-1]
+    with pytest.raises(ValueError, match="'sse9'. Choose one of: generic, avx2"):
+        best_instruction_set("sse9")
+
+
+def test_callers_on_several_threads_share_the_pool(set_threads):
+    set_threads(4)
+    packed, inputs = kernels.pack(integers(512, 64)), torch.randn(400, 2, 64)
+    with ThreadPoolExecutor(4) as callers:
+        outputs = list(callers.map(lambda x: kernels.linear(x, packed), inputs))
+    assert torch.equal(torch.stack(outputs), kernels.linear(inputs, packed))
+
+
+def test_the_pool_works_after_a_fork(set_threads):
+    set_threads(3)
+    packed, x = kernels.pack(integers(512, 64)), torch.randn(2, 64)
+    expected = kernels.linear(x, packed)
+
+    def child():
+        sys.exit(not torch.equal(kernels.linear(x, packed), expected))
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0

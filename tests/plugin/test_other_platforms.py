@@ -1,0 +1,60 @@
+"""Installed but not asked for, the plugin changes nothing."""
+
+import types
+
+import pytest
+
+from tests.support.engine import in_fork
+
+
+def choice_beside(kind):
+    from vllm_plugin_lowbit import choose_platform
+    from vllm_plugin_lowbit.platform import detection
+
+    if kind == "plugin":
+        detection.load_plugins_by_group = lambda _: {"other": lambda: "other.Platform"}
+    elif kind:
+        detection.builtin_platform_plugins[kind] = lambda: "vllm.Platform"
+    return choose_platform()
+
+
+@pytest.mark.parametrize("kind", ["cuda", "cpu", "plugin"])
+def test_another_platform_is_never_displaced(kind):
+    assert in_fork(choice_beside, kind) is None
+
+
+def test_a_machine_that_nothing_claims_is_taken():
+    assert in_fork(choice_beside, None).endswith("LowbitCpuPlatform")
+
+
+def claims_on_a_gpu():
+    from vllm_plugin_lowbit.quantization import config
+
+    config.current_platform = types.SimpleNamespace()
+    claim = config.LowbitConfig.override_quantization_method
+    return [claim({"quant_method": "awq"}, flag, future=1) for flag in (None, "awq", "lowbit")]
+
+
+def test_on_a_gpu_a_checkpoint_is_claimed_only_by_the_flag():
+    assert in_fork(claims_on_a_gpu) == [None, None, "lowbit"]
+
+
+def loaders_after_the_wrapper():
+    from vllm.config import DeviceConfig, LoadConfig
+    from vllm.engine.arg_utils import EngineArgs
+
+    from vllm_plugin_lowbit.quantization.config import LowbitConfig
+    from vllm_plugin_lowbit.quantization.engine_args import wrap_create_engine_config
+
+    def stock(quant_config):
+        rest = {"device_config": DeviceConfig(), "additional_config": {}}
+        return types.SimpleNamespace(quant_config=quant_config, load_config=LoadConfig(), **rest)
+
+    EngineArgs.create_engine_config = stock
+    wrap_create_engine_config()
+    configs = [EngineArgs.create_engine_config(quant) for quant in (None, object(), LowbitConfig())]
+    return [config.load_config.load_format for config in configs]
+
+
+def test_the_wrapper_touches_only_lowbit_configs():
+    assert in_fork(loaders_after_the_wrapper) == ["auto", "auto", "lowbit"]

@@ -1,0 +1,100 @@
+"""Runs the real engine, each time in a fresh fork of a process that has vLLM imported."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+CHECKPOINTS = Path(__file__).resolve().parents[3] / "shared" / "checkpoints"
+
+EXACT = {"dtype": "float32", "lowbit": {"activations": "float"}}
+MODES = {"exact": (EXACT, 0.005), "default": ({}, 0.04)}
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.support.preload"])
+
+
+def in_fork(function, *args, **kwargs):
+    with ProcessPoolExecutor(1, mp_context=_context) as pool:
+        return pool.submit(function, *args, **kwargs).result()
+
+
+def shared_checkpoint(name):
+    if not (CHECKPOINTS / name).is_dir():
+        pytest.skip("the reference checkpoints are not in ../shared/checkpoints")
+    return CHECKPOINTS / name
+
+
+def start(model, lowbit=None, **options):
+    from vllm import LLM
+
+    defaults = {
+        "quantization": "lowbit",
+        "skip_tokenizer_init": True,
+        "max_logprobs": -1,
+        "additional_config": {"lowbit": lowbit or {}},
+    }
+    return LLM(str(model), **defaults | options)
+
+
+def generate(llm, prompts, **sampling):
+    from vllm import SamplingParams
+
+    settings = SamplingParams(
+        **{"temperature": 0, "ignore_eos": True, "detokenize": False} | sampling
+    )
+    return llm.generate([{"prompt_token_ids": p} for p in prompts], settings, use_tqdm=False)
+
+
+def as_tensor(logprobs):
+    return torch.tensor([[row[token].logprob for token in range(len(row))] for row in logprobs])
+
+
+def prefill_logprobs(llm, tokens):
+    """The distribution that follows each of `tokens`."""
+    (output,) = generate(llm, [[*tokens, 0]], max_tokens=1, prompt_logprobs=-1)
+    return as_tensor(output.prompt_logprobs[1:])
+
+
+def error(actual, expected):
+    """The median over positions of the relative L2 error of centred logits."""
+    actual, expected = (x - x.mean(-1, keepdim=True) for x in (actual, expected))
+    return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
+
+
+def measure_errors(model, tokens, logits, **options):
+    """Of a prefill against `logits`, and of decode steps against a prefill of the same tokens."""
+    llm = start(model, **options)
+    try:
+        (output,) = generate(llm, [tokens[:9]], max_tokens=12, logprobs=-1)
+        decoded = output.outputs[0]
+        again = prefill_logprobs(llm, [*tokens[:9], *decoded.token_ids[:-1]])[8:]
+        prefill = prefill_logprobs(llm, tokens)
+        return error(prefill, logits), error(as_tensor(decoded.logprobs), again)
+    finally:
+        if llm.llm_engine.vllm_config.parallel_config.world_size > 1:
+            llm.llm_engine.engine_core.shutdown()
+
+
+def assert_agrees(model, reference, mode, lowbit=None, **options):
+    settings, limit = MODES[mode]
+    settings = settings | options | {"lowbit": settings.get("lowbit", {}) | (lowbit or {})}
+    tokens, logits = reference["input_ids"].tolist(), reference["logits"]
+    prefill, decode = in_fork(measure_errors, model, tokens, logits, **settings)
+    assert prefill < limit
+    assert decode < limit
+
+
+def refusal(model, **options):
+    """The message with which the engine refuses to start."""
+    return in_fork(_refusal, model, **options)
+
+
+def _refusal(model, **options):
+    try:
+        start(model, **options)
+    except Exception as problem:
+        return str(problem)
+    return "The engine started."

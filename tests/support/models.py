@@ -1,0 +1,103 @@
+"""Tiny random checkpoints of any architecture, with the logits that transformers gives them."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support import writers
+
+SIZES = {
+    "vocab_size": 200,  # vLLM pads it.
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 256,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def as_awq(name, weight):
+    rounded = writers.rounded(weight)
+    return rounded.values, writers.awq(rounded)
+
+
+def as_act_order_gptq(name, weight):
+    rounded = writers.rounded(weight, shuffled=True)
+    return rounded.values, writers.gptq(rounded)
+
+
+def as_compressed(name, weight):
+    rounded = writers.rounded(weight)
+    return rounded.values, writers.compressed(rounded, symmetric=False)
+
+
+AWQ = (writers.awq_config(), as_awq)
+GPTQ = (writers.gptq_config(desc_act=True), as_act_order_gptq)
+COMPRESSED = (writers.compressed_config(writers.config_group(symmetric=False)), as_compressed)
+
+
+def is_projection(name):
+    return not any(
+        word in name for word in ("embed", "lm_head", "wte", "wpe")
+    ) and not name.endswith(".gate")
+
+
+def write_model(folder, family="llama", format_=None, quantizes=is_projection, **settings):
+    """Saves a checkpoint in `folder`, and returns its `input_ids` and `logits`.
+
+    `format_` is a config and a function from a layer's name and weight to its values and tensors.
+    A setting of None is left out.
+    """
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    given = {key: value for key, value in (SIZES | settings).items() if value is not None}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **given))
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.data += torch.randn_like(parameter) / 10
+        else:
+            parameter.data.normal_(std=parameter.shape[-1] ** -0.5)
+    model.half().save_pretrained(folder)
+
+    file = folder / "model.safetensors"
+    values, stored = {name: tensor.float() for name, tensor in load_file(file).items()}, {}
+    for name, tensor in values.items():
+        layer = name.removesuffix(".weight")
+        if format_ and tensor.dim() == 2 and quantizes(layer):
+            values[name], tensors = format_[1](layer, tensor)
+            stored |= {f"{layer}.{suffix}": part.contiguous() for suffix, part in tensors.items()}
+        else:
+            stored[name] = tensor.half()
+    save_file(values, file)
+    dense = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    tokens = torch.randint(3, given["vocab_size"], (24,))
+    with torch.no_grad():
+        logits = dense(tokens[None]).logits[0]
+    file.unlink()
+    save_file(stored, file)
+    if format_:
+        edit_config(folder, quantization_config=format_[0])
+    return {"input_ids": tokens, "logits": logits}
+
+
+def edit_config(folder, **changes):
+    """A value of None removes its key."""
+    file = folder / "config.json"
+    config = json.loads(file.read_text()) | changes
+    removed = {key for key, value in changes.items() if value is None}
+    file.write_text(json.dumps({key: config[key] for key in config.keys() - removed}))
+
+
+def edit_tensors(folder, change):
+    file = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    change(tensors)
+    save_file(tensors, file)

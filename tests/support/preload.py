@@ -1,0 +1,17 @@
+"""What the fork server imports once, so that each engine test need not."""
+
+import gc
+import os
+
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+
+import vllm.entrypoints.llm
+import vllm.model_executor.models.transformers
+import vllm.v1.engine.core
+
+import vllm_plugin_lowbit.platform.worker
+import vllm_plugin_lowbit.quantization.methods  # noqa: F401
+
+vllm.plugins.load_general_plugins()
+vllm.model_executor.layers.quantization.get_quantization_config("lowbit")  # Imports them all.
+gc.freeze()  # vLLM collects garbage several times a start, at a second each time otherwise.

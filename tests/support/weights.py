@@ -1,0 +1,61 @@
+"""Random weights in every scheme that `QuantizedWeight` holds."""
+
+from functools import partial
+
+import torch
+
+from vllm_plugin_lowbit import QuantizedWeight
+from vllm_plugin_lowbit.weight import Grid, ceil_div
+
+E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
+WIDE_TABLE = (-127, -100, -80, -60, -45, -30, -20, -9, 1, 12, 25, 40, 55, 70, 90, 128)
+
+
+def scale_grid(rows, columns, block, dtype):
+    shape = (ceil_div(rows, block[0]), ceil_div(columns, block[1]))
+    return Grid((torch.rand(shape) * 3 + 0.25).div(16).to(dtype), *block)
+
+
+def integers(rows, columns, bits=4, group=32, zeros=True, dtype=torch.float16, shuffled=False):
+    scales = scale_grid(rows, columns, (1, group or columns), dtype)
+    points = torch.randint(1 << bits, scales.values.shape, dtype=torch.uint8)
+    return QuantizedWeight(
+        torch.randint(1 << bits, (rows, columns), dtype=torch.uint8),
+        bits,
+        scales=(scales,),
+        zero=Grid(points, 1, scales.columns) if zeros else 1 << bits - 1,
+        permutation=torch.randperm(columns) if shuffled else None,
+    )
+
+
+def floats(rows, columns, dtype, block=None):
+    scales = (scale_grid(rows, columns, block, torch.float32),) if block else ()
+    return QuantizedWeight(torch.randn(rows, columns).to(dtype), scales=scales)
+
+
+def table(rows, columns, values, group, dtype, outer=None):
+    scales = [scale_grid(rows, columns, (1, group), dtype)]
+    if outer:
+        scales.append(scale_grid(rows, columns, outer, torch.float32))
+    codes = torch.randint(16, (rows, columns), dtype=torch.uint8)
+    return QuantizedWeight(codes, 4, values, tuple(scales))
+
+
+SCHEMES = {
+    **{f"int{bits}": partial(integers, bits=bits) for bits in range(2, 9)},
+    "int4-g128-symmetric": partial(integers, group=128, zeros=False, dtype=torch.bfloat16),
+    "int4-g16": partial(integers, group=16, dtype=torch.float32),
+    "int4-g24": partial(integers, group=24),
+    "int4-g64-act-order": partial(integers, group=64, shuffled=True),
+    "int4-g384": partial(integers, group=384),
+    "int8-channel": partial(integers, bits=8, group=None, zeros=False),
+    "int8-g16-symmetric": partial(integers, bits=8, group=16, zeros=False),
+    "mxfp4": partial(table, values=E2M1, group=32, dtype=torch.float8_e8m0fnu),
+    "nvfp4": partial(table, values=E2M1, group=16, dtype=torch.float8_e4m3fn, outer=(9999, 9999)),
+    "two-level-table": partial(table, values=WIDE_TABLE, group=32, dtype=torch.half, outer=(1, 64)),
+    "e4m3-block": partial(floats, dtype=torch.float8_e4m3fn, block=(128, 128)),
+    "e5m2-channel": partial(floats, dtype=torch.float8_e5m2, block=(1, 9999)),
+    "fp16": partial(floats, dtype=torch.float16),
+    "bf16": partial(floats, dtype=torch.bfloat16),
+    "fp32": partial(floats, dtype=torch.float32),
+}

@@ -1,0 +1,27 @@
+"""One reader for each checkpoint format: a config and named tensors in, `QuantizedWeight` out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_plugin_lowbit.formats.awq import Awq
+from vllm_plugin_lowbit.formats.base import Format, Unquantized, parse_config
+from vllm_plugin_lowbit.formats.compressed_tensors import CompressedTensors
+from vllm_plugin_lowbit.formats.gptq import Gptq
+from vllm_plugin_lowbit.formats.stored import CheckpointError, StoredMatrix
+
+__all__ = ["CheckpointError", "Format", "StoredMatrix", "Unquantized", "format_from_config"]
+
+FORMATS: dict[str, type[Format]] = {
+    format_.quant_method: format_ for format_ in (Awq, Gptq, CompressedTensors)
+}
+
+
+def format_from_config(config: Mapping[str, Any], source: str = "config.json") -> Format:
+    """The reader for a `quantization_config`. Errors name `source` as its file."""
+    method = str(config.get("quant_method")).lower()
+    if method not in FORMATS:
+        raise CheckpointError(
+            f"quant_method in {source} is {config.get('quant_method')!r}, but lowbit reads "
+            f"{', '.join(FORMATS)}. Use a checkpoint in one of those formats."
+        )
+    return parse_config(FORMATS[method], config, source)

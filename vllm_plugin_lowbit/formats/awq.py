@@ -1,0 +1,63 @@
+"""AWQ in AutoAWQ's GEMM layout."""
+
+from typing import Annotated, ClassVar, Literal
+
+import torch
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from vllm_plugin_lowbit.formats.base import Format, GroupSize, Scheme
+from vllm_plugin_lowbit.formats.integers import IntegerScheme, unpack_fields
+from vllm_plugin_lowbit.formats.stored import StoredMatrix
+from vllm_plugin_lowbit.weight import QuantizedWeight
+
+NIBBLE_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
+
+AnyCase = BeforeValidator(lambda value: str(value).lower())
+
+
+class Awq(Format):
+    quant_method = "awq"
+    suffixes: ClassVar = {"qweight": 1, "qzeros": 1, "scales": 1}
+
+    bits: Literal[4] = Field(validation_alias=AliasChoices("bits", "w_bit"))
+    group_size: GroupSize = Field(validation_alias=AliasChoices("group_size", "q_group_size"))
+    zero_point: bool = True
+    version: Annotated[Literal["gemm"], AnyCase] = "gemm"
+    format: Annotated[Literal["gemm"], AnyCase] = "gemm"  # GPTQModel's name for the version.
+    modules_to_not_convert: list[str] | None = None
+
+    def scheme_for(self, layer: str) -> Scheme:
+        return AwqScheme(self.bits, self.group_size, symmetric=not self.zero_point)
+
+    def lists_as_skipped(self, layer: str) -> bool:
+        return any(f".{name}." in f".{layer}." for name in self.modules_to_not_convert or ())
+
+
+class AwqScheme(IntegerScheme):
+    optional = ("qzeros",)
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        return ("qweight", "scales") if self.symmetric else tuple(Awq.suffixes)
+
+    def read(self, matrix: StoredMatrix) -> QuantizedWeight:
+        scales = matrix.scales(
+            "scales", (self.groups(matrix.columns), matrix.rows), self.description
+        )
+        codes = self._unpack(matrix, "qweight", matrix.columns)
+        return self.weight(codes, scales.T, self._zeros(matrix))
+
+    def changes_nothing(self, matrix: StoredMatrix, suffix: str) -> bool:
+        zeros = self._zeros(matrix)
+        return zeros is None or bool((zeros == self.midpoint).all())
+
+    def _zeros(self, matrix: StoredMatrix) -> torch.Tensor | None:
+        if "qzeros" not in matrix.tensors:
+            return None
+        return self._unpack(matrix, "qzeros", self.groups(matrix.columns))
+
+    def _unpack(self, matrix: StoredMatrix, suffix: str, height: int) -> torch.Tensor:
+        words = matrix.get(
+            suffix, (height, self.words(matrix.rows)), [torch.int32], self.description
+        )
+        return unpack_fields(words, self.bits, 1, matrix.rows, NIBBLE_ORDER).T

@@ -1,0 +1,98 @@
+"""GPTQ, as AutoGPTQ, GPTQModel and optimum write it."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import AliasChoices, Field
+
+from vllm_plugin_lowbit.formats.base import Format, GroupSize, Scheme, matches, parse_config
+from vllm_plugin_lowbit.formats.integers import WORD_BITS, IntegerScheme, unpack_fields
+from vllm_plugin_lowbit.formats.stored import StoredMatrix
+from vllm_plugin_lowbit.weight import QuantizedWeight
+
+# How a zero point is stored: as it is (v2), or less one (v1). A zero of 0 then wraps around, and
+# where GPTQModel has subtracted from whole words it also borrows from the next field.
+ZeroEncoding = Literal["exact", "field minus one", "word minus ones"]
+
+
+class Gptq(Format):
+    quant_method = "gptq"
+    suffixes: ClassVar = {"qweight": 1, "qzeros": 1, "scales": 1, "g_idx": None}
+
+    bits: Literal[2, 3, 4, 8]
+    group_size: GroupSize = -1
+    desc_act: bool = False
+    sym: bool = True
+    checkpoint_format: Literal["gptq", "gptq_v2"] = Field(
+        "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
+    )
+    pack_dtype: Literal["int32"] = "int32"
+    is_marlin_format: Literal[False] = False
+    rotation: None = None
+    adapter: None = None
+    dynamic: dict[str, dict[str, Any] | None] | None = None
+    meta: dict[str, Any] | None = None
+
+    def scheme_for(self, layer: str) -> Scheme:
+        config = self
+        if rule := self._dynamic_rule(layer):
+            overridden = self.model_dump() | (rule[1] or {})
+            config = parse_config(Gptq, overridden, f"the dynamic rule {rule[0]!r}")
+        encoding: ZeroEncoding = "field minus one"
+        if self.checkpoint_format == "gptq_v2":
+            encoding = "exact"
+        elif "gptqmodel" in str((self.meta or {}).get("quantizer")) and config.bits != 3:
+            encoding = "word minus ones"
+        return GptqScheme(config.bits, config.group_size, config.sym, config.desc_act, encoding)
+
+    def lists_as_skipped(self, layer: str) -> bool:
+        rule = self._dynamic_rule(layer)
+        return rule is not None and rule[0].startswith("-:")
+
+    def _dynamic_rule(self, layer: str) -> tuple[str, dict[str, Any] | None] | None:
+        for pattern, overrides in (self.dynamic or {}).items():
+            if matches(pattern.removeprefix("+:").removeprefix("-:"), layer):
+                return pattern, overrides
+        return None
+
+
+@dataclass(frozen=True)
+class GptqScheme(IntegerScheme):
+    desc_act: bool
+    zero_encoding: ZeroEncoding
+
+    optional = ("g_idx",)
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        return tuple(Gptq.suffixes) if self.desc_act else ("qweight", "qzeros", "scales")
+
+    def read(self, matrix: StoredMatrix) -> QuantizedWeight:
+        rows, columns = matrix.rows, matrix.columns
+        words = matrix.get("qweight", (self.words(columns), rows), [torch.int32], self.description)
+        scales = matrix.scales("scales", (self.groups(columns), rows), self.description)
+        codes = unpack_fields(words, self.bits, 0, columns).T
+        return self.weight(codes, scales.T, self._zeros(matrix), self.act_order(matrix, "g_idx"))
+
+    def changes_nothing(self, matrix: StoredMatrix, suffix: str) -> bool:
+        return self.act_order(matrix, suffix) is None
+
+    def _zeros(self, matrix: StoredMatrix) -> torch.Tensor | None:
+        shape = (self.groups(matrix.columns), self.words(matrix.rows))
+        words = matrix.get("qzeros", shape, [torch.int32], self.description)
+        if self.zero_encoding == "word minus ones":
+            words = words + sum(1 << shift for shift in range(0, WORD_BITS, self.bits))
+        zeros = unpack_fields(words, self.bits, 1, matrix.rows).T
+        if self.zero_encoding == "field minus one":
+            zeros = (zeros + 1) & (1 << self.bits) - 1
+        lowest, highest = map(int, zeros.aminmax())
+        if not self.symmetric or lowest != highest:
+            return zeros
+        if lowest != self.midpoint:
+            raise matrix.error(
+                "qzeros",
+                f"decodes to {lowest}, but a symmetric weight's zero point is {self.midpoint}",
+                "Check sym and checkpoint_format (gptq or gptq_v2) in the quantization config.",
+            )
+        return None

@@ -1,0 +1,50 @@
+"""Round-to-nearest quantization, for checkpoints that are not quantized."""
+
+from collections.abc import Callable
+
+import torch
+
+from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div
+
+ELEMENTS_PER_PASS = 1 << 18  # No float copy of a whole matrix is ever made.
+SCALE_DTYPE = torch.bfloat16  # Has the range of any weight. Codes are fitted to the rounded scale.
+SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+
+# Each takes [rows, groups, group size], and returns the codes, the scales and any zero points.
+Rounded = tuple[torch.Tensor, ...]
+
+
+def _symmetric_int8(groups: torch.Tensor) -> Rounded:
+    scales = (groups.abs().amax(2, keepdim=True) / 127).clamp(min=SMALLEST_SCALE).to(SCALE_DTYPE)
+    return ((groups / scales).round().clamp(-127, 127) + 128).byte(), scales
+
+
+def _asymmetric_int4(groups: torch.Tensor) -> Rounded:
+    low, high = groups.aminmax(dim=2, keepdim=True)
+    low, high = low.clamp(max=0), high.clamp(min=0)
+    scales = (high / 15 - low / 15).clamp(min=SMALLEST_SCALE).to(SCALE_DTYPE)
+    zeros = (-low / scales).round().clamp(0, 15)
+    return ((groups / scales).round() + zeros).clamp(0, 15).byte(), scales, zeros.byte()
+
+
+SCHEMES: dict[str, tuple[int, int, Callable[[torch.Tensor], Rounded]]] = {
+    "int8": (8, 128, _symmetric_int8),
+    "int4": (4, 32, _asymmetric_int4),
+}
+
+
+def round_to_nearest(weight: torch.Tensor, scheme: str) -> QuantizedWeight:
+    bits, group, round_groups = SCHEMES[scheme]
+    rows, columns = weight.shape
+    codes = torch.empty(rows, columns, dtype=torch.uint8)
+    per_pass = ceil_div(ELEMENTS_PER_PASS, columns)
+    passes = []
+    for source, target in zip(weight.split(per_pass), codes.split(per_pass), strict=True):
+        padded = torch.nn.functional.pad(source.float(), (0, -columns % group))
+        rounded, *grids = round_groups(padded.unflatten(1, (-1, group)))
+        target.copy_(rounded.flatten(1)[:, :columns])
+        passes.append(grids)
+    scales, *zeros = (
+        Grid(torch.cat(parts)[..., 0], 1, group) for parts in zip(*passes, strict=True)
+    )
+    return QuantizedWeight(codes, bits, scales=(scales,), zero=zeros[0] if zeros else 1 << bits - 1)

@@ -1,0 +1,62 @@
+"""Causal attention over a paged cache.
+
+A cache is [blocks, heads, block size, key size + value size]. The order inside a page is the
+kernels' own, so only `write_cache` may fill it.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+import vllm_plugin_lowbit.kernels.fakes  # noqa: F401
+
+BLOCK_SIZE_MULTIPLE = 16
+MAX_HEAD_SIZE = 1024
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """One step's batch, in int32. A sequence's queries are its last tokens."""
+
+    query_starts: torch.Tensor  # [sequences + 1]
+    lengths: torch.Tensor  # [sequences]
+    block_table: torch.Tensor  # [sequences, blocks]
+
+
+def write_cache(
+    cache: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor
+) -> None:
+    """Stores [tokens, heads, size] keys and values. A negative slot skips its token."""
+    torch.ops.lowbit.write_cache.default(cache, _dense_heads(keys), _dense_heads(values), slots)
+
+
+def paged_attention(
+    out: torch.Tensor,
+    query: torch.Tensor,
+    cache: torch.Tensor,
+    sequences: Sequences,
+    *,
+    scale: float,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    alibi_slopes: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+) -> None:
+    """Fills `out`. `window` counts a query's own token; slopes and sinks are fp32, one a head."""
+    torch.ops.lowbit.paged_attention.default(
+        out,
+        _dense_heads(query),
+        cache,
+        sequences.query_starts,
+        sequences.lengths,
+        sequences.block_table,
+        scale,
+        window or 0,
+        soft_cap or 0.0,
+        alibi_slopes,
+        sinks,
+    )
+
+
+def _dense_heads(heads: torch.Tensor) -> torch.Tensor:
+    return heads if heads.stride(-1) == 1 else heads.contiguous()

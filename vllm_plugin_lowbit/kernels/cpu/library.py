@@ -1,0 +1,35 @@
+"""Loads the native library, and chooses its instruction set and its number of threads."""
+
+import os
+
+import torch  # noqa: F401  (the library links against torch's, which must be loaded first)
+
+from vllm_plugin_lowbit.host import usable_cores
+
+try:
+    import vllm_plugin_lowbit._cpu as native
+except ImportError as error:
+    raise ImportError(
+        f"The native library of vllm-plugin-lowbit did not load ({error}). Build it for this "
+        "Python by running `pip install .` in the project's folder. If it is installed already, "
+        "start from another folder, since the sources there hide the installed package."
+    ) from error
+
+INSTRUCTION_SETS = ("generic", "avx2", "avx512_vnni")
+
+
+def best_instruction_set(cap: str | None) -> str:
+    cap = cap or INSTRUCTION_SETS[-1]
+    if cap not in INSTRUCTION_SETS:
+        raise ValueError(f"LOWBIT_ISA is {cap!r}. Choose one of: {', '.join(INSTRUCTION_SETS)}.")
+    allowed = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(cap) + 1]
+    return [name for name in native.supported_isas() if name in allowed][-1]
+
+
+def describe() -> str:
+    threads = native.thread_count()
+    return f"{native.active_isa()}, {threads} thread{'s' * (threads > 1)}"
+
+
+native.select_isa(best_instruction_set(os.environ.get("LOWBIT_ISA")))
+native.set_thread_count(usable_cores())

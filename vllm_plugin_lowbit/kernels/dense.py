@@ -1,0 +1,71 @@
+"""Products with, and rows of, one packed weight."""
+
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+import torch
+
+from vllm_plugin_lowbit.kernels.packed import PackedWeight
+
+Activations = Literal["auto", "float"]
+
+
+def may_quantize(activations: Activations) -> bool:
+    if activations not in ("auto", "float"):
+        raise ValueError(f"activations is {activations!r}. Choose from {get_args(Activations)}.")
+    return activations == "auto"
+
+
+def linear(
+    x: torch.Tensor,
+    weight: PackedWeight,
+    bias: torch.Tensor | None = None,
+    *,
+    activations: Activations = "auto",
+) -> torch.Tensor:
+    """`x @ weight.T + bias` in the dtype of `x`, summed in fp32.
+
+    With `activations="auto"`, inputs to integer weights are rounded to int8 in groups of at most
+    128. A row's result has the same bits whatever the batch and the number of threads. An `x`
+    whose last dimension is strided is copied first.
+    """
+    quantize = may_quantize(activations)
+    if x.shape[-1:] != (weight.in_features,):
+        raise ValueError(f"x has shape {list(x.shape)}, but the weight takes {weight.in_features}")
+    rows = x if x.dim() == 2 else x.reshape(-1, weight.in_features)
+    if rows.stride(1) != 1:
+        rows = rows.contiguous()
+    out = torch.ops.lowbit.linear.default(rows, weight.data, weight.layout, bias, quantize)
+    return out if x.dim() == 2 else out.view(*x.shape[:-1], weight.out_features)
+
+
+def embedding(
+    ids: torch.Tensor, weight: PackedWeight, dtype: torch.dtype = torch.float32
+) -> torch.Tensor:
+    """The rows of `weight` that `ids` names, in a new last dimension."""
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"ids must be int32 or int64, not {ids.dtype}")
+    rows = torch.ops.lowbit.embedding.default(
+        ids.long().contiguous(), weight.data, weight.layout, dtype
+    )
+    return rows.view(*ids.shape, weight.in_features)
+
+
+def dequantize(weight: PackedWeight, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """The whole [out_features, in_features] matrix."""
+    return torch.ops.lowbit.dequantize.default(weight.data, weight.layout, dtype)
+
+
+def fused_linear(
+    x: torch.Tensor,
+    parts: Sequence[PackedWeight],
+    bias: torch.Tensor | None,
+    activations: Activations,
+) -> torch.Tensor:
+    """`linear` for a weight whose rows are split among parts of different schemes."""
+    if len(parts) == 1:
+        return linear(x, parts[0], bias, activations=activations)
+    sizes = [part.out_features for part in parts]
+    biases = [None] * len(parts) if bias is None else bias.split(sizes)
+    pairs = zip(parts, biases, strict=True)
+    return torch.cat([linear(x, *pair, activations=activations) for pair in pairs], dim=-1)

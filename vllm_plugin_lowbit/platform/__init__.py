@@ -1,0 +1,1 @@
+"""vLLM on a CPU, from the wheel that was built for CUDA."""

@@ -1,0 +1,20 @@
+"""How much memory the KV cache gets when the user has not said."""
+
+GIB = 1 << 30
+MODEST_SHARE = 0.25
+MODEST_LIMIT = 4 * GIB
+LARGEST_SHARE = 0.5
+# Free memory drifts between starts. Rounding it keeps a length that fitted once fitting again.
+GRANULE = 64 << 20
+
+
+def cache_budget(free: int, per_sequence: int, sequences: int) -> int:
+    """A modest share of `free` bytes, or up to half if one full-length sequence needs it.
+
+    Never more than `sequences` of full length can fill.
+    """
+    # vLLM sets a block aside, and hybrid models round their groups up.
+    one_sequence = per_sequence + max(per_sequence // 8, GRANULE)
+    modest = min(int(free * MODEST_SHARE), MODEST_LIMIT, per_sequence * sequences)
+    most = int(free * LARGEST_SHARE)
+    return min(max(modest, one_sequence), most // GRANULE * GRANULE or most)

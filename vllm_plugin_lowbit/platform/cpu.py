@@ -1,0 +1,91 @@
+"""The platform: vLLM's CPU runner, scheduler and sampler on our operators."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from vllm.platforms.cpu import CpuPlatform
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+AUTO_FIT = -1
+
+
+# vLLM imports this module while it is itself half imported, so the methods import what they use.
+class LowbitCpuPlatform(CpuPlatform):
+    runs_only_lowbit = True
+    simple_compile_backend = "eager"  # Any other would call a C++ compiler while serving.
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """Left to the worker: the other processes of a server need none."""
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True
+
+    @classmethod
+    def opaque_attention_op(cls) -> bool:
+        return False
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode
+
+        compilation = vllm_config.compilation_config
+        compilation.mode = CompilationMode.NONE
+        compilation.custom_ops = ["none"]  # Their CPU forms are not in the wheel.
+        if vllm_config.model_config is not None:
+            _install_lowbit(vllm_config)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        parallel, model = vllm_config.parallel_config, vllm_config.model_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "vllm_plugin_lowbit.platform.worker.LowbitWorker"
+        vllm_config.scheduler_config.async_scheduling = False
+        vllm_config.compilation_config.cudagraph_capture_sizes = []
+        vllm_config.profiler_config.torch_profiler_dump_cuda_time_total = False
+        if model is not None and model.original_max_model_len is None:
+            model.original_max_model_len = AUTO_FIT
+        # Binding would shrink each worker's affinity mask to what OpenMP wants.
+        os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+        os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: Any,
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
+    ) -> str:
+        from vllm_plugin_lowbit.platform.attention import LowbitAttentionBackend as Backend
+
+        no_gpu: Any = None
+        settings = attn_selector_config._asdict()
+        if reasons := Backend.validate_configuration(device_capability=no_gpu, **settings):
+            raise NotImplementedError(
+                f"lowbit cannot run this model's attention on a CPU: {'; '.join(reasons)}."
+            )
+        return ".".join(Backend.full_cls_name())
+
+
+def _install_lowbit(vllm_config: "VllmConfig") -> None:
+    """Nothing else can run here, so lowbit also takes what did not ask for it, unchanged."""
+    from vllm_plugin_lowbit.installation import NAME
+    from vllm_plugin_lowbit.quantization.config import LowbitConfig
+    from vllm_plugin_lowbit.quantization.options import Options
+
+    model = vllm_config.model_config
+    if model.quantization == NAME:
+        return
+    config = LowbitConfig(options=Options(weights="keep"))
+    config.maybe_update_config(model.model, revision=model.revision)
+    if model.quantization is not None and config.format.quant_method == "none":
+        raise ValueError(
+            f"--quantization {model.quantization} cannot run on this CPU. Use --quantization "
+            f"""{NAME} with, for example, --additional-config '{{"{NAME}": {{"weights": "int4"}}}}'."""
+        )
+    model.quantization = NAME
+    vllm_config.quant_config = config

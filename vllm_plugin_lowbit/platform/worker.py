@@ -1,0 +1,74 @@
+"""vLLM's CPU worker, without its needs for NUMA binding, preloaded libraries and most of the RAM."""
+
+import os
+from typing import Any
+
+import psutil
+import torch
+from vllm.logger import init_logger
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+
+from vllm_plugin_lowbit import host
+from vllm_plugin_lowbit.kernels.cpu.library import native
+from vllm_plugin_lowbit.platform.cache_budget import GIB, cache_budget
+from vllm_plugin_lowbit.platform.runner_ops import define_missing_runner_ops
+from vllm_plugin_lowbit.quantization.config import LowbitConfig
+from vllm_plugin_lowbit.quantization.summary import summarize
+
+logger = init_logger("vllm.lowbit")
+
+
+class LowbitWorker(CPUWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        Worker.__init__(self, *args, **kwargs)
+        self.parallel_config.disable_custom_all_reduce = True
+
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        define_missing_runner_ops()
+        native.set_thread_count(max(1, host.usable_cores() // self._ranks_on_this_host()))
+        torch.set_num_threads(1)  # Its OpenMP threads would spin on the cores that ours need.
+        # Tracing the sampler's helpers for an eager backend would cost seconds and gain nothing.
+        torch.compiler.set_stance("force_eager")
+        init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        runner: Any = StandaloneCPUModelRunner(self.vllm_config, self.device)
+        self.model_runner = runner
+
+    def load_model(self, **kwargs: Any) -> None:
+        super().load_model(**kwargs)
+        if isinstance(config := self.vllm_config.quant_config, LowbitConfig) and self.rank == 0:
+            logger.info("%s", summarize(self.get_model(), config))
+
+    def determine_available_memory(self) -> int:
+        free = host.free_memory() // self._ranks_on_this_host()
+        asked = self._requested_cache_bytes()
+        if asked is None:
+            layers = self.get_kv_cache_layer_configs().values()
+            per_sequence = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
+            return cache_budget(free, per_sequence, self.scheduler_config.max_num_seqs)
+        if asked > free:
+            raise ValueError(
+                f"The KV cache was given {asked / GIB:.2f} GiB, but {free / GIB:.2f} GiB of memory "
+                "is free. Lower --kv-cache-memory-bytes or VLLM_CPU_KVCACHE_SPACE, or leave it out."
+            )
+        return asked
+
+    def _requested_cache_bytes(self) -> int | None:
+        if self.cache_config.kv_cache_memory_bytes is not None:
+            return self.cache_config.kv_cache_memory_bytes
+        if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
+            return int(float(gibibytes) * GIB)
+        if (share := self.cache_config.gpu_memory_utilization) is None:
+            return None
+        memory = psutil.Process().memory_info()
+        used = memory.rss - memory.shared
+        return int(share * (host.free_memory() // self._ranks_on_this_host() + used)) - used
+
+    def _ranks_on_this_host(self) -> int:
+        return self.parallel_config.local_world_size

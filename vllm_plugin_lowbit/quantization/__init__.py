@@ -1,0 +1,1 @@
+"""The `lowbit` quantization method: vLLM layers on packed weights."""

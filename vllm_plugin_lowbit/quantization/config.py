@@ -1,0 +1,77 @@
+"""The quantization config that vLLM knows as `lowbit`."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download
+from vllm.model_executor.layers.quantization.base_config import (
+    QuantizationConfig,
+    QuantizeMethodBase,
+)
+from vllm.model_executor.models.utils import WeightsMapper
+from vllm.platforms import current_platform
+from vllm.transformers_utils.repo_utils import file_or_path_exists
+
+from vllm_plugin_lowbit.formats import Format, Unquantized, format_from_config
+from vllm_plugin_lowbit.formats.files import SEPARATE_CONFIGS, format_from_separate_config
+from vllm_plugin_lowbit.installation import NAME
+from vllm_plugin_lowbit.quantization.options import Options
+
+
+class LowbitConfig(QuantizationConfig):
+    """Holds the checkpoint's format and the user's options, and gives each layer its method."""
+
+    def __init__(self, format_: Format | None = None, options: Options | None = None) -> None:
+        super().__init__()
+        self.format = format_ or Unquantized()
+        self.options = options or Options()
+
+    def get_name(self) -> Any:
+        return NAME
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []  # Naming one would make vLLM refuse the checkpoints that lack it.
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "LowbitConfig":
+        return cls(format_from_config(config))
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Claims a checkpoint when asked to, or where nothing else could run it."""
+        is_only_choice = getattr(type(current_platform), "runs_only_lowbit", False)
+        return NAME if user_quant == NAME or is_only_choice else None
+
+    @staticmethod
+    def get_checkpoint_weight_mapper() -> WeightsMapper:
+        return WeightsMapper()  # The default drops `.g_idx`, and act-order with it.
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        if not isinstance(self.format, Unquantized):
+            return
+        for name in SEPARATE_CONFIGS:
+            if file_or_path_exists(model_name, name, revision):
+                file = Path(model_name) / name
+                if not file.exists():
+                    file = Path(hf_hub_download(model_name, name, revision=revision))
+                self.format = format_from_separate_config(file)
+                return
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
+        # Imported late, so that a vLLM that does not use the plugin never loads its kernels.
+        from vllm_plugin_lowbit.quantization.methods import method_for
+
+        return method_for(layer, prefix, self)

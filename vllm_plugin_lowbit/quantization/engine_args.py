@@ -1,0 +1,42 @@
+"""The plugin's one patch to vLLM: no hook sees the whole engine config on every platform."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import EngineArgs
+
+from vllm_plugin_lowbit.formats.files import check_weight_file
+from vllm_plugin_lowbit.quantization.config import LowbitConfig
+from vllm_plugin_lowbit.quantization.loader import use_strict_loader
+from vllm_plugin_lowbit.quantization.options import parse_options
+
+
+def wrap_create_engine_config() -> None:
+    create = EngineArgs.create_engine_config
+
+    @functools.wraps(create)
+    def create_engine_config(self: EngineArgs, *args: Any, **kwargs: Any) -> VllmConfig:
+        try:
+            config = create(self, *args, **kwargs)
+        except Exception:
+            # vLLM peeks into the weights this early, and its error would not name the file.
+            if LowbitConfig.override_quantization_method({}, self.quantization):
+                for file in Path(self.model).glob("*.safetensors"):
+                    check_weight_file(file)
+            raise
+        if isinstance(config.quant_config, LowbitConfig):
+            _complete(config, config.quant_config)
+        return config
+
+    EngineArgs.create_engine_config = create_engine_config  # type: ignore[method-assign]
+
+
+def _complete(config: VllmConfig, lowbit: LowbitConfig) -> None:
+    # Imported late, so that a vLLM that does not use the plugin never loads its kernels.
+    from vllm_plugin_lowbit.kernels.packed import require_backend
+
+    require_backend(config.device_config.device_type)
+    lowbit.options = parse_options(config.additional_config, lowbit.options)
+    use_strict_loader(config.load_config)

@@ -1,0 +1,103 @@
+"""vLLM's own loader, made strict: a damaged checkpoint stops it, by the name of a file or tensor."""
+
+import copy
+import logging
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm.config import LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.model_executor.model_loader import get_model_loader_cls
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+from vllm_plugin_lowbit.formats import CheckpointError
+from vllm_plugin_lowbit.formats.files import check_weight_file
+from vllm_plugin_lowbit.installation import NAME
+from vllm_plugin_lowbit.quantization.placeholder import remember_name
+
+ORIGINAL_FORMAT = "lowbit_load_format"
+
+
+def use_strict_loader(config: LoadConfig) -> None:
+    if config.load_format in (NAME, "dummy"):
+        return
+    if get_model_loader_cls(config) is not DefaultModelLoader:
+        raise ValueError(
+            f"lowbit cannot load with --load-format {config.load_format}. Put the checkpoint in a "
+            "local folder or on the Hugging Face hub, and leave that flag out."
+        )
+    extra: Any = config.model_loader_extra_config
+    config.model_loader_extra_config = {**extra, ORIGINAL_FORMAT: config.load_format}
+    config.load_format = NAME
+
+
+# Every vLLM process imports this class, so its methods import what needs the kernels.
+class StrictLoader(DefaultModelLoader):
+    def __init__(self, load_config: LoadConfig) -> None:
+        load_config = copy.copy(load_config)
+        given: Any = load_config.model_loader_extra_config
+        # Under any quantization, vLLM otherwise stops looking for missing tensors.
+        extra = {"enable_weights_track": True, **given}
+        load_config.load_format = extra.pop(ORIGINAL_FORMAT, "auto")
+        load_config.model_loader_extra_config = extra
+        super().__init__(load_config)
+        self._loading: str | None = None
+
+    def load_model(
+        self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
+    ) -> torch.nn.Module:
+        from vllm_plugin_lowbit.quantization.embedding import share_equal_heads
+
+        model = super().load_model(vllm_config, model_config, prefix)
+        if model_config.word_embeddings_untied_by_checkpoint:
+            share_equal_heads(model)
+        return model
+
+    def create_model(
+        self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
+    ) -> torch.nn.Module:
+        from vllm_plugin_lowbit.quantization.embedding import adopt_heads
+        from vllm_plugin_lowbit.quantization.source import WeightSource
+
+        model = super().create_model(vllm_config, model_config, prefix)
+        lowbit: Any = vllm_config.quant_config
+        with set_current_vllm_config(vllm_config):
+            adopt_heads(model, lambda: WeightSource(lowbit.format, lowbit.options))
+        return model
+
+    def _prepare_weights(self, *args: Any, **kwargs: Any) -> tuple[str, list[str], bool, str]:
+        prepared = super()._prepare_weights(*args, **kwargs)
+        for file in prepared[1]:
+            check_weight_file(Path(file))
+        return prepared
+
+    def get_all_weights(
+        self, model_config: ModelConfig, model: torch.nn.Module
+    ) -> Generator[tuple[str, torch.Tensor], None, None]:
+        for name, tensor in super().get_all_weights(model_config, model):
+            remember_name(tensor, name)
+            self._loading = name
+            yield name, tensor
+            self._loading = None
+
+    def load_weights(self, model: torch.nn.Module, model_config: ModelConfig) -> None:
+        logger = logging.getLogger("vllm.model_executor.models.utils")
+        logger.addFilter(_is_not_about_dtypes)
+        try:
+            super().load_weights(model, model_config)
+        except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
+            if self._loading is None or isinstance(error, CheckpointError):
+                raise
+            raise CheckpointError(
+                f"{self._loading} does not fit the model that config.json describes "
+                f"({type(error).__name__}: {error!s:.300}). Download the checkpoint again, or "
+                "use one in which this layer is not quantized."
+            ) from error
+        finally:
+            logger.removeFilter(_is_not_about_dtypes)
+
+
+def _is_not_about_dtypes(record: logging.LogRecord) -> bool:
+    """A placeholder takes any dtype, which vLLM would warn about once a tensor."""
+    return not str(record.msg).startswith("Attempted to load weight %s with dtype")

@@ -1,0 +1,26 @@
+"""Which of our methods serves which of vLLM's layers."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from vllm_plugin_lowbit.quantization.embedding import LowbitEmbeddingMethod
+from vllm_plugin_lowbit.quantization.linear import LowbitLinearMethod
+from vllm_plugin_lowbit.quantization.source import WeightSource
+
+if TYPE_CHECKING:
+    from vllm_plugin_lowbit.quantization.config import LowbitConfig
+
+
+def method_for(
+    layer: torch.nn.Module, prefix: str, config: "LowbitConfig"
+) -> QuantizeMethodBase | None:
+    source = WeightSource(config.format, config.options)
+    if isinstance(layer, LinearBase):
+        return LowbitLinearMethod(source, prefix, config.packed_modules_mapping)
+    if isinstance(layer, VocabParallelEmbedding):
+        return LowbitEmbeddingMethod(source, prefix)
+    return None

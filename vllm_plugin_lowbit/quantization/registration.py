@@ -1,0 +1,18 @@
+"""Tells vLLM about the plugin. Nothing here changes a run that does not use it."""
+
+import functools
+
+from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.model_loader import register_model_loader
+
+from vllm_plugin_lowbit.installation import NAME
+from vllm_plugin_lowbit.quantization.config import LowbitConfig
+from vllm_plugin_lowbit.quantization.engine_args import wrap_create_engine_config
+from vllm_plugin_lowbit.quantization.loader import StrictLoader
+
+
+@functools.cache
+def register_with_vllm() -> None:
+    register_quantization_config(NAME)(LowbitConfig)
+    register_model_loader(NAME)(StrictLoader)
+    wrap_create_engine_config()

@@ -1,0 +1,58 @@
+"""Which part of a stored matrix belongs to this rank."""
+
+from dataclasses import dataclass
+
+import torch
+from vllm.model_executor.layers.linear import QKVParallelLinear
+
+from vllm_plugin_lowbit.weight import QuantizedWeight
+
+ShardId = str | int | None
+
+
+@dataclass(frozen=True)
+class Share:
+    """The `index`th run of `size` out of `total` rows or columns."""
+
+    total: int
+    size: int
+    index: int
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        start = self.index * self.size if self.size < self.total else 0
+        return start, start + self.size
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of the matrices that a layer fuses, such as k in q, k and v."""
+
+    rows: Share
+    columns: Share
+
+    def cut(self, whole: QuantizedWeight) -> QuantizedWeight:
+        return whole.slice_rows(*self.rows.bounds).slice_columns(*self.columns.bounds)
+
+
+def parts_of(layer: torch.nn.Module, rows: list[int], columns: int) -> dict[ShardId, Part]:
+    """A linear layer's parts by vLLM's shard id, given the sizes that it wants on this rank."""
+    linear = vars(layer)
+    rank = linear["tp_rank"]
+    shard_ids = getattr(layer, "shard_ids", None)
+    if shard_ids is None:
+        shares = {None: Share(linear["output_size"], sum(rows), rank)}
+    elif len(shard_ids) != len(rows):
+        raise NotImplementedError(f"lowbit cannot load {linear['prefix']}, whose output is padded.")
+    elif isinstance(layer, QKVParallelLinear):
+        shared_rank = rank // layer.num_kv_head_replicas
+        shares = {
+            "q": Share(layer.total_num_heads * layer.head_size, rows[0], rank),
+            "k": Share(layer.total_num_kv_heads * layer.head_size, rows[1], shared_rank),
+            "v": Share(layer.total_num_kv_heads * layer.v_head_size, rows[2], shared_rank),
+        }
+    else:
+        sizes = zip(shard_ids, linear["output_sizes"], rows, strict=True)
+        shares = {shard: Share(total, size, rank) for shard, total, size in sizes}
+    inputs = Share(linear["input_size"], columns, rank)
+    return {shard: Part(share, inputs) for shard, share in shares.items()}

@@ -1,0 +1,74 @@
+"""Where a layer's weights come from, and what is done to them before they are packed."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from vllm.config import get_current_vllm_config
+
+from vllm_plugin_lowbit import kernels
+from vllm_plugin_lowbit.formats import Format, StoredMatrix, Unquantized
+from vllm_plugin_lowbit.formats.base import Floats
+from vllm_plugin_lowbit.formats.incoming import IncomingMatrix
+from vllm_plugin_lowbit.formats.rounding import round_to_nearest
+from vllm_plugin_lowbit.quantization.options import Options
+from vllm_plugin_lowbit.quantization.placeholder import Placeholder
+from vllm_plugin_lowbit.weight import QuantizedWeight
+
+# Errors in these few weights cost the most accuracy, so they are never rounded on load.
+NEVER_ROUNDED = ("lm_head", "gate", "router", "shared_expert_gate", "score", "classifier")
+
+
+class WeightSource:
+    """One layer's way to the checkpoint, or to made-up weights under `--load-format dummy`."""
+
+    def __init__(self, format_: Format, options: Options) -> None:
+        config = get_current_vllm_config()
+        self.format = format_
+        self.options = options
+        self.device = torch.device(config.device_config.device_type)
+        self.is_dummy = config.load_config.load_format == "dummy"
+        self.schemes: Counter[str] = Counter()
+
+    def add_placeholders(
+        self, layer: torch.nn.Module, dtype: torch.dtype, receive: Callable, prefix: str = ""
+    ) -> None:
+        """Registers an empty parameter for each tensor that the format can have.
+
+        vLLM hands each stored tensor, whole, to `receive(suffix, parameter, tensor, ...)`.
+        """
+        for suffix, output_dim in {"weight": 0, **self.format.suffixes}.items():
+            empty = torch.empty(0, dtype=dtype, device=self.device)
+            placeholder = Placeholder(empty, requires_grad=False)
+            placeholder.weight_loader = partial(receive, suffix)
+            placeholder.outputs_along = output_dim
+            layer.register_parameter(prefix + suffix, placeholder)
+
+    def expect(
+        self, matrix: StoredMatrix, deliver: Callable[[QuantizedWeight], None]
+    ) -> IncomingMatrix:
+        return IncomingMatrix(self.format, matrix, deliver)
+
+    def dummy(self, matrix: StoredMatrix, *, quantized: bool = True) -> QuantizedWeight:
+        if quantized and self._is_ordinary(matrix.name):
+            if not self.format.lists_as_skipped(matrix.name):
+                return self.format.scheme_for(matrix.name).dummy(matrix.rows, matrix.columns)
+        return Floats().dummy(matrix.rows, matrix.columns)
+
+    def rounded(self, weight: QuantizedWeight, name: str) -> QuantizedWeight:
+        """Applies the `weights` option. Call it before sharding, so that groups are the same."""
+        wanted = isinstance(self.format, Unquantized) and self.options.weights != "keep"
+        if wanted and self._is_ordinary(name):
+            return round_to_nearest(weight.codes, self.options.weights)
+        return weight
+
+    def pack(self, weight: QuantizedWeight, dtype: torch.dtype) -> kernels.PackedWeight:
+        if weight.codes.dtype == torch.float32:
+            weight = QuantizedWeight(weight.codes.to(dtype))  # As vLLM narrows any parameter.
+        self.schemes[weight.scheme] += 1
+        return kernels.pack(weight, self.device)
+
+    @staticmethod
+    def _is_ordinary(name: str) -> bool:
+        return name.rpartition(".")[2] not in NEVER_ROUNDED
