@@ -25,7 +25,7 @@ def usable_cores() -> int:
 
 
 def free_memory() -> int:
-    """Bytes that can still be allocated. Cached files count as free, since the kernel drops them."""
+    """Bytes that can still be allocated. Cached files count, since the kernel drops them."""
     limits = [psutil.virtual_memory().available]
     for group in _groups("memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")

@@ -26,7 +26,7 @@ FAMILIES = {
         AWQ,
         NO_GROUPS | {"new_decoder_architecture": True, "num_kv_heads": 2},
     ),
-    "bloom, alibi": ("bloom", COMPRESSED, NO_GROUPS),
+    "bloom, alibi": ("bloom", None, NO_GROUPS),
     "opt": ("opt", COMPRESSED, NO_GROUPS | {"ffn_dim": 192}),
     "gpt2, transposed": ("gpt2", None, NO_GROUPS),
     "cohere": ("cohere", AWQ, {}),

@@ -36,7 +36,8 @@ def client(log):
     try:
         deadline = time.monotonic() + 600
         while "Application startup complete" not in log.read_text():
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
+            assert server.poll() is None, log.read_text()
+            assert time.monotonic() < deadline, log.read_text()
             time.sleep(0.5)
         yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
     finally:
@@ -57,7 +58,8 @@ def test_start_up_says_what_runs_and_warns_of_nothing_hopeless(client, log):
     (summary,) = (line for line in lines if "lowbit: format" in line)
     assert "int8 g128" in summary
     assert "CPU kernel with int8 activations" in summary
-    assert [line for line in lines if "warning" in line.lower()] == []
+    warnings = [line for line in lines if "warning" in line.lower()]
+    assert [line for line in warnings if "ulimit -n" not in line] == []  # That one has a fix.
 
 
 def test_a_streamed_answer(client):

@@ -76,7 +76,7 @@ def test_a_late_tensor_that_would_change_the_weight(config, late, problem):
 
 
 def test_a_scale_beside_a_16_bit_weight():
-    with pytest.raises(CheckpointError, match="up_proj.scales would be left unused"):
+    with pytest.raises(CheckpointError, match=r"up_proj.scales would be left unused"):
         read(awq_config(), {"weight": torch.ones(SHAPE), "scales": torch.ones(3, 32)}, SHAPE)
 
 
@@ -89,7 +89,7 @@ def test_groups_of_unequal_size():
 
 def test_gptq_v2_under_the_label_of_v1():
     tensors = writers.gptq(rounded(torch.randn(SHAPE), symmetric=True), version=2)
-    with pytest.raises(CheckpointError, match="qzeros decodes to 9.*checkpoint_format"):
+    with pytest.raises(CheckpointError, match=r"qzeros decodes to 9.*checkpoint_format"):
         read(gptq_config(sym=True), tensors, SHAPE)
 
 
@@ -129,5 +129,5 @@ def test_a_separate_config_as_editors_save_it(tmp_path, encoding):
 def test_a_damaged_separate_config(tmp_path, text):
     file = tmp_path / "quant_config.json"
     file.write_text(text)
-    with pytest.raises(CheckpointError, match="quant_config.json is (not a JSON|a Git LFS)"):
+    with pytest.raises(CheckpointError, match=r"quant_config.json is (not a JSON|a Git LFS)"):
         format_from_separate_config(file)

@@ -1,5 +1,6 @@
 """The platform: vLLM's CPU runner, scheduler and sampler on our operators."""
 
+import logging
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,11 @@ if TYPE_CHECKING:
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
 AUTO_FIT = -1
+
+# vLLM would blame the user's settings for what this platform always does.
+logging.getLogger("vllm.config.vllm").addFilter(
+    lambda record: not str(record.msg).startswith("Inductor compilation was disabled")
+)
 
 
 # vLLM imports this module while it is itself half imported, so the methods import what they use.
@@ -85,7 +91,7 @@ def _install_lowbit(vllm_config: "VllmConfig") -> None:
     if model.quantization is not None and config.format.quant_method == "none":
         raise ValueError(
             f"--quantization {model.quantization} cannot run on this CPU. Use --quantization "
-            f"""{NAME} with, for example, --additional-config '{{"{NAME}": {{"weights": "int4"}}}}'."""
+            f"{NAME}, whose option 'weights' chooses how a checkpoint is rounded on load."
         )
     model.quantization = NAME
     vllm_config.quant_config = config

@@ -1,4 +1,4 @@
-"""vLLM's CPU worker, without its needs for NUMA binding, preloaded libraries and most of the RAM."""
+"""vLLM's CPU worker, without its need for NUMA binding, preloaded libraries or most of the RAM."""
 
 import os
 from typing import Any

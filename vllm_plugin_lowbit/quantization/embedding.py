@@ -71,12 +71,17 @@ class LowbitEmbeddingMethod(QuantizeMethodBase):
             self.weights.append(kernels.pack(QuantizedWeight(zeros), self.source.device))
 
 
-def adopt_heads(model: torch.nn.Module, new_source: Callable[[], WeightSource]) -> None:
-    """Takes over the heads that a model built without the quantization config, before loading."""
+def adopt_heads(
+    model: torch.nn.Module, new_source: Callable[[], WeightSource], may_be_equal: bool
+) -> None:
+    """Takes over the heads that a model built without the quantization config, before loading.
+
+    An embedding is taken too if it serves as the head, or is tied to it, or may equal it.
+    """
     heads, embeddings = _heads_and_embeddings(model)
-    for head in heads or embeddings:  # Without a head, the embedding serves as one.
+    for head in heads + embeddings if may_be_equal or not heads else heads:
         for embedding in embeddings:
-            if embedding is not head and embedding.weight is head.weight:
+            if head in heads and embedding.weight is head.weight:
                 _share(head, embedding, new_source())
         _adopt(head, new_source())
 
@@ -85,9 +90,9 @@ def share_equal_heads(model: torch.nn.Module) -> None:
     """Drops the second copy where a checkpoint stores its tied embedding twice."""
     for pair in itertools.product(*_heads_and_embeddings(model)):
         head, embedding = (getattr(layer.quant_method, "weights", []) for layer in pair)
-        if head and embedding and head[0].layout == embedding[0].layout:
-            if torch.equal(head[0].data, embedding[0].data):
-                head[0] = embedding[0]
+        alike = head and embedding and head[0].layout == embedding[0].layout
+        if alike and torch.equal(head[0].data, embedding[0].data):
+            head[0] = embedding[0]
 
 
 def _heads_and_embeddings(model: torch.nn.Module) -> tuple[list[Any], list[Any]]:

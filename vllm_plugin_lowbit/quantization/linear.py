@@ -84,7 +84,7 @@ class LowbitLinearMethod(LinearMethodBase):
             raise self._matrix(shards).error(
                 suffix,
                 "is rearranged by vLLM's code for this model, which does not know its layout",
-                "Try --model-impl transformers, or a compressed-tensors checkpoint.",
+                "Use the original checkpoint, which lowbit can round on load.",
             )
         self._incoming_for(shards).add(suffix, tensor, stored_name(tensor))
 

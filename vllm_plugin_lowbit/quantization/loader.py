@@ -1,4 +1,4 @@
-"""vLLM's own loader, made strict: a damaged checkpoint stops it, by the name of a file or tensor."""
+"""vLLM's own loader, made to stop at a damaged checkpoint and to name the file or tensor."""
 
 import copy
 import logging
@@ -63,7 +63,11 @@ class StrictLoader(DefaultModelLoader):
         model = super().create_model(vllm_config, model_config, prefix)
         lowbit: Any = vllm_config.quant_config
         with set_current_vllm_config(vllm_config):
-            adopt_heads(model, lambda: WeightSource(lowbit.format, lowbit.options))
+            adopt_heads(
+                model,
+                lambda: WeightSource(lowbit.format, lowbit.options),
+                model_config.word_embeddings_untied_by_checkpoint,
+            )
         return model
 
     def _prepare_weights(self, *args: Any, **kwargs: Any) -> tuple[str, list[str], bool, str]:

@@ -51,9 +51,9 @@ class WeightSource:
         return IncomingMatrix(self.format, matrix, deliver)
 
     def dummy(self, matrix: StoredMatrix, *, quantized: bool = True) -> QuantizedWeight:
-        if quantized and self._is_ordinary(matrix.name):
-            if not self.format.lists_as_skipped(matrix.name):
-                return self.format.scheme_for(matrix.name).dummy(matrix.rows, matrix.columns)
+        ordinary = quantized and self._is_ordinary(matrix.name)
+        if ordinary and not self.format.lists_as_skipped(matrix.name):
+            return self.format.scheme_for(matrix.name).dummy(matrix.rows, matrix.columns)
         return Floats().dummy(matrix.rows, matrix.columns)
 
     def rounded(self, weight: QuantizedWeight, name: str) -> QuantizedWeight:
