@@ -21,6 +21,7 @@ add_compile_options(-Wall -Wextra -ffp-contract=off)
 
 pybind11_add_module(_cpu NO_EXTRAS
   csrc/bindings/attention_ops.cpp
+  csrc/bindings/expert_ops.cpp
   csrc/bindings/module.cpp
   csrc/bindings/runner/batch_ops.cpp
   csrc/bindings/runner/registry.cpp
@@ -30,6 +31,8 @@ pybind11_add_module(_cpu NO_EXTRAS
   csrc/cpu/dequantize.cpp
   csrc/cpu/kernel_table.cpp
   csrc/cpu/linear.cpp
+  csrc/cpu/moe.cpp
+  csrc/cpu/nibbles.cpp
   csrc/cpu/pack.cpp
   csrc/cpu/sampling.cpp
   csrc/cpu/thread_pool.cpp)

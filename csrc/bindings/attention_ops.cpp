@@ -20,7 +20,8 @@ PagedCache as_cache(const Tensor& cache, const Tensor& keys, const Tensor& value
   const int64_t key_size = keys.size(2), value_size = values.size(2);
   require(std::min(key_size, value_size) > 0 && std::max(key_size, value_size) <= kMaxHeadSize,
           "head sizes must be from 1 to ", kMaxHeadSize);
-  const int64_t width = key_size + value_size;
+  const bool is_latent = cache.dim() == 4 && cache.size(3) == key_size;
+  const int64_t width = is_latent ? key_size : key_size + value_size;
   require(cache.dim() == 4 && cache.size(1) > 0 && cache.size(3) == width && cache.stride(3) == 1 &&
               cache.stride(2) == width,
           "cache must be [blocks, heads, block size, ", width, "], with contiguous pages");
@@ -30,18 +31,22 @@ PagedCache as_cache(const Tensor& cache, const Tensor& keys, const Tensor& value
           int(cache.size(1)),
           int(cache.size(2)),
           int(key_size),
-          int(value_size)};
+          int(value_size),
+          is_latent};
 }
 
-void write_cache_op(Tensor cache, Tensor keys, Tensor values, Tensor slots) {
-  const PagedCache pages = as_cache(cache, keys, values);
+void write_cache_op(Tensor cache, Tensor keys, OptionalTensor values, Tensor slots) {
+  const PagedCache pages = as_cache(cache, keys, values.value_or(keys));
+  require(pages.is_latent != values.has_value(),
+          "a latent cache takes no values, and others need them");
   const int64_t tokens = keys.size(0), capacity = cache.size(0) * pages.block_size;
   const int64_t* slot = as_array<int64_t>(slots, "slots", ScalarType::Long, tokens);
   for (int64_t i = 0; i < tokens; ++i) {
     require(slot[i] < capacity, "slot ", slot[i], " is outside a cache of ", capacity);
   }
   write_cache(as_heads(keys, "keys", pages.dtype(), tokens, pages.heads),
-              as_heads(values, "values", pages.dtype(), tokens, pages.heads), slot, tokens, pages);
+              as_heads(values.value_or(keys), "values", pages.dtype(), tokens, pages.heads), slot,
+              tokens, pages);
 }
 
 void check_sequences(const Attention& a, int64_t tokens, int64_t table_width, int64_t blocks) {
@@ -67,6 +72,8 @@ void paged_attention_op(Tensor out, Tensor query, Tensor cache, Tensor query_sta
   const int64_t tokens = query.size(0), heads = query.size(1), sequences = lengths.numel();
   require(heads % pages.heads == 0, heads, " query heads cannot share ", pages.heads,
           " cached ones");
+  require(!pages.is_latent || round_up(pages.value_size, kKeyPanel) <= pages.key_size,
+          "latent values, rounded up to ", kKeyPanel, ", must fit in their keys");
   require(window >= 0, "window must not be negative");
   require(block_table.dim() == 2 && block_table.size(0) == sequences &&
               block_table.scalar_type() == ScalarType::Int,
@@ -94,7 +101,7 @@ void paged_attention_op(Tensor out, Tensor query, Tensor cache, Tensor query_sta
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(lowbit, m) {
-  m.def("write_cache(Tensor(a!) cache, Tensor keys, Tensor values, Tensor slots) -> ()");
+  m.def("write_cache(Tensor(a!) cache, Tensor keys, Tensor? values, Tensor slots) -> ()");
   m.def(
       "paged_attention(Tensor(a!) out, Tensor query, Tensor cache, Tensor query_starts, "
       "Tensor lengths, Tensor block_table, float scale, int window, float soft_cap, "

@@ -7,10 +7,12 @@
 namespace lowbit {
 
 using LayoutFields = std::vector<int64_t>;
+constexpr size_t kLayoutFields = 10;
 
 inline Layout as_layout(const LayoutFields& fields) {
   constexpr int64_t kMaxSize = 1 << 28;
-  require(fields.size() == 10, "layout must have 10 fields, not ", fields.size());
+  require(fields.size() == kLayoutFields, "layout must have ", kLayoutFields, " fields, not ",
+          fields.size());
   auto next = fields.begin();
   const auto field = [&](const char* name, int64_t low, int64_t high) {
     require(low <= *next && *next <= high, "layout's ", name, " is ", *next, ", outside ", low,

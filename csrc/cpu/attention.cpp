@@ -38,9 +38,10 @@ void write_cache(const Heads& keys, const Heads& values, const int64_t* slots, i
       const int64_t block = slots[token] / cache.block_size;
       const int64_t offset = slots[token] % cache.block_size;
       for (int head = 0; head < cache.heads; ++head) {
-        scatter(keys.at(token, head), cache.key_size, cache.key(block, head, offset));
+        if (!cache.is_latent)
+          scatter(keys.at(token, head), cache.key_size, cache.key(block, head, offset));
         std::memcpy(cache.value(block, head, offset), values.at(token, head),
-                    cache.value_size * size_of(cache.dtype()));
+                    cache.value_stride() * size_of(cache.dtype()));
       }
     }
   });

@@ -3,6 +3,8 @@
 // A page holds one head of one block: its values as [block_size][value_size], then its keys as
 // [block_size / 16][key_size][16], so that neither product needs a horizontal sum. Values come
 // first because a vector load may run past the last one.
+//
+// A latent cache holds only keys, as [block_size][key_size]. A value is the start of its key.
 #pragma once
 
 #include "cpu/common.h"
@@ -27,14 +29,16 @@ struct PagedCache {
   int block_size;  // A multiple of kKeyPanel.
   int key_size;
   int value_size;
+  bool is_latent;
 
   DType dtype() const { return pages.tokens.dtype; }
+  int value_stride() const { return is_latent ? key_size : value_size; }
 
   char* value(int64_t block, int head, int64_t offset) const {
-    return static_cast<char*>(pages.at(block, head)) + offset * value_size * size_of(dtype());
+    return static_cast<char*>(pages.at(block, head)) + offset * value_stride() * size_of(dtype());
   }
 
-  // The first element of a key. The others follow kKeyPanel elements apart.
+  // The first element of a key that is not latent. The others follow kKeyPanel elements apart.
   char* key(int64_t block, int head, int64_t offset) const {
     const int64_t element = offset / kKeyPanel * kKeyPanel * key_size + offset % kKeyPanel;
     return value(block, head, block_size) + element * size_of(dtype());
@@ -68,7 +72,8 @@ struct AttentionTile {
   int rows;
 };
 
-// A negative slot skips its token. The caller has checked the others.
+// A negative slot skips its token; the caller has checked the others. For a latent cache, pass
+// the keys as the values too.
 void write_cache(const Heads& keys, const Heads& values, const int64_t* slots, int64_t tokens,
                  const PagedCache& cache);
 

@@ -48,6 +48,9 @@ struct ProductBlock {
   Rows out;   // The whole output: the block writes its own tokens and columns.
 };
 
+// The values are repeated in kernels/experts.py.
+enum class Nonlinearity { kSilu, kGelu, kGeluTanh, kReluSquared };
+
 struct KernelTable {
   void (*to_float)(const void* from, DType dtype, int64_t count, float* to);
   void (*from_float)(const float* from, int64_t count, DType dtype, void* to);
@@ -60,6 +63,9 @@ struct KernelTable {
 
   // Writes the values of one slab as [column][kPanelRows].
   void (*decode)(const PackedWeight& weight, int64_t panel, int64_t slab, float* values);
+
+  // up = f(gate) * up, or f(up) without a gate. Both have room up to a multiple of kPanelRows.
+  void (*activate)(Nonlinearity f, const float* gate, int64_t count, float* up);
 
   void (*attend)(const Attention& attention, const AttentionTile& tile);
 };

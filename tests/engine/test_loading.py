@@ -115,7 +115,9 @@ def test_tied_embeddings_share_one_packed_copy(tmp_path, family, stored_twice):
     assert copies[0] == copies[1]
 
 
-@pytest.mark.parametrize(("weights", "least", "most"), [(None, 0.002, 0.04), ("int4", 0.04, 0.3)])
+@pytest.mark.parametrize(
+    ("weights", "least", "most"), [(None, 0.002, 0.04), ("int4", 0.04, 0.3), ("fp8", 0.01, 0.1)]
+)
 def test_rounding_on_load(tmp_path, weights, least, most):
     reference = write_model(tmp_path)
     options = {"activations": "float"} | ({"weights": weights} if weights else {})

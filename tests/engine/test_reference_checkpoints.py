@@ -1,19 +1,29 @@
 """The checkpoints that the real quantizers wrote, through the real engine."""
 
 import pytest
-from safetensors.torch import load_file
 
-from tests.support.engine import MODES, assert_agrees, shared_checkpoint
+from tests.support.engine import MODES, assert_shared_agrees
 
 NAMES = [
     "awq-llama-g128",
     "awq-llama-g128-odd-groups",
     "awq-llama-g32-skip",
+    "awq-mixtral-g64",
     "awq-qwen2-g64",
+    "awq-qwen3moe-g128",
+    "ct-fp8-block",
+    "ct-fp8-dynamic",
+    "ct-fp8-static",
+    "ct-mxfp4a16",
+    "ct-nvfp4a16",
     "ct-w4a16-actorder-group",
     "ct-w4a16-asym-g128",
     "ct-w4a16-g128",
+    "ct-w4a16-g32-kimi-moe",
     "ct-w8a16",
+    "fp8-block-deepseek-v3",
+    "fp8-block-qwen3",
+    "fp8-block-qwen3-odd-blocks",
     "gptq-4bit-g128",
     "gptq-4bit-g32-asym-v1",
     "gptq-4bit-g32-asym-v2",
@@ -23,15 +33,10 @@ NAMES = [
 ]
 
 
-def check(name, mode, **options):
-    folder = shared_checkpoint(name)
-    assert_agrees(folder, load_file(folder / "reference/expected.safetensors"), mode, **options)
-
-
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", NAMES)
 def test_logits(name, mode):
-    check(name, mode, lowbit={"weights": "keep"})
+    assert_shared_agrees(name, mode, lowbit={"weights": "keep"})
 
 
 @pytest.mark.parametrize(
@@ -39,9 +44,4 @@ def test_logits(name, mode):
     [("awq-qwen2-g64", None), ("awq-qwen2-g64", "awq"), ("plain-llama-bf16", None)],
 )
 def test_the_platform_needs_no_flag_and_then_rounds_nothing(name, flag):
-    check(name, "exact", quantization=flag)
-
-
-@pytest.mark.parametrize("name", ["gptq-4bit-g64-descact", "awq-llama-g128-odd-groups"])
-def test_tensor_parallel(name):
-    check(name, "exact", tensor_parallel_size=2)
+    assert_shared_agrees(name, "exact", quantization=flag)

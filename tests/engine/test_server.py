@@ -1,17 +1,13 @@
 """The real `vllm serve`, with a real chat model, over HTTP."""
 
 import json
-import os
-import signal
-import socket
-import subprocess
-import sys
-import time
+import math
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import openai
 import pytest
+
+from tests.support.models import BLOCK_FP8, DEEPSEEK, write_model
+from tests.support.server import serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -23,27 +19,8 @@ def log(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(log):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [Path(sys.executable).with_name("vllm"), "serve", MODEL, "--quantization", "lowbit"]
-    with log.open("w") as output:
-        server = subprocess.Popen(
-            [*command, "--host", "127.0.0.1", "--port", str(port)],
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-    try:
-        deadline = time.monotonic() + 600
-        while "Application startup complete" not in log.read_text():
-            assert server.poll() is None, log.read_text()
-            assert time.monotonic() < deadline, log.read_text()
-            time.sleep(0.5)
-        yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
-    finally:
-        if server.poll() is None:
-            os.killpg(server.pid, signal.SIGTERM)
-        server.wait(60)
+    with serve(MODEL, log) as client:
+        yield client
 
 
 def ask(client, question, **options):
@@ -91,3 +68,18 @@ def test_an_answer_in_a_json_schema(client):
     parsed = json.loads(answer.choices[0].message.content)
     assert parsed["city"] == "Paris"
     assert isinstance(parsed["is_capital"], bool)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_block_fp8_deepseek_config_on_two_ranks_with_dummy_weights(tmp_path, dtype):
+    write_model(tmp_path, "deepseek_v3", BLOCK_FP8, **DEEPSEEK)
+    (tmp_path / "model.safetensors").unlink()
+    flags = f"-tp 2 --load-format dummy --enforce-eager --skip-tokenizer-init --dtype {dtype}"
+    with serve(
+        tmp_path, tmp_path / "log", *flags.split(), "--return-tokens-as-token-ids"
+    ) as client:
+        options = {"max_tokens": 5, "logprobs": 1, "extra_body": {"ignore_eos": True}}
+        answer = client.completions.create(model=str(tmp_path), prompt=[5, 6, 7], **options)
+    logprobs = answer.choices[0].logprobs.token_logprobs
+    assert len(logprobs) == 5
+    assert all(math.isfinite(value) and -100 < value <= 0 for value in logprobs)

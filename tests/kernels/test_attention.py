@@ -74,3 +74,12 @@ def test_a_negative_slot_writes_nothing():
     cache, ones = torch.zeros(2, 1, 16, 16), torch.ones(2, 1, 8)
     attention.write_cache(cache, ones, ones, torch.tensor([-1, 17]))
     assert cache.sum((1, 2, 3)).tolist() == [0, 16]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("heads", "size", "value_size"), [(16, 576, 512), (3, 80, 64)])
+def test_a_latent_cache_holds_keys_whose_starts_are_the_values(dtype, heads, size, value_size):
+    batch = make_batch(LENGTHS, heads, 1, size, value_size, 32, dtype, latent=True)
+    assert batch.cache.shape[-1] == size
+    assert_matches(batch, scale=size**-0.5)
+    assert_matches(batch, scale=size**-0.5, window=37)

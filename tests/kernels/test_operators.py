@@ -17,7 +17,12 @@ def sample_arguments():
     sequences = vars(batch.sequences([(15, 20), (0, 3)])).values()
     query, keys = torch.randn(8, 4, 64), torch.randn(2, 2, 64)
     options = (0.1, 0, 0.0, None, torch.randn(4))
+    experts = [kernels.stack([kernels.pack(integers(64, 64))] * 2) for _ in range(3)]
+    routes = (torch.rand(3, 1), torch.tensor([[0], [1], [0]]))
+    nibbles = torch.zeros(2, 4, 8, dtype=torch.uint8)
     return {
+        "moe": (torch.randn(3, 64), *routes, *experts[0], *experts[1], *experts[2], 0, True),
+        "dequant_int4": (nibbles, torch.rand(2, 4, 2), nibbles[:, :2, :2].contiguous(), False),
         "pack": packing.pack_arguments(weight),
         "dequantize": (data, layout, torch.bfloat16),
         "embedding": (torch.tensor([3, 19]), data, layout, torch.float32),
@@ -58,6 +63,12 @@ def test_linear_compiles_to_one_graph_for_any_batch():
         ("embedding", 0, lambda ids: ids - 4, "id -1 is outside"),
         ("pack", 3, lambda columns: columns + 1, "past the last column"),
         ("pack", 8, lambda zeros: None, "just where the layout has them"),
+        ("moe", 2, lambda ids: ids + 1, "names expert 2 of 2"),
+        ("moe", 0, lambda x: x[:, :32], "do not fit each other"),
+        ("moe", 7, lambda data: data[:-1], "expert 1 is outside its data"),
+        ("dequant_int4", 1, lambda scales: scales[:, :3], "scales must be"),
+        ("dequant_int4", 2, lambda zeros: zeros.repeat(1, 2, 1), "zeros must be"),
+        ("dequant_int4", 3, lambda signed: True, "no zero point"),
         ("write_cache", 3, lambda slots: slots + 60, "outside a cache"),
         ("write_cache", 1, lambda keys: keys.half(), "the cache's dtype"),
         ("paged_attention", 3, lambda starts: starts + 1, "query_starts must run from 0"),

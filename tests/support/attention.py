@@ -41,7 +41,14 @@ def scattered_slots(lengths, block_size):
 
 
 def make_batch(
-    lengths, heads=4, cache_heads=2, size=64, value_size=None, block_size=16, dtype=None
+    lengths,
+    heads=4,
+    cache_heads=2,
+    size=64,
+    value_size=None,
+    block_size=16,
+    dtype=None,
+    latent=False,
 ):
     dtype, value_size = dtype or torch.float32, value_size or size
     queries, keys, values = (
@@ -49,9 +56,11 @@ def make_batch(
         for shape in [(heads, size), (cache_heads, size), (cache_heads, value_size)]
     )
     table, slots = scattered_slots(lengths, block_size)
-    shape = (table.numel(), cache_heads, block_size, size + value_size)
+    if latent:
+        values = [key[..., :value_size] for key in keys]
+    shape = (table.numel(), cache_heads, block_size, size if latent else size + value_size)
     cache = torch.full(shape, float("nan"), dtype=dtype)
-    attention.write_cache(cache, torch.cat(keys), torch.cat(values), slots)
+    attention.write_cache(cache, torch.cat(keys), None if latent else torch.cat(values), slots)
     return Batch(queries, keys, values, cache, table)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 CHECKPOINTS = Path(__file__).resolve().parents[3] / "shared" / "checkpoints"
 
@@ -19,12 +20,6 @@ _context.set_forkserver_preload(["tests.support.preload"])
 def in_fork(function, *args, **kwargs):
     with ProcessPoolExecutor(1, mp_context=_context) as pool:
         return pool.submit(function, *args, **kwargs).result()
-
-
-def shared_checkpoint(name):
-    if not (CHECKPOINTS / name).is_dir():
-        pytest.skip("the reference checkpoints are not in ../shared/checkpoints")
-    return CHECKPOINTS / name
 
 
 def start(model, lowbit=None, **options):
@@ -85,6 +80,13 @@ def assert_agrees(model, reference, mode, lowbit=None, **options):
     prefill, decode = in_fork(measure_errors, model, tokens, logits, **settings)
     assert prefill < limit
     assert decode < limit
+
+
+def assert_shared_agrees(name, mode, **options):
+    folder = CHECKPOINTS / name
+    if not folder.is_dir():
+        pytest.skip("the reference checkpoints are not in ../shared/checkpoints")
+    assert_agrees(folder, load_file(folder / "reference/expected.safetensors"), mode, **options)
 
 
 def refusal(model, **options):

@@ -20,6 +20,23 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+DEEPSEEK = {
+    "head_dim": None,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_group": 2,
+    "topk_group": 1,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 192,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+}
 
 
 def as_awq(name, weight):
@@ -40,6 +57,7 @@ def as_compressed(name, weight):
 AWQ = (writers.awq_config(), as_awq)
 GPTQ = (writers.gptq_config(desc_act=True), as_act_order_gptq)
 COMPRESSED = (writers.compressed_config(writers.config_group(symmetric=False)), as_compressed)
+BLOCK_FP8 = (writers.fp8_config(), lambda name, weight: writers.fp8(weight))
 
 
 def is_projection(name):

@@ -4,7 +4,6 @@ import gc
 import os
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
 
 import vllm.entrypoints.llm
 import vllm.model_executor.models.transformers

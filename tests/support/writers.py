@@ -71,6 +71,21 @@ def compressed(weight, symmetric=True, act_order=False):
     return tensors | ({"weight_g_idx": weight.groups.int()} if act_order else {})
 
 
+def fp8(weight, block=(128, 128), dtype=torch.float8_e4m3fn):
+    """The values, and the tensors, with a different scale for each block."""
+    rows, columns = (
+        torch.arange(size) // step for size, step in zip(weight.shape, block, strict=True)
+    )
+    scales = (torch.rand(rows[-1] + 1, columns[-1] + 1) + 0.5) * weight.abs().max() / 100
+    spread = scales[rows][:, columns]
+    codes = (weight / spread).to(dtype)
+    return codes.float() * spread, {"weight": codes, "weight_scale_inv": scales}
+
+
+def fp8_config(block=(128, 128), **extra):
+    return {"quant_method": "fp8", "weight_block_size": block and list(block), **extra}
+
+
 def awq_config(group=32, **extra):
     return {"quant_method": "awq", "bits": 4, "group_size": group, "version": "gemm", **extra}
 

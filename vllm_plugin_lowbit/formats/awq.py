@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 import torch
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from vllm_plugin_lowbit.formats.base import Format, GroupSize, Scheme
+from vllm_plugin_lowbit.formats.base import Format, GroupSize, Scheme, is_listed
 from vllm_plugin_lowbit.formats.integers import IntegerScheme, unpack_fields
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import QuantizedWeight
@@ -30,7 +30,7 @@ class Awq(Format):
         return AwqScheme(self.bits, self.group_size, symmetric=not self.zero_point)
 
     def lists_as_skipped(self, layer: str) -> bool:
-        return any(f".{name}." in f".{layer}." for name in self.modules_to_not_convert or ())
+        return is_listed(layer, self.modules_to_not_convert)
 
 
 class AwqScheme(IntegerScheme):

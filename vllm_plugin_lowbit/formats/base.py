@@ -129,6 +129,11 @@ def parse_config(model: type[Config], config: Mapping[str, Any], source: str) ->
         ) from None
 
 
+def is_listed(layer: str, names: list[str] | None) -> bool:
+    """Whether any of `names` is a run of whole parts of the layer's name."""
+    return any(f".{name}." in f".{layer}." for name in names or ())
+
+
 def matches(pattern: str, layer: str) -> bool:
     """Whether a config's regular expression matches the start of a layer's name."""
     try:

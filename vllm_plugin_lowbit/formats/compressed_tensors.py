@@ -6,37 +6,72 @@ from pydantic import BaseModel, Field, PositiveInt, field_validator, model_valid
 
 from vllm_plugin_lowbit.formats.base import Format, GroupSize, Scheme, matches
 from vllm_plugin_lowbit.formats.compressed_integers import CompressedIntegers
+from vllm_plugin_lowbit.formats.fp4 import Fp4Scheme
+from vllm_plugin_lowbit.formats.fp8 import Fp8Scheme
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
-PackingName = Literal["pack-quantized"]
+PackingName = Literal[
+    "pack-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+]
+STRATEGIES = {
+    ("int", 4): ("channel", "group"),
+    ("int", 8): ("channel", "group"),
+    ("float", 4): ("group", "tensor_group"),
+    ("float", 8): ("tensor", "channel", "group", "block"),
+}
 
 
 class Weights(BaseModel):
-    type: Literal["int"] = "int"
+    type: Literal["int", "float"] = "int"
     num_bits: Literal[4, 8] = 8
     symmetric: bool = True
-    strategy: Literal["channel", "group"]
+    strategy: str
     group_size: GroupSize | None = None
     block_structure: tuple[PositiveInt, PositiveInt] | None = None
     actorder: Literal["group", "dynamic", "weight", "static"] | bool | None = None
 
+    @property
+    def has_act_order(self) -> bool:
+        return self.actorder in ("group", "dynamic", True)
+
     @model_validator(mode="after")
-    def _strategy_has_its_size(self) -> Self:
-        if self.strategy == "group" and self.group_size is None:
-            raise ValueError("the strategy group needs a group_size")
+    def _is_supported(self) -> Self:
+        if self.strategy not in (choices := STRATEGIES[self.type, self.num_bits]):
+            raise ValueError(f"the strategy of {self.type}{self.num_bits} is one of {choices}")
+        if "group" in self.strategy and (self.group_size or 0) <= 0:
+            raise ValueError(f"the strategy {self.strategy} needs a positive group_size")
+        if self.strategy == "block" and self.block_structure is None:
+            raise ValueError("the strategy block needs a block_structure")
+        if self.type == "float" and (self.has_act_order or not self.symmetric):
+            raise ValueError("float weights can have neither zero points nor actorder group")
         return self
+
+
+class Activations(BaseModel):
+    dynamic: bool | Literal["local"] = False
 
 
 class ConfigGroup(BaseModel):
     targets: list[str]
-    weights: Weights
+    weights: Weights | None = None
+    input_activations: Activations | None = None
     format: PackingName | None = None
 
-    def scheme(self) -> Scheme:
-        weights = self.weights
-        group_size = weights.group_size if weights.strategy == "group" else None
-        act_order = weights.actorder in ("group", "dynamic", True)
-        return CompressedIntegers(weights.num_bits, group_size or -1, weights.symmetric, act_order)
+    def scheme(self, weights: Weights) -> Scheme:
+        group = weights.group_size if weights.group_size and "group" in weights.strategy else -1
+        if weights.type == "int":
+            return CompressedIntegers(
+                weights.num_bits, group, weights.symmetric, weights.has_act_order
+            )
+        if weights.num_bits == 4:
+            return Fp4Scheme(group, has_global_scale=weights.strategy == "tensor_group")
+        blocks: dict[str, Any] = {"block": weights.block_structure, "group": (1, group)}
+        is_static = self.input_activations is not None and not self.input_activations.dynamic
+        return Fp8Scheme(blocks.get(weights.strategy, weights.strategy), is_static)
 
 
 class CompressedTensors(Format):
@@ -47,6 +82,9 @@ class CompressedTensors(Format):
         "weight_zero_point": 0,
         "weight_shape": None,
         "weight_g_idx": None,
+        "weight_global_scale": None,
+        "input_scale": None,
+        "input_global_scale": None,
     }
 
     format: Literal[PackingName, "mixed-precision"]
@@ -70,8 +108,8 @@ class CompressedTensors(Format):
         return config
 
     def scheme_for(self, layer: str) -> Scheme:
-        if group := self._group_for(layer):
-            return group.scheme()
+        if (group := self._group_for(layer)) and group.weights:
+            return group.scheme(group.weights)
         raise CheckpointError(
             f"{layer} is stored quantized, but none of the targets in config_groups names it. "
             "Check the quantization config in config.json."
@@ -86,7 +124,7 @@ class CompressedTensors(Format):
 
     def _group_for(self, layer: str) -> ConfigGroup | None:
         """A layer's name outranks a pattern, and a pattern outranks a class."""
-        groups = list(self.config_groups.values())
+        groups = [group for group in self.config_groups.values() if group.weights]
         by_target = {target: group for group in groups for target in group.targets}
         ranked = sorted(by_target, key=lambda target: (target.startswith("re:"), target))
         named = [target for target in ranked if _names(target, layer)]

@@ -14,8 +14,12 @@ SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 Rounded = tuple[torch.Tensor, ...]
 
 
+def _symmetric_scales(groups: torch.Tensor, largest: float) -> torch.Tensor:
+    return (groups.abs().amax(2, keepdim=True) / largest).clamp(min=SMALLEST_SCALE).to(SCALE_DTYPE)
+
+
 def _symmetric_int8(groups: torch.Tensor) -> Rounded:
-    scales = (groups.abs().amax(2, keepdim=True) / 127).clamp(min=SMALLEST_SCALE).to(SCALE_DTYPE)
+    scales = _symmetric_scales(groups, 127)
     return ((groups / scales).round().clamp(-127, 127) + 128).byte(), scales
 
 
@@ -27,16 +31,24 @@ def _asymmetric_int4(groups: torch.Tensor) -> Rounded:
     return ((groups / scales).round() + zeros).clamp(0, 15).byte(), scales, zeros.byte()
 
 
-SCHEMES: dict[str, tuple[int, int, Callable[[torch.Tensor], Rounded]]] = {
+def _e4m3(groups: torch.Tensor) -> Rounded:
+    largest = torch.finfo(torch.float8_e4m3fn).max
+    scales = _symmetric_scales(groups, largest)
+    return (groups / scales).clamp(-largest, largest).to(torch.float8_e4m3fn), scales
+
+
+# The bits of an integer code, the group size and the rounding.
+SCHEMES: dict[str, tuple[int | None, int, Callable[[torch.Tensor], Rounded]]] = {
     "int8": (8, 128, _symmetric_int8),
     "int4": (4, 32, _asymmetric_int4),
+    "fp8": (None, 128, _e4m3),
 }
 
 
 def round_to_nearest(weight: torch.Tensor, scheme: str) -> QuantizedWeight:
     bits, group, round_groups = SCHEMES[scheme]
     rows, columns = weight.shape
-    codes = torch.empty(rows, columns, dtype=torch.uint8)
+    codes = torch.empty(rows, columns, dtype=torch.uint8 if bits else torch.float8_e4m3fn)
     per_pass = ceil_div(ELEMENTS_PER_PASS, columns)
     passes = []
     for source, target in zip(weight.split(per_pass), codes.split(per_pass), strict=True):
@@ -47,4 +59,5 @@ def round_to_nearest(weight: torch.Tensor, scheme: str) -> QuantizedWeight:
     scales, *zeros = (
         Grid(torch.cat(parts)[..., 0], 1, group) for parts in zip(*passes, strict=True)
     )
-    return QuantizedWeight(codes, bits, scales=(scales,), zero=zeros[0] if zeros else 1 << bits - 1)
+    midpoint = 1 << bits - 1 if bits else 0
+    return QuantizedWeight(codes, bits, scales=(scales,), zero=zeros[0] if zeros else midpoint)

@@ -47,7 +47,18 @@ class StoredMatrix:
         scheme: str = "",
         dtypes: Collection[torch.dtype] = FLOAT_DTYPES,
     ) -> torch.Tensor:
-        return self.finite(suffix, self.get(suffix, shape, dtypes, scheme))
+        """Finite scales. A plain byte is a power of two, as its biased exponent."""
+        values = self.get(suffix, shape, dtypes, scheme)
+        is_exponent = values.dtype == torch.uint8
+        return self.finite(suffix, values.view(torch.float8_e8m0fnu) if is_exponent else values)
+
+    def scalar(self, suffix: str) -> float:
+        """A positive scale for the whole layer."""
+        stored = self.tensors[suffix]
+        value = float(self.scales(suffix, stored.shape if stored.numel() == 1 else [1]))
+        if value <= 0:
+            raise self.error(suffix, f"is {value}, but should be positive")
+        return value
 
     def finite(self, suffix: str, values: torch.Tensor) -> torch.Tensor:
         widened = values if values.dtype in FLOAT_DTYPES else values.float()

@@ -1,6 +1,17 @@
 """Packing a `QuantizedWeight` for a device, and computing with the result."""
 
 from vllm_plugin_lowbit.kernels.dense import dequantize, embedding, linear
+from vllm_plugin_lowbit.kernels.experts import PackedExperts, dequant_int4, moe, stack
 from vllm_plugin_lowbit.kernels.packed import PackedWeight, pack
 
-__all__ = ["PackedWeight", "dequantize", "embedding", "linear", "pack"]
+__all__ = [
+    "PackedExperts",
+    "PackedWeight",
+    "dequant_int4",
+    "dequantize",
+    "embedding",
+    "linear",
+    "moe",
+    "pack",
+    "stack",
+]

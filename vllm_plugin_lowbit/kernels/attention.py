@@ -1,7 +1,8 @@
 """Causal attention over a paged cache.
 
 A cache is [blocks, heads, block size, key size + value size]. The order inside a page is the
-kernels' own, so only `write_cache` may fill it.
+kernels' own, so only `write_cache` may fill it. A latent cache has room for keys alone: it is
+written without values, and the start of each key is read as its value.
 """
 
 from dataclasses import dataclass
@@ -24,10 +25,11 @@ class Sequences:
 
 
 def write_cache(
-    cache: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor
+    cache: torch.Tensor, keys: torch.Tensor, values: torch.Tensor | None, slots: torch.Tensor
 ) -> None:
     """Stores [tokens, heads, size] keys and values. A negative slot skips its token."""
-    torch.ops.lowbit.write_cache.default(cache, _dense_heads(keys), _dense_heads(values), slots)
+    values = None if values is None else _dense_heads(values)
+    torch.ops.lowbit.write_cache.default(cache, _dense_heads(keys), values, slots)
 
 
 def paged_attention(

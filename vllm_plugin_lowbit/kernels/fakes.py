@@ -33,3 +33,15 @@ def _linear(
     quantize_activations: bool,
 ) -> torch.Tensor:
     return x.new_empty((x.shape[0], Layout(*layout).rows))
+
+
+@torch.library.register_fake("lowbit::moe")
+def _moe(x: torch.Tensor, *experts_and_routes: object) -> torch.Tensor:
+    return x.new_empty(x.shape)
+
+
+@torch.library.register_fake("lowbit::dequant_int4")
+def _dequant_int4(
+    qweight: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, signed: bool
+) -> torch.Tensor:
+    return scales.new_empty((*qweight.shape[:2], 2 * qweight.shape[2]))

@@ -39,10 +39,13 @@ class LowbitCpuPlatform(CpuPlatform):
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode
 
+        from vllm_plugin_lowbit.platform.support import refuse_unsupported
+
         compilation = vllm_config.compilation_config
         compilation.mode = CompilationMode.NONE
         compilation.custom_ops = ["none"]  # Their CPU forms are not in the wheel.
         if vllm_config.model_config is not None:
+            refuse_unsupported(vllm_config.model_config)
             _install_lowbit(vllm_config)
 
     @classmethod
@@ -66,15 +69,17 @@ class LowbitCpuPlatform(CpuPlatform):
         attn_selector_config: "AttentionSelectorConfig",
         num_heads: int | None = None,
     ) -> str:
-        from vllm_plugin_lowbit.platform.attention import LowbitAttentionBackend as Backend
+        from vllm_plugin_lowbit.platform.attention import LowbitAttentionBackend
+        from vllm_plugin_lowbit.platform.latent_attention import LowbitLatentBackend
 
+        backend = LowbitLatentBackend if attn_selector_config.use_mla else LowbitAttentionBackend
         no_gpu: Any = None
         settings = attn_selector_config._asdict()
-        if reasons := Backend.validate_configuration(device_capability=no_gpu, **settings):
+        if reasons := backend.validate_configuration(device_capability=no_gpu, **settings):
             raise NotImplementedError(
                 f"lowbit cannot run this model's attention on a CPU: {'; '.join(reasons)}."
             )
-        return ".".join(Backend.full_cls_name())
+        return ".".join(backend.full_cls_name())
 
 
 def _install_lowbit(vllm_config: "VllmConfig") -> None:

@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Generator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from vllm.config import LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.model_loader import get_model_loader_cls
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from vllm_plugin_lowbit.formats import CheckpointError
 from vllm_plugin_lowbit.formats.files import check_weight_file
@@ -58,16 +60,18 @@ class StrictLoader(DefaultModelLoader):
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> torch.nn.Module:
         from vllm_plugin_lowbit.quantization.embedding import adopt_heads
+        from vllm_plugin_lowbit.quantization.routers import adopt_routers
         from vllm_plugin_lowbit.quantization.source import WeightSource
 
         model = super().create_model(vllm_config, model_config, prefix)
         lowbit: Any = vllm_config.quant_config
+        new_source = partial(WeightSource, lowbit.format, lowbit.options)
+        stored = partial(
+            get_safetensors_params_metadata, model_config.model, revision=model_config.revision
+        )
         with set_current_vllm_config(vllm_config):
-            adopt_heads(
-                model,
-                lambda: WeightSource(lowbit.format, lowbit.options),
-                model_config.word_embeddings_untied_by_checkpoint,
-            )
+            adopt_heads(model, new_source, model_config.word_embeddings_untied_by_checkpoint)
+            adopt_routers(model, new_source, stored)
         return model
 
     def _prepare_weights(self, *args: Any, **kwargs: Any) -> tuple[str, list[str], bool, str]:

@@ -3,12 +3,14 @@
 from typing import TYPE_CHECKING
 
 import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_plugin_lowbit.quantization.embedding import LowbitEmbeddingMethod
 from vllm_plugin_lowbit.quantization.linear import LowbitLinearMethod
+from vllm_plugin_lowbit.quantization.moe import LowbitMoEMethod
 from vllm_plugin_lowbit.quantization.source import WeightSource
 
 if TYPE_CHECKING:
@@ -23,4 +25,6 @@ def method_for(
         return LowbitLinearMethod(source, prefix, config.packed_modules_mapping)
     if isinstance(layer, VocabParallelEmbedding):
         return LowbitEmbeddingMethod(source, prefix)
+    if isinstance(layer, RoutedExperts):
+        return LowbitMoEMethod(source, layer.moe_config)
     return None

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_type_hints
 @dataclass(frozen=True)
 class Options:
     activations: Literal["auto", "float"] = "auto"
-    weights: Literal["int8", "int4", "keep"] = "int8"
+    weights: Literal["int8", "int4", "fp8", "keep"] = "int8"
 
 
 def parse_options(additional_config: Any, defaults: Options) -> Options:

@@ -9,6 +9,7 @@ class Placeholder(torch.nn.Parameter):
     weight_loader: Callable
     outputs_along: int | None
     was_asked_for_output_dim = False
+    quant_method = "block"  # Makes vLLM turn the scales of stacked experts as it turns the weights.
 
     @property
     def output_dim(self) -> int | None:

@@ -1,6 +1,7 @@
 """Which part of a stored matrix belongs to this rank."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from vllm.model_executor.layers.linear import QKVParallelLinear
@@ -33,6 +34,18 @@ class Part:
 
     def cut(self, whole: QuantizedWeight) -> QuantizedWeight:
         return whole.slice_rows(*self.rows.bounds).slice_columns(*self.columns.bounds)
+
+
+def cut_expert(projections: Sequence[QuantizedWeight], share: Share) -> list[QuantizedWeight]:
+    """This rank's share of the inner dimension of an expert, whose last projection is `down`."""
+    *inner, down = projections
+    start, stop = share.bounds
+    if down.permutation is None:
+        return [*(part.slice_rows(start, stop) for part in inner), down.slice_columns(start, stop)]
+    # Computing the inner values in down's sorted order needs no gather, here or across ranks.
+    rows = down.permutation[start:stop]
+    in_order = replace(down, permutation=None)
+    return [*(part.take_rows(rows) for part in inner), in_order.slice_columns(start, stop)]
 
 
 def parts_of(layer: torch.nn.Module, rows: list[int], columns: int) -> dict[ShardId, Part]:

@@ -42,6 +42,7 @@ class WeightSource:
             empty = torch.empty(0, dtype=dtype, device=self.device)
             placeholder = Placeholder(empty, requires_grad=False)
             placeholder.weight_loader = partial(receive, suffix)
+            vars(placeholder.weight_loader)["supports_moe_loading"] = bool(prefix)
             placeholder.outputs_along = output_dim
             layer.register_parameter(prefix + suffix, placeholder)
 

@@ -11,6 +11,16 @@
 
 namespace lowbit::LOWBIT_ISA {
 
+// From [kKeyPanel][size] to [size][kKeyPanel].
+template <class Element>
+void transpose_panel(const char* from, int size, Element* to) {
+  for (int i = 0; i < size; ++i) {
+    LOWBIT_UNROLL for (int key = 0; key < kKeyPanel; ++key) {
+      to[i * kKeyPanel + key] = load<Element>(from + (key * size + i) * sizeof(Element));
+    }
+  }
+}
+
 template <DType Type>
 class AttentionKernel {
  public:
@@ -18,7 +28,7 @@ class AttentionKernel {
       : attention_(attention),
         cache_(attention.cache),
         tile_(tile),
-        value_stride_(round_up(cache_.value_size, kLanes)) {}
+        output_stride_(round_up(cache_.value_size, kLanes)) {}
 
   void run() {
     for (int row = 0; row < tile_.rows; ++row) start_row(row);
@@ -40,6 +50,7 @@ class AttentionKernel {
   }
 
  private:
+  using Element = std::conditional_t<Type == DType::kF32, uint32_t, uint16_t>;
   static constexpr int kSpanPanels = 4;
   static constexpr int kSpan = kSpanPanels * kKeyPanel;
   static constexpr int kBytes = size_of(Type);
@@ -72,7 +83,7 @@ class AttentionKernel {
     }
     to_float(a.query.at(row.token, row.head), Type, cache_.key_size,
              queries_ + index * cache_.key_size);
-    std::fill_n(outputs_ + index * value_stride_, value_stride_, 0.0f);
+    std::fill_n(outputs_ + index * output_stride_, output_stride_, 0.0f);
   }
 
   // Panels outside [begin, end) may have no block, so they point at a neighbour and are masked.
@@ -84,9 +95,18 @@ class AttentionKernel {
       const int32_t first =
           span + std::clamp(p, begin / kKeyPanel, (end - 1) / kKeyPanel) * kKeyPanel;
       const int32_t block = blocks[first / cache_.block_size];
-      keys_[p] = cache_.key(block, tile_.cache_head, first % cache_.block_size);
       values_[p] = cache_.value(block, tile_.cache_head, first % cache_.block_size);
+      keys_[p] = cache_.is_latent ? transpose_latents(p)
+                                  : cache_.key(block, tile_.cache_head, first % cache_.block_size);
     }
+  }
+
+  // Once for all of the tile's rows, of which latent attention has one for every head.
+  const char* transpose_latents(int panel) {
+    const int size = cache_.key_size;
+    if (panel * kKeyPanel < end_)
+      transpose_panel<Element>(values_[panel], size, latent_keys_[panel]);
+    return reinterpret_cast<const char*>(latent_keys_[panel]);
   }
 
   template <int Rows>
@@ -138,22 +158,22 @@ class AttentionKernel {
   void mix(int first_row) {
     constexpr int kVectors = float_tile_panels(Rows) * kPanelVectors;
     int column = 0;
-    for (; column + kVectors * kLanes <= value_stride_; column += kVectors * kLanes) {
+    for (; column + kVectors * kLanes <= output_stride_; column += kVectors * kLanes) {
       mix_columns<Rows, kVectors>(first_row, column);
     }
-    for (; column < value_stride_; column += kLanes) mix_columns<Rows, 1>(first_row, column);
+    for (; column < output_stride_; column += kLanes) mix_columns<Rows, 1>(first_row, column);
   }
 
   // Reads no value outside [begin_, end_): an unwritten NaN would survive a weight of zero.
   template <int Rows, int Vectors>
   void mix_columns(int first_row, int column) {
-    float* outputs = outputs_ + first_row * value_stride_ + column;
-    const int size = cache_.value_size;
+    float* outputs = outputs_ + first_row * output_stride_ + column;
+    const int size = cache_.value_stride();
     Floats sums[Rows][Vectors];
     LOWBIT_UNROLL for (int r = 0; r < Rows; ++r) {
       LOWBIT_UNROLL for (int v = 0; v < Vectors; ++v) {
         sums[r][v] =
-            load<Floats>(outputs + r * value_stride_ + v * kLanes) * rows_[first_row + r].rescale;
+            load<Floats>(outputs + r * output_stride_ + v * kLanes) * rows_[first_row + r].rescale;
       }
     }
     for (int key = begin_, count; key < end_; key += count) {
@@ -165,16 +185,16 @@ class AttentionKernel {
     }
     LOWBIT_UNROLL for (int r = 0; r < Rows; ++r) {
       LOWBIT_UNROLL for (int v = 0; v < Vectors; ++v) {
-        store(outputs + r * value_stride_ + v * kLanes, sums[r][v]);
+        store(outputs + r * output_stride_ + v * kLanes, sums[r][v]);
       }
     }
   }
 
   void finish_row(int index) {
     const Row& row = rows_[index];
-    float* output = outputs_ + index * value_stride_;
+    float* output = outputs_ + index * output_stride_;
     const float inverse = 1.0f / sum_lanes(row.totals);
-    for (int i = 0; i < value_stride_; i += kLanes) {
+    for (int i = 0; i < output_stride_; i += kLanes) {
       store(output + i, load<Floats>(output + i) * inverse);
     }
     from_float(output, cache_.value_size, Type, attention_.out.at(row.token, row.head));
@@ -183,11 +203,12 @@ class AttentionKernel {
   const Attention& attention_;
   const PagedCache& cache_;
   const AttentionTile tile_;
-  const int value_stride_;
+  const int output_stride_;
   int begin_, end_;  // The keys of this span that any row of the tile sees.
   const char* keys_[kSpanPanels];
   const char* values_[kSpanPanels];
   Row rows_[kMaxTileRows];
+  alignas(kLineBytes) Element latent_keys_[kSpanPanels][kMaxHeadSize * kKeyPanel];
   alignas(kLineBytes) float weights_[kFloatTileTokens][kSpan];
   alignas(kLineBytes) float queries_[kMaxTileRows * kMaxHeadSize];
   alignas(kLineBytes) float outputs_[kMaxTileRows * kMaxHeadSize];

@@ -1,10 +1,12 @@
 // Compiled once per instruction set, with LOWBIT_ISA naming its namespace.
 #include "cpu/simd/activations.h"
 #include "cpu/simd/attention_tile.h"
+#include "cpu/simd/nonlinearity.h"
 #include "cpu/simd/product.h"
 
 namespace lowbit::LOWBIT_ISA {
 
-extern const KernelTable table = {to_float, from_float, prepare, multiply, decode, attend};
+extern const KernelTable table = {to_float, from_float, prepare, multiply,
+                                  decode,   activate,   attend};
 
 }  // namespace lowbit::LOWBIT_ISA

@@ -86,6 +86,19 @@ def append(parts: Sequence[tuple[torch.Tensor, Layout]]) -> tuple[torch.Tensor, 
     return torch.cat(pieces, out=allocate(native.packed_bytes(layout))), layout
 
 
+def stack(parts: Sequence[tuple[torch.Tensor, Layout] | None]) -> tuple[torch.Tensor, torch.Tensor]:
+    """All their bytes, and for each its offset and its layout, or -1 if it is absent."""
+    pieces, table, size = [], [], 0
+    for part in parts:
+        table.append([-1] * (1 + len(Layout._fields)) if part is None else [size, *part[1]])
+        if part is not None:
+            pieces.append(part[0])
+            size += len(part[0])
+    if not pieces:
+        raise ValueError("a stack needs at least one expert")
+    return torch.cat(pieces, out=allocate(size)), torch.tensor(table)
+
+
 def _place_columns(weight: QuantizedWeight) -> tuple[int, torch.Tensor]:
     """Returns the step, and the column of `codes` that each packed column holds."""
     count = weight.codes.shape[1]

@@ -1,0 +1,35 @@
+// A mixture-of-experts layer: out[t] = sum over t's experts e of weight * down_e(act(x[t])).
+#pragma once
+
+#include <vector>
+
+#include "cpu/kernel_table.h"
+
+namespace lowbit {
+
+struct Route {
+  int64_t token;
+  float weight;
+};
+
+struct Expert {
+  PackedWeight gate;  // No data where the activation is not gated.
+  PackedWeight up;
+  PackedWeight down;
+  std::vector<Route> routes;
+};
+
+struct Mixture {
+  std::vector<Expert> experts;  // Those that have routes. Each token's sum follows this order.
+  Rows x;
+  Rows out;
+  int64_t tokens;
+  int64_t hidden;
+  Nonlinearity nonlinearity;
+  bool quantize_activations;
+};
+
+int64_t mixture_scratch_bytes(const Mixture& mixture);
+void mix_experts(const Mixture& mixture, void* scratch);
+
+}  // namespace lowbit

@@ -1,0 +1,43 @@
+// The activation functions between an expert's projections.
+#pragma once
+
+#include "cpu/kernel_table.h"
+#include "cpu/simd/vector.h"
+
+namespace lowbit::LOWBIT_ISA {
+
+inline Floats sigmoid(Floats x) {
+  const Floats decay = exp(-max(x, -x));
+  return (x < 0.0f ? decay : splat(1.0f)) / (1.0f + decay);
+}
+
+// The normal distribution function, from formula 7.1.26 of Abramowitz and Stegun: within 1e-7.
+inline Floats normal_cdf(Floats x) {
+  const Floats z = max(x, -x) * 0.70710678f;
+  const Floats t = 1.0f / (1.0f + 0.3275911f * z);
+  Floats series = splat(1.061405429f);
+  LOWBIT_UNROLL for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
+    series = fma(series, t, splat(term));
+  }
+  const Floats tail = 0.5f * series * t * exp(-z * z);
+  return x < 0.0f ? tail : 1.0f - tail;
+}
+
+inline Floats apply(Nonlinearity nonlinearity, Floats x) {
+  switch (nonlinearity) {
+    case Nonlinearity::kSilu: return x * sigmoid(x);
+    case Nonlinearity::kGelu: return x * normal_cdf(x);
+    case Nonlinearity::kGeluTanh: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+    default: return x < 0.0f ? Floats{} : x * x;
+  }
+}
+
+inline void activate(Nonlinearity nonlinearity, const float* gate, int64_t count, float* up) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats value = load<Floats>(up + i);
+    store(up + i,
+          gate ? apply(nonlinearity, load<Floats>(gate + i)) * value : apply(nonlinearity, value));
+  }
+}
+
+}  // namespace lowbit::LOWBIT_ISA

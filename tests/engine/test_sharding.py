@@ -1,0 +1,106 @@
+"""Cutting real layer shapes for many ranks, with no engine."""
+
+import functools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.weights import SCHEMES, scale_grid
+from vllm_plugin_lowbit import QuantizedWeight, kernels
+from vllm_plugin_lowbit.formats.base import sliding
+from vllm_plugin_lowbit.quantization.sharding import Part, Share, cut_expert
+
+HIDDEN = 7168
+
+
+def layers(heads):
+    """Each kind of layer: its shape, and the dimension that tensor parallel cuts."""
+    return {
+        "q_b_proj": (heads * 192, 1536, 0),
+        "kv_b_proj": (heads * 256, 512, 0),
+        "o_proj": (HIDDEN, heads * 128, 1),
+        "gate_proj": (18432, HIDDEN, 0),
+        "down_proj": (HIDDEN, 18432, 1),
+        "shared_gate_proj": (2048, HIDDEN, 0),
+        "shared_down_proj": (HIDDEN, 2048, 1),
+    }
+
+
+def block_fp8(rows, columns):
+    codes = sliding(torch.randn(rows + columns).to(torch.float8_e4m3fn), rows)
+    return QuantizedWeight(codes, scales=(scale_grid(rows, columns, (128, 128), torch.float32),))
+
+
+def int4_g32(rows, columns):
+    codes = sliding(torch.randint(16, (rows + columns,), dtype=torch.uint8), rows)
+    return QuantizedWeight(
+        codes, 4, scales=(scale_grid(rows, columns, (1, 32), torch.bfloat16),), zero=8
+    )
+
+
+MODELS = {"DeepSeek-V3.2": (128, block_fp8), "Kimi K2": (64, int4_g32)}
+multiply = functools.partial(kernels.linear, activations="float")
+
+
+def assert_adds_up(actual, expected):
+    assert (actual - expected).abs().max() <= 1e-5 * expected.abs().max()
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("layer", layers(1))
+def test_linear_shards_add_up(model, layer):
+    heads, make = MODELS[model]
+    *shape, cut = layers(heads)[layer]
+    whole, x = make(*shape), torch.randn(2, shape[1])
+    expected = multiply(x, kernels.pack(whole))
+    for ranks in (8, 16, 32):
+        outputs = []
+        for rank in range(ranks):
+            part = Part(
+                *(
+                    Share(size, size // ranks if dim == cut else size, rank)
+                    for dim, size in enumerate(shape)
+                )
+            )
+            outputs.append(
+                multiply(x[:, slice(*part.columns.bounds)], kernels.pack(part.cut(whole)))
+            )
+        assert_adds_up(sum(outputs) if cut else torch.cat(outputs, 1), expected)
+
+
+def assert_expert_adds_up(make, inner, hidden, splits):
+    projections, x = (
+        [make(inner, hidden), make(inner, hidden), make(hidden, inner)],
+        torch.randn(2, hidden),
+    )
+
+    def run(parts):
+        stacks = [kernels.stack([kernels.pack(part)]) for part in parts]
+        return kernels.moe(
+            x, *stacks, torch.ones(2, 1), torch.zeros(2, 1).long(), activations="float"
+        )
+
+    expected = run(projections)
+    for ranks in splits:
+        shares = [Share(inner, inner // ranks, rank) for rank in range(ranks)]
+        assert_adds_up(sum(run(cut_expert(projections, share)) for share in shares), expected)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_expert_shards_add_up(model):
+    assert_expert_adds_up(MODELS[model][1], 2048, HIDDEN, (8, 16, 32))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(("inner", "ranks"), [(384, 2), (640, 8)])
+def test_experts_cut_through_groups_and_blocks(scheme, inner, ranks):
+    assert_expert_adds_up(SCHEMES[scheme], inner, 64, [ranks])
+
+
+def test_parts_of_a_fused_layer_keep_their_own_static_scales():
+    parts = [replace(SCHEMES["e4m3-block"](rows, 64), input_scale=rows / 100) for rows in (192, 64)]
+    halves = [Part(Share(part.out_features, 32, 1), Share(64, 64, 1)).cut(part) for part in parts]
+    assert [half.input_scale for half in halves] == [1.92, 0.64]
+    with pytest.raises(ValueError, match="differ"):
+        QuantizedWeight.concat(halves)

@@ -1,0 +1,117 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support.weights import SCHEMES, integers
+from vllm_plugin_lowbit import kernels
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+HIDDEN, INNER = 160, 72
+FUNCTIONS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu2": lambda x: F.relu(x).square(),
+}
+
+
+def expert(make):
+    return make(INNER, HIDDEN), make(INNER, HIDDEN), make(HIDDEN, INNER)
+
+
+def routes(tokens, experts, chosen):
+    return torch.rand(tokens, experts).topk(chosen)
+
+
+def stacks_of(experts):
+    return [kernels.stack([e and kernels.pack(e[i]) for e in experts]) for i in range(3)]
+
+
+def by_loop(x, experts, weights, ids, function=F.silu, gated=True):
+    out = torch.zeros(x.shape, dtype=torch.float64)
+    for index, projections in enumerate(experts):
+        if projections is not None:
+            gate, up, down = (weight.dequantize(torch.float64) for weight in projections)
+            inner = x.double() @ up.T
+            inner = function(x.double() @ gate.T) * inner if gated else function(inner)
+            out += (weights * (ids == index)).sum(1, keepdim=True) * (inner @ down.T)
+    return out
+
+
+def assert_close(actual, expected, share):
+    """Every element, to a share of its row's largest."""
+    assert ((actual - expected).abs() <= share * expected.abs().amax(1, keepdim=True)).all()
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(("activations", "share"), [("float", 2e-5), ("auto", 0.05)])
+def test_every_scheme(scheme, activations, share):
+    experts, x = [expert(SCHEMES[scheme]) for _ in range(4)], torch.randn(21, HIDDEN)
+    weights, ids = routes(21, 3, 2)  # The last expert gets no tokens.
+    out = kernels.moe(x, *stacks_of(experts), weights, ids, activations=activations)
+    assert_close(out, by_loop(x, experts, weights, ids), share)
+
+
+@pytest.mark.parametrize("nonlinearity", FUNCTIONS)
+@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize("magnitude", [0.05, 30])
+def test_nonlinearities(nonlinearity, gated, magnitude):
+    experts, x = [expert(integers) for _ in range(2)], torch.randn(5, HIDDEN) * magnitude
+    gate, up, down = stacks_of(experts)
+    weights, ids = routes(5, 2, 2)
+    options = {"nonlinearity": nonlinearity, "activations": "float"}
+    out = kernels.moe(x, gate if gated else None, up, down, weights, ids, **options)
+    assert_close(out, by_loop(x, experts, weights, ids, FUNCTIONS[nonlinearity], gated), 2e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tokens", [0, 1, 120])
+def test_384_experts_of_which_8_are_chosen(dtype, tokens):
+    experts = [expert(integers) for _ in range(7)] * 55
+    x, (weights, ids) = torch.randn(tokens, HIDDEN).div(8).to(dtype), routes(tokens, 384, 8)
+    packed = [[kernels.pack(weight) for weight in e] for e in experts[:7]] * 55
+    stacks = [kernels.stack(projection[:384]) for projection in zip(*packed, strict=True)]
+    out = kernels.moe(x, *stacks, weights, ids.int(), activations="float")
+    assert out.dtype == dtype
+    assert_close(out, by_loop(x, experts[:7], weights, ids % 7), 2e-5 + torch.finfo(dtype).eps)
+
+
+def test_mixed_schemes_absent_experts_and_padding():
+    makers = [SCHEMES[name] for name in ("int4-g64-act-order", "e4m3-block", "int3")]
+    mixed = tuple(expert(make)[index] for index, make in enumerate(makers))
+    experts, x = [mixed, None, expert(SCHEMES["bf16"])], torch.randn(9, HIDDEN)
+    weights, ids = routes(9, 4, 2)
+    out = kernels.moe(x, *stacks_of(experts), weights, ids - 1, activations="float")
+    assert_close(out, by_loop(x, experts, weights, ids - 1), 2e-5)
+
+
+def test_a_row_has_the_same_bits_in_any_batch(set_threads):
+    stacks, x = stacks_of([expert(integers) for _ in range(4)]), torch.randn(1100, HIDDEN)
+    weights, ids = routes(1100, 4, 3)  # More routes to an expert than one wave takes.
+    expected = kernels.moe(x, *stacks, weights, ids)
+    set_threads(3)
+    for rows in (slice(0, 1), slice(5, 30), slice(1090, None)):
+        assert torch.equal(kernels.moe(x[rows], *stacks, weights[rows], ids[rows]), expected[rows])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", ["zeros", "no zeros", "signed"])
+@pytest.mark.parametrize(
+    ("rows", "columns", "groups"),
+    [(6, 256, 2), (5, 30, 10), (4, 2400, 8), (2, 2050, 2050), (0, 8, 1)],
+)
+def test_dequant_int4(dtype, kind, rows, columns, groups):
+    codes = torch.randint(16, (3, rows, columns), dtype=torch.uint8)
+    zeros = torch.randint(16, (3, rows + rows % 2, groups), dtype=torch.uint8)
+    scales = torch.randn(3, groups, rows).to(dtype).transpose(1, 2)
+    offsets = {
+        "zeros": zeros[:, :rows].repeat_interleave(columns // groups, 2),
+        "no zeros": 8,
+        "signed": 16 * (codes >= 8),
+    }
+    expected = (codes.float() - offsets[kind]) * scales.repeat_interleave(columns // groups, 2)
+    packed_zeros = zeros[:, 0::2] | zeros[:, 1::2] << 4 if kind == "zeros" else None
+    qweight = codes[..., 0::2] | codes[..., 1::2] << 4
+    out = kernels.dequant_int4(qweight, scales, packed_zeros, signed=kind == "signed")
+    assert torch.equal(out, expected.to(dtype))

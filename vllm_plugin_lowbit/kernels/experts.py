@@ -1,0 +1,77 @@
+"""Mixture-of-experts layers on packed weights."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, get_args
+
+import torch
+
+from vllm_plugin_lowbit.kernels.cpu import packing
+from vllm_plugin_lowbit.kernels.dense import Activations, may_quantize
+from vllm_plugin_lowbit.kernels.packed import PackedWeight
+
+Nonlinearity = Literal["silu", "gelu", "gelu_tanh", "relu2"]
+NONLINEARITIES = get_args(Nonlinearity)  # In the order of csrc/cpu/kernel_table.h.
+
+
+class PackedExperts(NamedTuple):
+    """One projection of every expert. Its layout is private."""
+
+    data: torch.Tensor
+    table: torch.Tensor
+
+
+def stack(experts: Sequence[PackedWeight | None]) -> PackedExperts:
+    """Experts may differ in scheme. `None` stands for one that another rank computes."""
+    return PackedExperts(*packing.stack(experts))
+
+
+def moe(
+    x: torch.Tensor,
+    gate: PackedExperts | None,
+    up: PackedExperts,
+    down: PackedExperts,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    *,
+    nonlinearity: Nonlinearity = "silu",
+    activations: Activations = "auto",
+) -> torch.Tensor:
+    """For each row of `x`, the weighted sum over its experts of `down(f(gate(x)) * up(x))`.
+
+    Without a gate it is `down(f(up(x)))`. `topk_weights` and `topk_ids` are [tokens, k], and a
+    negative id adds nothing. As in `linear`, a row's bits do not depend on its batch.
+    """
+    if nonlinearity not in NONLINEARITIES:
+        raise ValueError(f"nonlinearity is {nonlinearity!r}. Choose from {NONLINEARITIES}.")
+    if topk_weights.shape != topk_ids.shape or topk_ids.is_floating_point():
+        raise ValueError("topk_ids must be integers, in the shape of topk_weights")
+    return torch.ops.lowbit.moe.default(
+        x if x.stride(-1) == 1 else x.contiguous(),
+        topk_weights.float().contiguous(),
+        topk_ids.long().contiguous(),
+        *((None, None) if gate is None else gate),
+        *up,
+        *down,
+        NONLINEARITIES.index(nonlinearity),
+        may_quantize(activations),
+    )
+
+
+def dequant_int4(
+    qweight: torch.Tensor,
+    scales: torch.Tensor,
+    zeros: torch.Tensor | None = None,
+    signed: bool = False,
+) -> torch.Tensor:
+    """Returns [E, N, K] in the dtype of `scales`.
+
+    Args:
+        qweight: uint8 [E, N, K / 2], low nibble first.
+        scales: [E, N, groups], each covering K / groups consecutive columns.
+        zeros: uint8 [E, N / 2, groups], two rows to a byte, low nibble first. None means 8.
+        signed: Reads the nibbles as two's complement, with no zero point.
+    """
+    zeros = None if zeros is None else zeros.contiguous()
+    return torch.ops.lowbit.dequant_int4.default(
+        qweight.contiguous(), scales.contiguous(), zeros, signed
+    )
