@@ -14,4 +14,7 @@ import vllm_plugin_lowbit.quantization.methods  # noqa: F401
 
 vllm.plugins.load_general_plugins()
 vllm.model_executor.layers.quantization.get_quantization_config("lowbit")  # Imports them all.
+# Each of these would start another Python, which imports vLLM again for half a minute.
+vllm.model_executor.models.registry._run_in_subprocess = lambda inspect_model: inspect_model()
+vllm.utils.system_utils.cuda_is_in_bad_fork = lambda: False  # An import only asked for a GPU.
 gc.freeze()  # vLLM collects garbage several times a start, at a second each time otherwise.

@@ -105,6 +105,16 @@ class StrictLoader(DefaultModelLoader):
         finally:
             logger.removeFilter(_is_not_about_dtypes)
 
+    def track_weights_loading(
+        self, model: torch.nn.Module, loaded_weights: set[str] | None, quantized: bool = False
+    ) -> None:
+        """A parameter with two names counts as loaded under either."""
+        if loaded_weights is not None:
+            named = dict(model.named_parameters(remove_duplicate=False))
+            loaded = {id(named[name]) for name in loaded_weights & named.keys()}
+            loaded_weights |= {name for name in named if id(named[name]) in loaded}
+        super().track_weights_loading(model, loaded_weights, quantized)
+
 
 def _is_not_about_dtypes(record: logging.LogRecord) -> bool:
     """A placeholder takes any dtype, which vLLM would warn about once a tensor."""

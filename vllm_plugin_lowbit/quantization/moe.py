@@ -30,6 +30,7 @@ class LowbitMoEMethod(FusedMoEMethodBase):
         self.stacks: list[kernels.PackedExperts] = []
         self._nonlinearity = _nonlinearity_of(moe)
         self._incoming: dict[Key, IncomingMatrix] = {}
+        self._halved: set[Key] = set()
         self._read: dict[Key, QuantizedWeight] = {}
         self._packed: dict[int, list[kernels.PackedWeight]] = {}
 
@@ -106,15 +107,15 @@ class LowbitMoEMethod(FusedMoEMethodBase):
             return False
         key, name = (expert_id, shard_id), stored_name(loaded_weight)
         if name is None and shard_id != DOWN:
-            self._check_halves(key, suffix, loaded_weight)
+            self._halved.add(key)
         self._incoming_for(key).add(suffix, loaded_weight, name)
         return True
 
-    def _check_halves(self, key: Key, suffix: str, half: torch.Tensor) -> None:
+    def _check_halves(self, key: Key, weight: QuantizedWeight) -> None:
         """vLLM splits the scales of a fused gate and up in two, even through a block."""
-        if "weight_scale" in suffix and half.dim() == 2 and self._share.total % len(half):
+        if key in self._halved and any(weight.out_features % grid.rows for grid in weight.grids):
             raise self._matrix(key).error(
-                suffix,
+                "weight",
                 "is stored fused, with a block that spans the gate and up projections",
                 "Use a checkpoint that stores each projection on its own.",
             )
@@ -134,6 +135,7 @@ class LowbitMoEMethod(FusedMoEMethodBase):
         return StoredMatrix(f"{self._prefix}.{expert}.{self._names[shard]}", *shape)
 
     def _deliver(self, key: Key, weight: QuantizedWeight) -> None:
+        self._check_halves(key, weight)
         self._read[key] = weight
         expert = key[0]
         keys = [(expert, shard) for shard in self._names]
