@@ -33,7 +33,7 @@ format: .venv/.dependencies
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
 benchmark: install
-	$(BIN)/python -m benchmarks.linear $(ARGS)
+	for name in linear fp8 moe; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 install: .venv/.plugin
 

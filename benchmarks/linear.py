@@ -7,6 +7,7 @@ than the cache. The engines take turns, and each figure is the median of the rou
 """
 
 import argparse
+import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -16,26 +17,21 @@ from onnx import TensorProto, helper, numpy_helper
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.measure import bandwidth_probe, machine, time_in_turns
+from benchmarks.measure import (
+    LLAMA_8B,
+    bandwidth_probe,
+    int4_weight,
+    machine,
+    run_all,
+    time_in_turns,
+)
 from vllm_plugin_lowbit import QuantizedWeight, kernels
 from vllm_plugin_lowbit.host import usable_cores
 from vllm_plugin_lowbit.weight import Grid
 
-LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 LAYERS = 4
 
 Product = Callable[[torch.Tensor], object]
-
-
-def int4_weight(rows: int, columns: int, group: int, symmetric: bool) -> QuantizedWeight:
-    shape = (rows, columns // group)
-    zeros = Grid(torch.randint(6, 11, shape, dtype=torch.uint8), 1, group)
-    return QuantizedWeight(
-        torch.randint(16, (rows, columns), dtype=torch.uint8),
-        bits=4,
-        scales=(Grid((torch.rand(shape) + 1).div(256).half(), 1, group),),
-        zero=8 if symmetric else zeros,
-    )
 
 
 def lowbit(weight: QuantizedWeight) -> Product:
@@ -126,13 +122,8 @@ def main() -> None:
     table.add_column("of bandwidth")
     for tokens in arguments.tokens:
         inputs = [torch.randn(tokens, weight.in_features) for weight in weights] * LAYERS
-        passes = {
-            name: lambda built=built, inputs=inputs: [
-                product(x) for product, x in zip(built, inputs, strict=True)
-            ]
-            for name, built in products.items()
-        }
-        seconds = time_in_turns(passes | {"memory": probe}, arguments.rounds)
+        passes = {name: run_all(operator.call, built, inputs) for name, built in products.items()}
+        seconds = time_in_turns({"memory": probe} | passes, arguments.rounds)
         ours, streamed = seconds["lowbit"], packed_bytes / seconds["lowbit"]
         bandwidth = probe_bytes / seconds["memory"]
         table.add_row(

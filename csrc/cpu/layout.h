@@ -9,7 +9,8 @@
 // So a product reads a panel strictly in order. With the scales set apart, the hardware lost the
 // stream at every jump, and a third of the bandwidth.
 //
-// A step is a run of columns that share a scale. Float codes are stored column by column.
+// A step is a run of columns that share a scale. Float codes are stored column by column, and
+// those of one byte in pairs of columns, so that shifts can widen them without a shuffle.
 // Integer codes are stored in chunks of 32 columns. A chunk is eight quads, and a quad is 4
 // columns of each of the 16 rows in turn, which is what a dot-product instruction takes. A code
 // narrower than a byte is split into planes of 4, 2 and 1 bits, low bits first; a plane of width

@@ -51,7 +51,10 @@ void pack_integer_chunk(const ChunkSource& source, int bits, uint8_t* chunk) {
 
 void pack_float_chunk(const ChunkSource& source, int bits, uint8_t* chunk) {
   const auto place = [](int row, int column) { return column * kPanelRows + row; };
-  if (bits == 8) source.copy_to<uint8_t>(chunk, place);
+  const auto in_pairs = [](int row, int column) {
+    return (column / 2 * kPanelRows + row) * 2 + column % 2;
+  };
+  if (bits == 8) source.copy_to<uint8_t>(chunk, in_pairs);
   if (bits == 16) source.copy_to<uint16_t>(chunk, place);
   if (bits == 32) source.copy_to<uint32_t>(chunk, place);
 }

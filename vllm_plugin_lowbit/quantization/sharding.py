@@ -53,6 +53,7 @@ def parts_of(layer: torch.nn.Module, rows: list[int], columns: int) -> dict[Shar
     linear = vars(layer)
     rank = linear["tp_rank"]
     shard_ids = getattr(layer, "shard_ids", None)
+    shares: dict[ShardId, Share]
     if shard_ids is None:
         shares = {None: Share(linear["output_size"], sum(rows), rank)}
     elif len(shard_ids) != len(rows):

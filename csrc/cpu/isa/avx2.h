@@ -30,14 +30,7 @@ inline float max_lane(Floats a) {
 inline __m128i load_low(const void* from) { return _mm_loadu_si64(from); }
 inline Ints load_u8(const void* from) { return Ints(_mm256_cvtepu8_epi32(load_low(from))); }
 inline Ints load_u16(const void* from) { return Ints(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
-inline Floats load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-
-// Sign-extends bytes to 16 bits, shifts and masks them, and reads the results as fp16.
-template <int Shift, uint16_t Mask>
-inline Floats load_bytes_as_f16(const void* from) {
-  const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(load_low(from)), Shift);
-  return _mm256_cvtph_ps(shifted & _mm_set1_epi16(Mask));
-}
+inline Floats from_f16(Halves a) { return _mm256_cvtph_ps(__m128i(a)); }
 
 inline __m128i low_half(Ints a) { return _mm256_castsi256_si128(__m256i(a)); }
 inline __m128i high_half(Ints a) { return _mm256_extracti128_si256(__m256i(a), 1); }

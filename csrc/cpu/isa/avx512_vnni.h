@@ -22,14 +22,7 @@ inline float max_lane(Floats a) { return _mm512_reduce_max_ps(a); }
 
 inline Ints load_u8(const void* from) { return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
 inline Ints load_u16(const void* from) { return Ints(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
-inline Floats load_f16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
-
-// Sign-extends bytes to 16 bits, shifts and masks them, and reads the results as fp16.
-template <int Shift, uint16_t Mask>
-inline Floats load_bytes_as_f16(const void* from) {
-  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(from)), Shift);
-  return _mm512_cvtph_ps(shifted & _mm256_set1_epi16(Mask));
-}
+inline Floats from_f16(Halves a) { return _mm512_cvtph_ps(__m256i(a)); }
 
 inline void store_i8(void* to, Ints a) { store(to, _mm512_cvtepi32_epi8(__m512i(a))); }
 inline void store_u16(void* to, Ints a) { store(to, _mm512_cvtepi32_epi16(__m512i(a))); }

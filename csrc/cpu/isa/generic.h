@@ -39,7 +39,8 @@ constexpr int32_t kSmallestNormalHalf = 0x0400;
 constexpr int32_t kExponentShift = (127 - 15) << 23;
 constexpr int kExtraMantissaBits = 13;
 
-inline Floats from_f16_bits(Ints bits) {
+inline Floats from_f16(Halves a) {
+  const Ints bits = __builtin_convertvector(a, Ints);
   const Ints magnitude = bits & 0x7FFF;
   const Ints moved = magnitude << kExtraMantissaBits;
   const Ints subnormal = Ints(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
@@ -62,13 +63,6 @@ inline Ints to_f16_bits(Floats a) {
 
 inline Ints load_u8(const void* from) { return load_widened<uint8_t>(from); }
 inline Ints load_u16(const void* from) { return load_widened<uint16_t>(from); }
-inline Floats load_f16(const void* from) { return from_f16_bits(load_u16(from)); }
-
-// Sign-extends bytes to 16 bits, shifts and masks them, and reads the results as fp16.
-template <int Shift, uint16_t Mask>
-inline Floats load_bytes_as_f16(const void* from) {
-  return from_f16_bits(Ints(Words(load_widened<int8_t>(from)) << Shift & Mask));
-}
 
 inline void store_i8(void* to, Ints a) { store_narrowed<int8_t>(to, a); }
 inline void store_u16(void* to, Ints a) { store_narrowed<uint16_t>(to, a); }

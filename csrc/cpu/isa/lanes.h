@@ -7,6 +7,7 @@
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 
 // Subtracting zero, unlike adding it, changes no float and so compiles to a plain broadcast.

@@ -101,14 +101,15 @@ struct FloatTile {
   static void run(const WeightSlab& slab, int panel, const FloatSlab* x, float* sums) {
     for (int column = 0, index = 0; column < slab.columns; column += slab.step, ++index) {
       Floats dots[Tokens][kVectors] = {};
-      const uint8_t* codes[kPanels];
-      LOWBIT_UNROLL for (int p = 0; p < kPanels; ++p) {
-        codes[p] = slab.codes[panel + p] + column * Codec::kColumnBytes;
+      const int end = std::min(slab.columns, column + slab.step);
+      // Paired codes need a run short enough to unroll, so that each column's half is a constant.
+      const int run = Codec::kBytes == 1 ? 4 : end - column;
+      for (int first = column; first < end; first += run) {
+        accumulate(dots, x->values + first, kSlabColumns, run, [&](int k, int v) {
+          const uint8_t* codes = slab.codes[panel + slab.panel_of(v)] + first * Codec::kColumnBytes;
+          return Codec::column(codes, k, slab.lane_of(v));
+        });
       }
-      const int depth = std::min(slab.step, slab.columns - column);
-      accumulate(dots, x->values + column, kSlabColumns, depth, [&](int k, int v) {
-        return Codec::column(codes[WeightSlab::panel_of(v)], k, WeightSlab::lane_of(v));
-      });
       LOWBIT_UNROLL for (int v = 0; v < kVectors; ++v) {
         const Floats scales = slab.scales(index, panel + slab.panel_of(v), slab.lane_of(v));
         LOWBIT_UNROLL for (int t = 0; t < Tokens; ++t) {

@@ -82,7 +82,7 @@ inline Floats tanh(Floats x) {
 template <DType Type>
 inline Floats load_floats(const void* from) {
   if constexpr (Type == DType::kF32) return load<Floats>(from);
-  if constexpr (Type == DType::kF16) return load_f16(from);
+  if constexpr (Type == DType::kF16) return from_f16(load<Halves>(from));
   return Floats(Words(load_u16(from)) << 16);
 }
 
