@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -35,7 +36,7 @@ def test_start_up_says_what_runs_and_warns_of_nothing_hopeless(client, log):
     (summary,) = (line for line in lines if "lowbit: format" in line)
     assert "int8 g128" in summary
     assert "CPU kernel with int8 activations" in summary
-    warnings = [line for line in lines if "warning" in line.lower()]
+    warnings = [line for line in lines if re.search(r"(?i)warning|^W\d{4} ", line)]
     assert [line for line in warnings if "ulimit -n" not in line] == []  # That one has a fix.
 
 

@@ -38,6 +38,10 @@ class LowbitAttentionBackend(AttentionBackend):
         return [MultipleOf(attention.BLOCK_SIZE_MULTIPLE)]
 
     @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return 32  # As fast as vLLM's 128 for a CPU, and shorter prefixes can be reused.
+
+    @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
         return (KVCacheLayout.LBHNC,)
 

@@ -12,10 +12,19 @@ if TYPE_CHECKING:
 
 AUTO_FIT = -1
 
-# vLLM would blame the user's settings for what this platform always does.
-logging.getLogger("vllm.config.vllm").addFilter(
-    lambda record: not str(record.msg).startswith("Inductor compilation was disabled")
-)
+# Warnings about what is always so on this platform, by logger.
+EXPECTED = {
+    "vllm.config.vllm": "Inductor compilation was disabled",
+    "torch.utils.cpp_extension": "No CUDA runtime is found",
+}
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith(EXPECTED[record.name])
+
+
+for _name in EXPECTED:
+    logging.getLogger(_name).addFilter(_is_news)
 
 
 # vLLM imports this module while it is itself half imported, so the methods import what they use.

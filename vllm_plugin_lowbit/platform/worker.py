@@ -71,4 +71,5 @@ class LowbitWorker(CPUWorker):
         return int(share * (host.free_memory() // self._ranks_on_this_host() + used)) - used
 
     def _ranks_on_this_host(self) -> int:
-        return self.parallel_config.local_world_size
+        parallel = self.parallel_config
+        return parallel.local_world_size * max(1, parallel.data_parallel_size_local)

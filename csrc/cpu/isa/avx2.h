@@ -16,7 +16,7 @@ constexpr int kLanes = 8;
 constexpr int kInt8TileTokens = 4;
 constexpr int kFloatTileTokens = 6;
 constexpr int int8_tile_panels(int tokens) { return tokens <= 2 ? 2 : 1; }
-constexpr int float_tile_panels(int tokens) { return tokens == 1 ? 4 : tokens == 2 ? 2 : 1; }
+constexpr int float_tile_panels(int tokens) { return tokens <= 2 ? 2 : 1; }
 constexpr int kInt8UnpackFromTokens = 32;
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -34,6 +34,15 @@ inline Floats from_f16(Halves a) { return _mm256_cvtph_ps(__m128i(a)); }
 
 inline __m128i low_half(Ints a) { return _mm256_castsi256_si128(__m256i(a)); }
 inline __m128i high_half(Ints a) { return _mm256_extracti128_si256(__m256i(a), 1); }
+
+// Works on the whole panel, so that the compiler shares the work between its two vectors.
+inline Halves paired_e4m3_as_f16(const uint8_t* pairs, bool second, int lane) {
+  const __m256i both = load<__m256i>(pairs);
+  const __m256i moved =
+      second ? _mm256_srai_epi16(both, 1) : _mm256_maddubs_epi16(_mm256_set1_epi16(128), both);
+  const Ints bits = Ints(moved & _mm256_set1_epi16(kE4M3InF16));
+  return Halves(lane == 0 ? low_half(bits) : high_half(bits));
+}
 
 inline void store_i8(void* to, Ints a) {
   const __m128i shorts = _mm_packs_epi32(low_half(a), high_half(a));

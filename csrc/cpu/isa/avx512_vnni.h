@@ -24,6 +24,10 @@ inline Ints load_u8(const void* from) { return Ints(_mm512_cvtepu8_epi32(load<__
 inline Ints load_u16(const void* from) { return Ints(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
 inline Floats from_f16(Halves a) { return _mm512_cvtph_ps(__m256i(a)); }
 
+inline Halves paired_e4m3_as_f16(const uint8_t* pairs, bool second, int lane) {
+  return e4m3_as_f16(high_bytes(pairs, second, lane));
+}
+
 inline void store_i8(void* to, Ints a) { store(to, _mm512_cvtepi32_epi8(__m512i(a))); }
 inline void store_u16(void* to, Ints a) { store(to, _mm512_cvtepi32_epi16(__m512i(a))); }
 inline void store_f16(void* to, Floats a) {

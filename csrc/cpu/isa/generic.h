@@ -64,6 +64,10 @@ inline Ints to_f16_bits(Floats a) {
 inline Ints load_u8(const void* from) { return load_widened<uint8_t>(from); }
 inline Ints load_u16(const void* from) { return load_widened<uint16_t>(from); }
 
+inline Halves paired_e4m3_as_f16(const uint8_t* pairs, bool second, int lane) {
+  return e4m3_as_f16(high_bytes(pairs, second, lane));
+}
+
 inline void store_i8(void* to, Ints a) { store_narrowed<int8_t>(to, a); }
 inline void store_u16(void* to, Ints a) { store_narrowed<uint16_t>(to, a); }
 inline void store_f16(void* to, Floats a) { store_u16(to, to_f16_bits(a)); }

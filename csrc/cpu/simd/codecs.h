@@ -37,9 +37,6 @@ struct IntegerCodec {
 // An e4m3 value moved into an fp16's fields is 256 times too small, subnormals included.
 // Its NaN would come out finite, so weights that hold one are packed as fp16.
 constexpr float kE4M3Unit = 256.0f;
-inline Floats from_e4m3_in_units(Halves high_bytes) {
-  return from_f16(high_bytes >> 1 & int16_t(0xBF80));
-}
 
 template <Code Type>
 struct FloatCodec {
@@ -49,12 +46,9 @@ struct FloatCodec {
 
   static LOWBIT_INLINE Floats column(const uint8_t* codes, int index, int lane) {
     const uint8_t* from = codes + index * kColumnBytes + lane * kBytes;
-    if constexpr (kBytes == 1) {
-      const Halves pairs = load<Halves>(codes + index / 2 * 2 * kColumnBytes + lane * 2);
-      const Halves high_bytes = index % 2 ? pairs : pairs << 8;
-      if constexpr (Type == Code::kE4M3) return from_e4m3_in_units(high_bytes);
-      return from_f16(high_bytes & int16_t(0xFF00));
-    }
+    const uint8_t* pairs = codes + index / 2 * 2 * kColumnBytes;
+    if constexpr (Type == Code::kE4M3) return from_f16(paired_e4m3_as_f16(pairs, index % 2, lane));
+    if constexpr (Type == Code::kE5M2) return from_f16(high_bytes(pairs, index % 2, lane) & -256);
     if constexpr (Type == Code::kF16) return load_floats<DType::kF16>(from);
     if constexpr (Type == Code::kBF16) return load_floats<DType::kBF16>(from);
     return load_floats<DType::kF32>(from);
@@ -66,9 +60,10 @@ LOWBIT_INLINE Floats load_scales(const uint8_t* step, ScaleType type, int lane) 
   if (type == ScaleType::kF16) return load_floats<DType::kF16>(step + lane * 2);
   if (type == ScaleType::kBF16) return load_floats<DType::kBF16>(step + lane * 2);
   if (type == ScaleType::kF32) return load_floats<DType::kF32>(step + lane * 4);
-  if (type == ScaleType::kE4M3)
-    return from_e4m3_in_units(__builtin_convertvector(load_u8(step + lane) << 8, Halves)) *
-           kE4M3Unit;
+  if (type == ScaleType::kE4M3) {
+    const Halves codes = __builtin_convertvector(load_u8(step + lane) << 8, Halves);
+    return from_f16(e4m3_as_f16(codes)) * kE4M3Unit;
+  }
   if (type == ScaleType::kE8M0)
     return Floats(max(load_u8(step + lane) << 23, splat(kSmallestE8M0)));
   return splat(1.0f);
