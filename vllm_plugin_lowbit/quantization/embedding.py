@@ -1,15 +1,10 @@
 """vLLM's embeddings and output heads on packed weights."""
 
-import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
-from vllm.model_executor.layers.vocab_parallel_embedding import (
-    ParallelLMHead,
-    VocabParallelEmbedding,
-)
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.formats import StoredMatrix
@@ -40,7 +35,7 @@ class LowbitEmbeddingMethod(QuantizeMethodBase):
         self.source.add_placeholders(layer, self._dtype, self._receive)
 
     def tie_weights(self, layer: Any, embed_tokens: Any) -> torch.nn.Module:
-        _share(layer, embed_tokens, self.source)
+        tie(layer, embed_tokens, self.source)
         return layer
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
@@ -71,44 +66,15 @@ class LowbitEmbeddingMethod(QuantizeMethodBase):
             self.weights.append(kernels.pack(QuantizedWeight(zeros), self.source.device))
 
 
-def adopt_heads(
-    model: torch.nn.Module, new_source: Callable[[], WeightSource], may_be_equal: bool
-) -> None:
-    """Takes over the heads that a model built without the quantization config, before loading.
-
-    An embedding is taken too if it serves as the head, or is tied to it, or may equal it.
-    """
-    heads, embeddings = _heads_and_embeddings(model)
-    for head in heads + embeddings if may_be_equal or not heads else heads:
-        for embedding in embeddings:
-            if head in heads and embedding.weight is head.weight:
-                _share(head, embedding, new_source())
-        _adopt(head, new_source())
-
-
-def share_equal_heads(model: torch.nn.Module) -> None:
-    """Drops the second copy where a checkpoint stores its tied embedding twice."""
-    for pair in itertools.product(*_heads_and_embeddings(model)):
-        head, embedding = (getattr(layer.quant_method, "weights", []) for layer in pair)
-        alike = head and embedding and head[0].layout == embedding[0].layout
-        if alike and torch.equal(head[0].data, embedding[0].data):
-            head[0] = embedding[0]
-
-
-def _heads_and_embeddings(model: torch.nn.Module) -> tuple[list[Any], list[Any]]:
-    layers = [layer for layer in model.modules() if isinstance(layer, VocabParallelEmbedding)]
-    heads = [layer for layer in layers if isinstance(layer, ParallelLMHead)]
-    return heads, [layer for layer in layers if layer not in heads]
-
-
-def _adopt(layer: Any, source: WeightSource) -> None:
+def adopt(layer: Any, source: WeightSource) -> None:
+    """Gives our method to a layer that was built without the quantization config."""
     if not isinstance(layer.quant_method, LowbitEmbeddingMethod):
         _set_method(layer, LowbitEmbeddingMethod(source, layer.prefix))
         layer.quant_method.create_weights(layer)
 
 
-def _share(head: Any, embedding: Any, source: WeightSource) -> None:
-    _adopt(embedding, source)
+def tie(head: Any, embedding: Any, source: WeightSource) -> None:
+    adopt(embedding, source)
     _set_method(head, embedding.quant_method)
     for name, placeholder in embedding.named_parameters(recurse=False):
         head.register_parameter(name, placeholder)

@@ -49,7 +49,7 @@ class StrictLoader(DefaultModelLoader):
     def load_model(
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> torch.nn.Module:
-        from vllm_plugin_lowbit.quantization.embedding import share_equal_heads
+        from vllm_plugin_lowbit.quantization.adoption import share_equal_heads
 
         model = super().load_model(vllm_config, model_config, prefix)
         if model_config.word_embeddings_untied_by_checkpoint:
@@ -59,8 +59,7 @@ class StrictLoader(DefaultModelLoader):
     def create_model(
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> torch.nn.Module:
-        from vllm_plugin_lowbit.quantization.embedding import adopt_heads
-        from vllm_plugin_lowbit.quantization.routers import adopt_routers
+        from vllm_plugin_lowbit.quantization.adoption import adopt_heads, adopt_routers
         from vllm_plugin_lowbit.quantization.source import WeightSource
 
         model = super().create_model(vllm_config, model_config, prefix)

@@ -1,0 +1,69 @@
+"""Taking over layers that a model builds without the quantization config, before they load."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe import GateLinear
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+
+from vllm_plugin_lowbit.quantization.embedding import adopt, tie
+from vllm_plugin_lowbit.quantization.linear import LowbitLinearMethod
+from vllm_plugin_lowbit.quantization.source import WeightSource
+
+
+def adopt_routers(
+    model: torch.nn.Module,
+    new_source: Callable[[], WeightSource],
+    stored_names: Callable[[], Iterable[str]],
+) -> None:
+    """Takes those that are stored quantized.
+
+    The others stay vLLM's, because some models read a router's `weight` themselves.
+    """
+    routers: dict[str, Any] = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, GateLinear) and layer.is_unquantized
+    }
+    endings = {tuple(name.split(".")[-2:]) for name in stored_names()} if routers else set()
+    for name, router in routers.items():
+        source = new_source()
+        if any((name.rpartition(".")[2], suffix) in endings for suffix in source.format.suffixes):
+            inputs, outputs = router.input_size, router.output_size
+            router.is_unquantized = False
+            router.quant_method = LowbitLinearMethod(source, name, {})
+            router.quant_method.create_weights(
+                router, inputs, [outputs], inputs, outputs, router.params_dtype
+            )
+
+
+def adopt_heads(
+    model: torch.nn.Module, new_source: Callable[[], WeightSource], may_be_equal: bool
+) -> None:
+    """An embedding is taken too if it serves as the head, or is tied to it, or may equal it."""
+    heads, embeddings = _heads_and_embeddings(model)
+    for head in heads + embeddings if may_be_equal or not heads else heads:
+        for embedding in embeddings:
+            if head in heads and embedding.weight is head.weight:
+                tie(head, embedding, new_source())
+        adopt(head, new_source())
+
+
+def share_equal_heads(model: torch.nn.Module) -> None:
+    """Drops the second copy where a checkpoint stores its tied embedding twice."""
+    for pair in itertools.product(*_heads_and_embeddings(model)):
+        head, embedding = (getattr(layer.quant_method, "weights", []) for layer in pair)
+        alike = head and embedding and head[0].layout == embedding[0].layout
+        if alike and torch.equal(head[0].data, embedding[0].data):
+            head[0] = embedding[0]
+
+
+def _heads_and_embeddings(model: torch.nn.Module) -> tuple[list[Any], list[Any]]:
+    layers = [layer for layer in model.modules() if isinstance(layer, VocabParallelEmbedding)]
+    heads = [layer for layer in layers if isinstance(layer, ParallelLMHead)]
+    return heads, [layer for layer in layers if layer not in heads]
