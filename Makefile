@@ -3,8 +3,11 @@ PORT ?= 8000
 PYTHON ?= python3
 
 BIN := .venv/bin
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+PLUGIN_STAMP := .venv/.plugin$(LOWBIT_CUDA)
 INSTALL := UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode
 NATIVE_SOURCES := $(shell find csrc -type f)
+FORMATTED := $(filter %.h %.cpp %.cu %.cuh,$(NATIVE_SOURCES) $(shell find tests/emulator))
 
 export VLLM_NO_USAGE_STATS = 1
 export DO_NOT_TRACK = 1
@@ -12,7 +15,7 @@ export HF_HUB_DISABLE_TELEMETRY = 1
 export VLLM_HOST_IP = 127.0.0.1
 export GLOO_SOCKET_IFNAME = lo
 
-.PHONY: serve test lint format benchmark install
+.PHONY: serve test lint format benchmark install gpu-build gpu-check gpu-rehearsal gpu-smoke
 
 serve: install
 	VLLM_PLUGINS=lowbit $(BIN)/vllm serve "$(MODEL)" --quantization lowbit \
@@ -25,27 +28,41 @@ lint: .venv/.dependencies
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 	$(BIN)/lint-imports
 
 format: .venv/.dependencies
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+	$(BIN)/clang-format -i $(FORMATTED)
 
 benchmark: install
 	for name in linear fp8 moe; do $(BIN)/python -m benchmarks.$$name || exit; done
 
-install: .venv/.plugin
+# Everything that gpu-check needs beside torch and Triton, for a machine that cannot download.
+gpu-build:
+	$(MAKE) install LOWBIT_CUDA=1
+	$(INSTALL:--compile-bytecode=) --target build/gpu-tools pytest pytest-xdist rich
+
+gpu-check:
+	$(GPU_PYTHON) -m tests.gpu_check
+
+gpu-rehearsal: install
+	$(BIN)/python -m tests.emulator -m tests.gpu_check
+
+gpu-smoke: gpu-build
+	$(BIN)/pytest tests/gpu_smoke/test_engine.py $(ARGS)
+
+install: $(PLUGIN_STAMP)
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 
 .venv/.dependencies: pyproject.toml | $(BIN)/uv
-	$(INSTALL) --requirements pyproject.toml --group build --group dev
+	$(INSTALL) --requirements pyproject.toml --group build --group cuda --group dev
 	touch $@
 
 # Without isolation, the build uses the torch that vLLM brought instead of downloading another.
-.venv/.plugin: .venv/.dependencies setup.py CMakeLists.txt $(NATIVE_SOURCES)
+$(PLUGIN_STAMP): .venv/.dependencies setup.py CMakeLists.txt $(NATIVE_SOURCES)
 	$(INSTALL) --no-build-isolation --no-deps --reinstall --editable .
 	touch $@

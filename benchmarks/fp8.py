@@ -7,7 +7,8 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.measure import LLAMA_8B, bandwidth_probe, machine, run_all, time_in_turns
+from benchmarks.measure import bandwidth_probe, machine, run_all, time_in_turns
+from benchmarks.shapes import LLAMA_8B
 from vllm_plugin_lowbit import QuantizedWeight, kernels
 from vllm_plugin_lowbit.host import usable_cores
 from vllm_plugin_lowbit.weight import Grid

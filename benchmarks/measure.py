@@ -11,7 +11,6 @@ from vllm_plugin_lowbit.kernels.cpu.library import describe
 from vllm_plugin_lowbit.kernels.cpu.packing import allocate
 from vllm_plugin_lowbit.weight import Grid, QuantizedWeight
 
-LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 SETTLE_SECONDS = 0.2  # Lets the last engine's threads stop spinning.
 SHORTEST_SAMPLE = 0.2
 

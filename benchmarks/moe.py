@@ -9,7 +9,8 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.measure import LLAMA_8B, int4_weight, machine, run_all, time_in_turns
+from benchmarks.measure import int4_weight, machine, run_all, time_in_turns
+from benchmarks.shapes import LLAMA_8B
 from vllm_plugin_lowbit import kernels
 
 EXPERTS, CHOSEN, HIDDEN, INNER = 128, 8, 2048, 768

@@ -12,6 +12,10 @@ os.environ.update(
     VLLM_PLUGINS="lowbit",
 )
 
+# Without a GPU, tests/without_gpu runs these in a process that emulates one.
+collect_ignore = [] if torch.cuda.is_available() or "LOWBIT_EMULATOR" in os.environ else ["gpu"]
+collect_ignore.append("gpu_smoke")  # Slow, so it runs only when it is named.
+
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as failed")

@@ -1,5 +1,6 @@
 """The one representation that every format is read into and every device packs from."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -61,7 +62,7 @@ class Grid:
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
-    """A matrix of `(value(code) - zero) * scale`, with a row for each output.
+    """A matrix of `(value(code) - zero) * scale + minimum`, with a row for each output.
 
     Attributes:
         codes: One code an element, with any strides: uint8 below `2**bits`, or a float type.
@@ -73,6 +74,7 @@ class QuantizedWeight:
             are stored sorted by group, so a slice of them reads a scattered part of the inputs.
         permuted_inputs: How many inputs `permutation` chooses from.
         input_scale: The checkpoint's static scale for this layer's activations.
+        minimums: The levels whose product is added to scaled integer codes, as in `scales`.
     """
 
     codes: torch.Tensor
@@ -83,6 +85,7 @@ class QuantizedWeight:
     permutation: torch.Tensor | None = None
     permuted_inputs: int | None = None
     input_scale: float | None = None
+    minimums: tuple[Grid, ...] = ()
 
     def __post_init__(self) -> None:
         if self.codes.dim() != 2 or self.codes.numel() == 0:
@@ -94,8 +97,8 @@ class QuantizedWeight:
             raise ValueError(f"codes are uint8 with bits or floats without, not {self.codes.dtype}")
         if self.table is not None and (self.bits, len(self.table)) != (4, 16):
             raise ValueError("a table has 16 entries and needs 4-bit codes")
-        if self.zero != 0 and (self.bits is None or self.table is not None):
-            raise ValueError("only plain integer codes have a zero point")
+        if (self.zero != 0 or self.minimums) and (self.bits is None or self.table is not None):
+            raise ValueError("only plain integer codes have a zero point or minimums")
         if isinstance(self.zero, Grid) and self.zero.values.dtype != torch.uint8:
             raise ValueError(f"zero points must be uint8, not {self.zero.values.dtype}")
         for grid in self.grids:
@@ -124,7 +127,8 @@ class QuantizedWeight:
 
     @property
     def grids(self) -> tuple[Grid, ...]:
-        return (*self.scales, self.zero) if isinstance(self.zero, Grid) else self.scales
+        zeros = (self.zero,) if isinstance(self.zero, Grid) else ()
+        return (*self.scales, *zeros, *self.minimums)
 
     @property
     def scheme(self) -> str:
@@ -138,7 +142,7 @@ class QuantizedWeight:
                 words.append("per channel" if grid.rows == 1 else "per block")
             else:
                 words.append(f"g{grid.columns}" if grid.rows == 1 else "per block")
-        if isinstance(self.zero, Grid):
+        if isinstance(self.zero, Grid) or self.minimums:
             words.append("asymmetric")
         if self.permutation is not None:
             words.append("act-order")
@@ -155,10 +159,20 @@ class QuantizedWeight:
         values -= self.zero.at(rows, columns) if isinstance(self.zero, Grid) else self.zero
         for grid in self.scales:
             values *= grid.at(rows, columns).to(exact)
+        if self.minimums:
+            values += math.prod(grid.at(rows, columns).to(exact) for grid in self.minimums)
         if self.permutation is not None:
             spread = values.new_zeros(self.out_features, self.in_features)
             values = spread.index_copy_(1, self.permutation.long(), values)
         return values.to(dtype)
+
+    def to(self, device: torch.device | str) -> Self:
+        moved = self._with(
+            self.codes.to(device), lambda grid: replace(grid, values=grid.values.to(device))
+        )
+        if self.permutation is None:
+            return moved
+        return replace(moved, permutation=self.permutation.to(device))
 
     def slice_rows(self, start: int, stop: int) -> Self:
         _check_range(start, stop, self.out_features)
@@ -186,7 +200,10 @@ class QuantizedWeight:
         if any(part._signature() != first._signature() for part in parts):
             raise ValueError(f"cannot concatenate {[part.scheme for part in parts]}: they differ")
         by_row = [
-            [grid.take_rows(torch.arange(part.out_features)) for grid in part.grids]
+            [
+                grid.take_rows(torch.arange(part.out_features, device=part.codes.device))
+                for grid in part.grids
+            ]
             for part in parts
         ]
         joined = {
@@ -199,14 +216,15 @@ class QuantizedWeight:
         return (
             (self.codes.dtype, self.codes.shape[1], self.in_features, self.bits, self.table),
             [(grid.values.dtype, grid.columns, grid.column_start) for grid in self.grids],
-            None if isinstance(self.zero, Grid) else self.zero,
+            (len(self.scales), None if isinstance(self.zero, Grid) else self.zero),
             None if self.permutation is None else self.permutation.tolist(),
             self.input_scale,
         )
 
     def _with(self, codes: torch.Tensor, change: Callable[[Grid], Grid]) -> Self:
         zero = change(self.zero) if isinstance(self.zero, Grid) else self.zero
-        return replace(self, codes=codes, scales=tuple(map(change, self.scales)), zero=zero)
+        scales, minimums = (tuple(map(change, grids)) for grids in (self.scales, self.minimums))
+        return replace(self, codes=codes, scales=scales, zero=zero, minimums=minimums)
 
 
 def _check_range(start: int, stop: int, size: int) -> None:

@@ -1,6 +1,8 @@
 // torch.ops.lowbit: moe and dequant_int4.
 #include <map>
 
+#include "bindings/memory.h"
+#include "bindings/nibbles.h"
 #include "bindings/packed.h"
 #include "cpu/moe.h"
 #include "cpu/nibbles.h"
@@ -8,31 +10,34 @@
 namespace lowbit {
 namespace {
 
-// One projection of every expert. A row of the table is an offset into the data, negative for an
-// expert that is on another rank, and then the fields of a layout.
+// One projection of every expert. A row of the table is an offset into the data and an index into
+// the layouts, both negative for an expert that is on another rank.
 class Stack {
  public:
-  Stack(const Tensor& data, const Tensor& table, int64_t experts)
+  Stack(const Tensor& data, const Tensor& table, const LayoutFields& layouts, int64_t experts)
       : bytes_(data.numel()),
         data_(as_array<uint8_t>(data, "the experts' data", ScalarType::Byte, bytes_)),
-        table_(as_array<int64_t>(table, "the experts' table", ScalarType::Long, experts * kWidth)) {
-  }
+        table_(as_array<int64_t>(table, "the experts' table", ScalarType::Long, 2 * experts)),
+        layouts_(layouts) {}
 
-  bool holds(int64_t expert) const { return table_[expert * kWidth] >= 0; }
+  bool holds(int64_t expert) const { return table_[2 * expert] >= 0; }
 
   PackedWeight at(int64_t expert) const {
-    const int64_t* row = table_ + expert * kWidth;
-    const Layout layout = as_layout({row + 1, row + kWidth});
-    require(0 <= row[0] && row[0] <= bytes_ - layout.bytes(), "expert ", expert,
+    const int64_t offset = table_[2 * expert], index = table_[2 * expert + 1];
+    require(0 <= index && size_t(index) < layouts_.size() / kLayoutFields, "expert ", expert,
+            " has no layout");
+    const auto fields = layouts_.begin() + index * kLayoutFields;
+    const Layout layout = as_layout({fields, fields + kLayoutFields});
+    require(0 <= offset && offset <= bytes_ - layout.bytes(), "expert ", expert,
             " is outside its data");
-    return {layout, data_ + row[0]};
+    return {layout, data_ + offset};
   }
 
  private:
-  static constexpr int64_t kWidth = 1 + kLayoutFields;
   int64_t bytes_;
   const uint8_t* data_;
   const int64_t* table_;
+  const LayoutFields& layouts_;
 };
 
 // A negative id is a padding token's.
@@ -58,16 +63,18 @@ void check_shapes(const Expert& expert, int64_t id, int64_t hidden) {
 }
 
 Tensor moe_op(Tensor x, Tensor topk_weights, Tensor topk_ids, OptionalTensor gate_data,
-              OptionalTensor gate_table, Tensor up_data, Tensor up_table, Tensor down_data,
-              Tensor down_table, int64_t nonlinearity, bool quantize_activations) {
+              OptionalTensor gate_table, LayoutFields gate_layouts, Tensor up_data, Tensor up_table,
+              LayoutFields up_layouts, Tensor down_data, Tensor down_table,
+              LayoutFields down_layouts, int64_t nonlinearity, bool quantize_activations) {
   require(x.dim() == 2 && up_table.dim() == 2, "x and the experts' tables must be matrices");
   require(gate_data.has_value() == gate_table.has_value(), "the gate needs its data and its table");
   require(0 <= nonlinearity && nonlinearity <= int(Nonlinearity::kReluSquared),
           "unknown nonlinearity");
   const int64_t tokens = x.size(0), hidden = x.size(1), experts = up_table.size(0);
-  const Stack up(up_data, up_table, experts), down(down_data, down_table, experts);
-  const auto gate =
-      gate_data ? std::optional(Stack(*gate_data, *gate_table, experts)) : std::nullopt;
+  const Stack up(up_data, up_table, up_layouts, experts);
+  const Stack down(down_data, down_table, down_layouts, experts);
+  const auto gate = gate_data ? std::optional(Stack(*gate_data, *gate_table, gate_layouts, experts))
+                              : std::nullopt;
   Tensor out = new_tensor({tokens, hidden}, x.scalar_type());
   Mixture mixture{{},     as_rows(x, "x", hidden),    as_rows(out, "out", hidden), tokens,
                   hidden, Nonlinearity(nonlinearity), quantize_activations};
@@ -82,40 +89,13 @@ Tensor moe_op(Tensor x, Tensor topk_weights, Tensor topk_ids, OptionalTensor gat
 }
 
 Tensor dequant_int4_op(Tensor qweight, Tensor scales, OptionalTensor zeros, bool is_signed) {
-  require(qweight.dim() == 3 && scales.dim() == 3,
-          "qweight must be [E, N, K / 2] and scales [E, N, groups]");
-  const int64_t experts = qweight.size(0), rows = qweight.size(1), columns = 2 * qweight.size(2);
-  const int64_t groups = scales.size(2), pairs = ceil_div(rows, 2);
-  require(
-      scales.size(0) == experts && scales.size(1) == rows && groups > 0 && columns % groups == 0,
-      "scales must be [", experts, ", ", rows, ", groups], with groups that divide ", columns);
-  require(!(zeros && is_signed), "signed codes have no zero point, so zeros must be None");
-  require(!zeros || (zeros->dim() == 3 && zeros->size(1) == pairs && zeros->size(2) == groups),
-          "zeros must be [", experts, ", ", pairs, ", ", groups, "]");
-  const DType dtype = float_dtype(scales, "scales");
-  const Nibbles weight{
-      as_array<uint8_t>(qweight, "qweight", ScalarType::Byte, qweight.numel()),
-      {as_array<void>(scales, "scales", scales.scalar_type(), scales.numel()), dtype, groups},
-      as_array<uint8_t>(zeros, "zeros", ScalarType::Byte, experts * pairs * groups),
-      is_signed,
-      experts,
-      rows,
-      columns,
-      groups};
-  Tensor out = new_tensor({experts, rows, columns}, scales.scalar_type());
-  dequantize_nibbles(weight, {out.data_ptr(), dtype, columns});
+  const Nibbles weight = as_nibbles(qweight, scales, zeros, is_signed);
+  Tensor out = new_tensor({weight.experts, weight.rows, weight.columns}, scales.scalar_type());
+  dequantize_nibbles(weight, {out.data_ptr(), weight.scales.dtype, weight.columns});
   return out;
 }
 
 }  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(lowbit, m) {
-  m.def(
-      "moe(Tensor x, Tensor topk_weights, Tensor topk_ids, Tensor? gate_data, Tensor? gate_table, "
-      "Tensor up_data, Tensor up_table, Tensor down_data, Tensor down_table, int nonlinearity, "
-      "bool quantize_activations) -> Tensor");
-  m.def("dequant_int4(Tensor qweight, Tensor scales, Tensor? zeros, bool signed) -> Tensor");
-}
 
 STABLE_TORCH_LIBRARY_IMPL(lowbit, CPU, m) {
   m.impl("moe", TORCH_BOX(&moe_op));

@@ -1,16 +1,14 @@
 // Checked conversions from torch's tensors to the kernels' plain arguments.
 #pragma once
 
-#include <sys/mman.h>
 #include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
 #include <sstream>
 #include <stdexcept>
 #include <vector>
 
-#include "cpu/common.h"
+#include "common.h"
 
 namespace lowbit {
 
@@ -59,30 +57,6 @@ T* as_array(const Tensor& tensor, const char* name, ScalarType type, int64_t cou
 template <class T>
 T* as_array(const OptionalTensor& tensor, const char* name, ScalarType type, int64_t count) {
   return tensor ? as_array<T>(*tensor, name, type, count) : nullptr;
-}
-
-inline Tensor new_tensor(std::initializer_list<int64_t> shape, ScalarType type) {
-  Tensor tensor = torch::stable::empty(shape, type, std::nullopt,
-                                       torch::stable::Device(torch::headeronly::DeviceType::CPU));
-  // A large tensor is fresh memory, and faulting it in by small pages costs a tenth of a product.
-  constexpr int64_t kHugePage = 2 << 20;
-  const int64_t start = reinterpret_cast<intptr_t>(tensor.data_ptr());
-  const int64_t first = round_up(start, kHugePage);
-  const int64_t pages =
-      (start + tensor.numel() * int64_t(tensor.element_size()) - first) / kHugePage;
-  if (pages > 0) madvise(reinterpret_cast<void*>(first), pages * kHugePage, MADV_HUGEPAGE);
-  return tensor;
-}
-
-// This thread's scratch memory, valid until its next call. Reuse saves a page fault a page.
-inline void* scratch(int64_t bytes) {
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-  thread_local std::vector<Line> lines;
-  const size_t count = ceil_div(bytes, sizeof(Line));
-  if (lines.size() < count) lines = std::vector<Line>(count);
-  return lines.data();
 }
 
 }  // namespace lowbit

@@ -1,4 +1,5 @@
 // torch.ops.lowbit: pack, dequantize, embedding and linear.
+#include "bindings/memory.h"
 #include "bindings/packed.h"
 #include "cpu/dequantize.h"
 #include "cpu/linear.h"
@@ -84,11 +85,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(lowbit, m) {
       "pack(Tensor(a!) packed, int[] layout, Tensor codes, Tensor code_columns, "
       "Tensor? input_columns, Tensor? table, Tensor row_scales, Tensor? scales, Tensor? zeros) "
       "-> ()");
-  m.def("dequantize(Tensor packed, int[] layout, ScalarType dtype) -> Tensor");
-  m.def("embedding(Tensor ids, Tensor packed, int[] layout, ScalarType dtype) -> Tensor");
-  m.def(
-      "linear(Tensor x, Tensor packed, int[] layout, Tensor? bias, bool quantize_activations) "
-      "-> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(lowbit, CPU, m) {

@@ -7,7 +7,7 @@
 // A latent cache holds only keys, as [block_size][key_size]. A value is the start of its key.
 #pragma once
 
-#include "cpu/common.h"
+#include "common.h"
 
 namespace lowbit {
 

@@ -17,7 +17,7 @@
 // w fills w lines of 64 bytes, with 8 / w quads to a line.
 #pragma once
 
-#include "cpu/common.h"
+#include "common.h"
 
 namespace lowbit {
 

@@ -1,7 +1,7 @@
 // Choosing a token from one row of logits.
 #pragma once
 
-#include "cpu/common.h"
+#include "common.h"
 
 namespace lowbit {
 

@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-#include "cpu/common.h"
+#include "common.h"
 
 namespace lowbit {
 namespace {

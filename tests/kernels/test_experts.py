@@ -1,47 +1,21 @@
 import pytest
 import torch
-import torch.nn.functional as F
 
+from tests.support.experts import (
+    FUNCTIONS,
+    HIDDEN,
+    INT4_SHAPES,
+    assert_close,
+    assert_dequantizes_int4,
+    by_loop,
+    expert,
+    routes,
+    stacks_of,
+)
 from tests.support.weights import SCHEMES, integers
 from vllm_plugin_lowbit import kernels
 
 pytestmark = pytest.mark.usefixtures("isa")
-
-HIDDEN, INNER = 160, 72
-FUNCTIONS = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "relu2": lambda x: F.relu(x).square(),
-}
-
-
-def expert(make):
-    return make(INNER, HIDDEN), make(INNER, HIDDEN), make(HIDDEN, INNER)
-
-
-def routes(tokens, experts, chosen):
-    return torch.rand(tokens, experts).topk(chosen)
-
-
-def stacks_of(experts):
-    return [kernels.stack([e and kernels.pack(e[i]) for e in experts]) for i in range(3)]
-
-
-def by_loop(x, experts, weights, ids, function=F.silu, gated=True):
-    out = torch.zeros(x.shape, dtype=torch.float64)
-    for index, projections in enumerate(experts):
-        if projections is not None:
-            gate, up, down = (weight.dequantize(torch.float64) for weight in projections)
-            inner = x.double() @ up.T
-            inner = function(x.double() @ gate.T) * inner if gated else function(inner)
-            out += (weights * (ids == index)).sum(1, keepdim=True) * (inner @ down.T)
-    return out
-
-
-def assert_close(actual, expected, share):
-    """Every element, to a share of its row's largest."""
-    assert ((actual - expected).abs() <= share * expected.abs().amax(1, keepdim=True)).all()
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -97,21 +71,6 @@ def test_a_row_has_the_same_bits_in_any_batch(set_threads):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", ["zeros", "no zeros", "signed"])
-@pytest.mark.parametrize(
-    ("rows", "columns", "groups"),
-    [(6, 256, 2), (5, 30, 10), (4, 2400, 8), (2, 2050, 2050), (0, 8, 1)],
-)
+@pytest.mark.parametrize(("rows", "columns", "groups"), INT4_SHAPES)
 def test_dequant_int4(dtype, kind, rows, columns, groups):
-    codes = torch.randint(16, (3, rows, columns), dtype=torch.uint8)
-    zeros = torch.randint(16, (3, rows + rows % 2, groups), dtype=torch.uint8)
-    scales = torch.randn(3, groups, rows).to(dtype).transpose(1, 2)
-    offsets = {
-        "zeros": zeros[:, :rows].repeat_interleave(columns // groups, 2),
-        "no zeros": 8,
-        "signed": 16 * (codes >= 8),
-    }
-    expected = (codes.float() - offsets[kind]) * scales.repeat_interleave(columns // groups, 2)
-    packed_zeros = zeros[:, 0::2] | zeros[:, 1::2] << 4 if kind == "zeros" else None
-    qweight = codes[..., 0::2] | codes[..., 1::2] << 4
-    out = kernels.dequant_int4(qweight, scales, packed_zeros, signed=kind == "signed")
-    assert torch.equal(out, expected.to(dtype))
+    assert_dequantizes_int4(dtype, kind, rows, columns, groups)

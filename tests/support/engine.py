@@ -1,6 +1,9 @@
 """Runs the real engine, each time in a fresh fork of a process that has vLLM imported."""
 
+import contextlib
+import importlib
 import multiprocessing
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -13,12 +16,14 @@ CHECKPOINTS = Path(__file__).resolve().parents[3] / "shared" / "checkpoints"
 EXACT = {"dtype": "float32", "lowbit": {"activations": "float"}}
 MODES = {"exact": (EXACT, 0.005), "default": ({}, 0.04)}
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.support.preload"])
+PRELOAD = "tests.support.preload"
+# CUDA does not survive a fork.
+_context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+_context.set_forkserver_preload([PRELOAD])
 
 
 def in_fork(function, *args, **kwargs):
-    with ProcessPoolExecutor(1, mp_context=_context) as pool:
+    with ProcessPoolExecutor(1, _context, importlib.import_module, (PRELOAD,)) as pool:
         return pool.submit(function, *args, **kwargs).result()
 
 
@@ -32,6 +37,32 @@ def start(model, lowbit=None, **options):
         "additional_config": {"lowbit": lowbit or {}},
     }
     return LLM(str(model), **defaults | options)
+
+
+@contextlib.contextmanager
+def model_context(model, **options):
+    """What a worker sets up before it builds a model. Yields vLLM's config."""
+    from vllm.config import set_current_vllm_config
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.torch_utils import set_default_torch_dtype
+    from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
+
+    arguments = EngineArgs(str(model), quantization="lowbit", skip_tokenizer_init=True, **options)
+    config = arguments.create_engine_config()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        set_current_vllm_config(config),
+        set_default_torch_dtype(config.model_config.dtype),
+    ):
+        init_worker_distributed_environment(config, 0, f"file://{folder}/ranks", 0, "gloo")
+        yield config
+
+
+def load_model(model, **options):
+    from vllm.model_executor.model_loader import get_model
+
+    with model_context(model, **options) as config:
+        return get_model(vllm_config=config)
 
 
 def generate(llm, prompts, **sampling):
@@ -73,8 +104,8 @@ def measure_errors(model, tokens, logits, **options):
             llm.llm_engine.engine_core.shutdown()
 
 
-def assert_agrees(model, reference, mode, lowbit=None, **options):
-    settings, limit = MODES[mode]
+def assert_agrees(model, reference, mode, lowbit=None, limit=None, **options):
+    settings, limit = MODES[mode][0], limit or MODES[mode][1]
     settings = settings | options | {"lowbit": settings.get("lowbit", {}) | (lowbit or {})}
     tokens, logits = reference["input_ids"].tolist(), reference["logits"]
     prefill, decode = in_fork(measure_errors, model, tokens, logits, **settings)

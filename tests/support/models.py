@@ -37,6 +37,25 @@ DEEPSEEK = {
     "scoring_func": "sigmoid",
     "topk_method": "noaux_tc",
 }
+DEEPSEEK_V32 = {  # The sizes of its attention are fixed by vLLM's kernels.
+    **{key: value for key, value in DEEPSEEK.items() if value is not None},
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+    "dtype": "bfloat16",
+    "hidden_size": 1024,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 4096,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "n_shared_experts": 1,
+    "index_head_dim": 128,
+    "index_n_heads": 64,
+    "index_topk": 2048,
+    "quantization_config": writers.fp8_config(scale_fmt="ue8m0"),
+}
 
 
 def as_awq(name, weight):

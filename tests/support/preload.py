@@ -1,6 +1,7 @@
 """What the fork server imports once, so that each engine test need not."""
 
 import gc
+import importlib
 import os
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -17,4 +18,6 @@ vllm.model_executor.layers.quantization.get_quantization_config("lowbit")  # Imp
 # Each of these would start another Python, which imports vLLM again for half a minute.
 vllm.model_executor.models.registry._run_in_subprocess = lambda inspect_model: inspect_model()
 vllm.utils.system_utils.cuda_is_in_bad_fork = lambda: False  # An import only asked for a GPU.
+if "LOWBIT_EMULATOR" in os.environ:
+    importlib.import_module("tests.emulator.device").install()
 gc.freeze()  # vLLM collects garbage several times a start, at a second each time otherwise.

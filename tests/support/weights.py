@@ -1,5 +1,6 @@
 """Random weights in every scheme that `QuantizedWeight` holds."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -26,6 +27,18 @@ def integers(rows, columns, bits=4, group=32, zeros=True, dtype=torch.float16, s
         zero=Grid(points, 1, scales.columns) if zeros else 1 << bits - 1,
         permutation=torch.randperm(columns) if shuffled else None,
     )
+
+
+def with_minimums(rows, columns, outer=None, **options):
+    """With an `outer` block, both scales and minimums have two levels, as K-quants do."""
+    weight = integers(rows, columns, **options)
+    inner = weight.scales[0]
+    minimums = scale_grid(rows, columns, (1, inner.columns), inner.values.dtype)
+    minimums = (replace(minimums, values=minimums.values.float().mul(-8).to(inner.values.dtype)),)
+    if not outer:
+        return replace(weight, minimums=minimums)
+    first, second = (scale_grid(rows, columns, outer, torch.float16) for _ in range(2))
+    return replace(weight, scales=(inner, first), minimums=(*minimums, second))
 
 
 def floats(rows, columns, dtype, block=None):
@@ -58,4 +71,14 @@ SCHEMES = {
     "fp16": partial(floats, dtype=torch.float16),
     "bf16": partial(floats, dtype=torch.bfloat16),
     "fp32": partial(floats, dtype=torch.float32),
+}
+GPU_SCHEMES = SCHEMES | {
+    "int4-minimums": with_minimums,
+    "int4-g128-minimums": partial(with_minimums, group=128, dtype=torch.float32),
+    "int4-two-levels": partial(with_minimums, outer=(1, 256), zeros=False),
+    "int5-minimums": partial(with_minimums, bits=5, dtype=torch.bfloat16),
+    "int4-channel": partial(integers, group=None),
+    "e4m3-channel": partial(floats, dtype=torch.float8_e4m3fn, block=(1, 9999)),
+    "e4m3-tensor": partial(floats, dtype=torch.float8_e4m3fn, block=(9999, 9999)),
+    "e4m3-g128": partial(floats, dtype=torch.float8_e4m3fn, block=(1, 128)),
 }

@@ -12,6 +12,7 @@ def doctor() -> int:
         (_setting("VLLM_PLUGINS"), installation.plugin_list_problem()),
         (_setting("VLLM_TARGET_DEVICE"), installation.target_device_problem()),
         _native_library(),
+        *_gpus(),
     ]
     for finding, problem in checks:
         print(f"FAIL  {problem}" if problem else f"ok    {finding}")
@@ -28,3 +29,17 @@ def _native_library() -> tuple[str, str | None]:
     except (ImportError, ValueError) as error:
         return "", str(error)
     return f"CPU kernels: {describe()}", None
+
+
+def _gpus() -> list[tuple[str, str | None]]:
+    import torch
+
+    from vllm_plugin_lowbit.kernels.gpu.device import describe
+
+    findings: list[tuple[str, str | None]] = []
+    for index in range(torch.cuda.device_count()):
+        try:
+            findings.append((f"GPU {index}: {describe(torch.device('cuda', index))}", None))
+        except NotImplementedError as error:
+            findings.append(("", str(error)))
+    return findings

@@ -1,5 +1,6 @@
 """Packing a `QuantizedWeight` for a device, and computing with the result."""
 
+from vllm_plugin_lowbit.kernels.checking import self_check
 from vllm_plugin_lowbit.kernels.dense import dequantize, embedding, linear
 from vllm_plugin_lowbit.kernels.experts import PackedExperts, dequant_int4, moe, stack
 from vllm_plugin_lowbit.kernels.packed import PackedWeight, pack
@@ -13,5 +14,6 @@ __all__ = [
     "linear",
     "moe",
     "pack",
+    "self_check",
     "stack",
 ]

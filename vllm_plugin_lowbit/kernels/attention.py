@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
-import vllm_plugin_lowbit.kernels.fakes  # noqa: F401
+import vllm_plugin_lowbit.kernels.cpu.library  # noqa: F401  (defines the operators)
+from vllm_plugin_lowbit.kernels.dense import with_unit_stride
 
 BLOCK_SIZE_MULTIPLE = 16
 MAX_HEAD_SIZE = 1024
@@ -28,8 +29,8 @@ def write_cache(
     cache: torch.Tensor, keys: torch.Tensor, values: torch.Tensor | None, slots: torch.Tensor
 ) -> None:
     """Stores [tokens, heads, size] keys and values. A negative slot skips its token."""
-    values = None if values is None else _dense_heads(values)
-    torch.ops.lowbit.write_cache.default(cache, _dense_heads(keys), values, slots)
+    values = None if values is None else with_unit_stride(values)
+    torch.ops.lowbit.write_cache.default(cache, with_unit_stride(keys), values, slots)
 
 
 def paged_attention(
@@ -47,7 +48,7 @@ def paged_attention(
     """Fills `out`. `window` counts a query's own token; slopes and sinks are fp32, one a head."""
     torch.ops.lowbit.paged_attention.default(
         out,
-        _dense_heads(query),
+        with_unit_stride(query),
         cache,
         sequences.query_starts,
         sequences.lengths,
@@ -58,7 +59,3 @@ def paged_attention(
         alibi_slopes,
         sinks,
     )
-
-
-def _dense_heads(heads: torch.Tensor) -> torch.Tensor:
-    return heads if heads.stride(-1) == 1 else heads.contiguous()

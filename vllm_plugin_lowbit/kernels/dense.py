@@ -16,6 +16,10 @@ def may_quantize(activations: Activations) -> bool:
     return activations == "auto"
 
 
+def with_unit_stride(x: torch.Tensor) -> torch.Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
 def linear(
     x: torch.Tensor,
     weight: PackedWeight,
@@ -25,16 +29,14 @@ def linear(
 ) -> torch.Tensor:
     """`x @ weight.T + bias` in the dtype of `x`, summed in fp32.
 
-    With `activations="auto"`, inputs to integer weights are rounded to int8 in groups of at most
-    128. A row's result has the same bits whatever the batch and the number of threads. An `x`
-    whose last dimension is strided is copied first.
+    With `activations="auto"`, a CPU rounds the inputs of integer weights to int8, and a GPU may
+    round those of FP8 weights to FP8. On a CPU, a row's result has the same bits whatever the batch
+    and the number of threads. An `x` whose last dimension is strided is copied first.
     """
     quantize = may_quantize(activations)
     if x.shape[-1:] != (weight.in_features,):
         raise ValueError(f"x has shape {list(x.shape)}, but the weight takes {weight.in_features}")
-    rows = x if x.dim() == 2 else x.reshape(-1, weight.in_features)
-    if rows.stride(1) != 1:
-        rows = rows.contiguous()
+    rows = with_unit_stride(x if x.dim() == 2 else x.reshape(-1, weight.in_features))
     out = torch.ops.lowbit.linear.default(rows, weight.data, weight.layout, bias, quantize)
     return out if x.dim() == 2 else out.view(*x.shape[:-1], weight.out_features)
 

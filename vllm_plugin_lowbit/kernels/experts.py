@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple, get_args
 
 import torch
 
-from vllm_plugin_lowbit.kernels.cpu import packing
-from vllm_plugin_lowbit.kernels.dense import Activations, may_quantize
+from vllm_plugin_lowbit.kernels import backends
+from vllm_plugin_lowbit.kernels.dense import Activations, may_quantize, with_unit_stride
 from vllm_plugin_lowbit.kernels.packed import PackedWeight
 
 Nonlinearity = Literal["silu", "gelu", "gelu_tanh", "relu2"]
@@ -17,12 +17,24 @@ class PackedExperts(NamedTuple):
     """One projection of every expert. Its layout is private."""
 
     data: torch.Tensor
-    table: torch.Tensor
+    table: torch.Tensor  # For each expert, an offset into data and a layout's index; or -1 and -1.
+    layouts: tuple[int, ...]  # The fields of each distinct layout, one after another.
 
 
 def stack(experts: Sequence[PackedWeight | None]) -> PackedExperts:
     """Experts may differ in scheme. `None` stands for one that another rank computes."""
-    return PackedExperts(*packing.stack(experts))
+    present = [expert for expert in experts if expert is not None]
+    if not present:
+        raise ValueError("a stack needs at least one expert")
+    layouts = list(dict.fromkeys(expert.layout for expert in present))
+    table, size = [], 0
+    for expert in experts:
+        table.append((-1, -1) if expert is None else (size, layouts.index(expert.layout)))
+        size += 0 if expert is None else len(expert.data)
+    device = present[0].data.device
+    data = backends.backend_for(device).allocate(size, device)
+    torch.cat([expert.data for expert in present], out=data)
+    return PackedExperts(data, torch.tensor(table, device=device), sum(layouts, ()))
 
 
 def moe(
@@ -39,17 +51,17 @@ def moe(
     """For each row of `x`, the weighted sum over its experts of `down(f(gate(x)) * up(x))`.
 
     Without a gate it is `down(f(up(x)))`. `topk_weights` and `topk_ids` are [tokens, k], and a
-    negative id adds nothing. As in `linear`, a row's bits do not depend on its batch.
+    negative id adds nothing. On a CPU, a row's bits do not depend on its batch.
     """
     if nonlinearity not in NONLINEARITIES:
         raise ValueError(f"nonlinearity is {nonlinearity!r}. Choose from {NONLINEARITIES}.")
     if topk_weights.shape != topk_ids.shape or topk_ids.is_floating_point():
         raise ValueError("topk_ids must be integers, in the shape of topk_weights")
     return torch.ops.lowbit.moe.default(
-        x if x.stride(-1) == 1 else x.contiguous(),
+        with_unit_stride(x),
         topk_weights.float().contiguous(),
-        topk_ids.long().contiguous(),
-        *((None, None) if gate is None else gate),
+        (topk_ids if topk_ids.is_cuda else topk_ids.long()).contiguous(),
+        *((None, None, ()) if gate is None else gate),
         *up,
         *down,
         NONLINEARITIES.index(nonlinearity),
@@ -71,6 +83,7 @@ def dequant_int4(
         zeros: uint8 [E, N / 2, groups], two rows to a byte, low nibble first. None means 8.
         signed: Reads the nibbles as two's complement, with no zero point.
     """
+    backends.backend_for(qweight.device)
     zeros = None if zeros is None else zeros.contiguous()
     return torch.ops.lowbit.dequant_int4.default(
         qweight.contiguous(), scales.contiguous(), zeros, signed

@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-import vllm_plugin_lowbit.kernels.fakes  # noqa: F401
-from vllm_plugin_lowbit.kernels.cpu import packing
-from vllm_plugin_lowbit.kernels.cpu.layout import Layout
+from vllm_plugin_lowbit.kernels import backends
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
 
@@ -15,34 +13,32 @@ class PackedWeight(NamedTuple):
     """Bytes, so that no `.to(dtype)` can round the scales. Its layout is private."""
 
     data: torch.Tensor
-    layout: Layout
+    layout: tuple[int, ...]
 
     @property
     def out_features(self) -> int:
-        return self.layout.rows
+        return self.layout[0]
 
     @property
     def in_features(self) -> int:
-        return self.layout.inputs
-
-
-def require_backend(device: torch.device | str) -> None:
-    if (kind := torch.device(device).type) != "cpu":
-        raise NotImplementedError(f"lowbit has kernels for CPUs only, and none for {kind!r}.")
+        return self.layout[1]
 
 
 def pack(weight: QuantizedWeight, device: torch.device | str | None = None) -> PackedWeight:
     """Repacks `weight` without loss for `device`, by default the one that its codes are on."""
-    require_backend(device or weight.codes.device)
-    return PackedWeight(*packing.pack(weight))
+    device = torch.device(device or weight.codes.device)
+    backend = backends.backend_for(device)
+    with torch.device("cpu"):  # Whatever the default is, layouts are worked out on the host.
+        return PackedWeight(*backend.pack(weight.to("cpu"), device))
 
 
 def join(parts: Sequence[PackedWeight]) -> list[PackedWeight]:
     """Merges the neighbours that share a layout, so that one call multiplies them."""
+    backend = backends.backend_for(parts[0].data.device)
     runs: list[list[PackedWeight]] = []
     for part in parts:
-        if runs and packing.can_append(runs[-1][-1], part):
+        if runs and backend.can_append(runs[-1][-1], part):
             runs[-1].append(part)
         else:
             runs.append([part])
-    return [PackedWeight(*packing.append(run)) if len(run) > 1 else run[0] for run in runs]
+    return [PackedWeight(*backend.append(run)) if len(run) > 1 else run[0] for run in runs]

@@ -5,7 +5,6 @@ from typing import Any
 
 import psutil
 import torch
-from vllm.logger import init_logger
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -15,10 +14,6 @@ from vllm_plugin_lowbit import host
 from vllm_plugin_lowbit.kernels.cpu.library import native
 from vllm_plugin_lowbit.platform.cache_budget import GIB, cache_budget
 from vllm_plugin_lowbit.platform.runner_ops import define_missing_runner_ops
-from vllm_plugin_lowbit.quantization.config import LowbitConfig
-from vllm_plugin_lowbit.quantization.summary import summarize
-
-logger = init_logger("vllm.lowbit")
 
 
 class LowbitWorker(CPUWorker):
@@ -39,11 +34,6 @@ class LowbitWorker(CPUWorker):
         set_random_seed(self.model_config.seed)
         runner: Any = StandaloneCPUModelRunner(self.vllm_config, self.device)
         self.model_runner = runner
-
-    def load_model(self, **kwargs: Any) -> None:
-        super().load_model(**kwargs)
-        if isinstance(config := self.vllm_config.quant_config, LowbitConfig) and self.rank == 0:
-            logger.info("%s", summarize(self.get_model(), config))
 
     def determine_available_memory(self) -> int:
         free = host.free_memory() // self._ranks_on_this_host()

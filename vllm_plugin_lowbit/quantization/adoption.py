@@ -30,13 +30,17 @@ def adopt_routers(
         for name, layer in model.named_modules()
         if isinstance(layer, GateLinear) and layer.is_unquantized
     }
-    endings = {tuple(name.split(".")[-2:]) for name in stored_names()} if routers else set()
+    suffixes = new_source().format.suffixes
+    names = stored_names() if routers and suffixes else ()
+    endings = {tuple(name.split(".")[-2:]) for name in names}
     for name, router in routers.items():
-        source = new_source()
-        if any((name.rpartition(".")[2], suffix) in endings for suffix in source.format.suffixes):
+        if any((name.rpartition(".")[2], suffix) in endings for suffix in suffixes):
             inputs, outputs = router.input_size, router.output_size
-            router.is_unquantized = False
-            router.quant_method = LowbitLinearMethod(source, name, {})
+            # On a GPU, each of these lets the layer multiply by `weight` itself.
+            shortcuts = [flag for flag in vars(router) if flag.startswith("allow_")]
+            for flag in ("is_unquantized", *shortcuts):
+                setattr(router, flag, False)
+            router.quant_method = LowbitLinearMethod(new_source(), name, {})
             router.quant_method.create_weights(
                 router, inputs, [outputs], inputs, outputs, router.params_dtype
             )

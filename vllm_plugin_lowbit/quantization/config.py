@@ -35,7 +35,7 @@ class LowbitConfig(QuantizationConfig):
 
     @classmethod
     def get_min_capability(cls) -> int:
-        return 0
+        return 75
 
     @staticmethod
     def get_config_filenames() -> list[str]:

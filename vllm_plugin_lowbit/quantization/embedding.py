@@ -43,6 +43,10 @@ class LowbitEmbeddingMethod(QuantizeMethodBase):
             self._incoming.finish()
         elif not self.weights:
             self._pack(self.source.dummy(self._matrix, quantized=False))
+        if isinstance(layer, ParallelLMHead):
+            self.source.commit(self.weights, self._dtype)
+        else:
+            self.source.note_layouts(self.weights)
 
     def apply(
         self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None

@@ -35,8 +35,8 @@ def wrap_create_engine_config() -> None:
 
 def _complete(config: VllmConfig, lowbit: LowbitConfig) -> None:
     # Imported late, so that a vLLM that does not use the plugin never loads its kernels.
-    from vllm_plugin_lowbit.kernels.packed import require_backend
+    from vllm_plugin_lowbit.kernels import backends
 
-    require_backend(config.device_config.device_type)
+    backends.backend_for(config.device_config.device_type)
     lowbit.options = parse_options(config.additional_config, lowbit.options)
     use_strict_loader(config.load_config)

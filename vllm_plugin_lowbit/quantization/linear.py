@@ -1,6 +1,7 @@
 """vLLM's linear layers on packed weights."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -51,8 +52,12 @@ class LowbitLinearMethod(LinearMethodBase):
         self.source.add_placeholders(layer, params_dtype, self._receive)
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        if self.weights:
-            return
+        if not self.weights:
+            self.finish_reading()
+            self.weights = join([self._packed.pop(shard) for shard in self._parts])
+            self.source.commit(self.weights, self._dtype)
+
+    def finish_reading(self) -> None:
         for incoming in self._incoming.values():
             incoming.finish()
         for shard in [shard for shard in self._parts if shard not in self._packed]:
@@ -60,7 +65,6 @@ class LowbitLinearMethod(LinearMethodBase):
                 self._pack((shard,), self.source.dummy(self._matrix((shard,))))
             else:
                 self._incoming_for((shard,)).finish()
-        self.weights = join([self._packed.pop(shard) for shard in self._parts])
 
     def apply(
         self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
@@ -105,6 +109,9 @@ class LowbitLinearMethod(LinearMethodBase):
 
     def _pack(self, shards: Shards, stored: QuantizedWeight) -> None:
         stored = self.source.rounded(stored, self._prefix)
+        if self._prefix.endswith("kv_b_proj"):
+            # Latent attention reads it back through an identity, which a static scale would round.
+            stored = replace(stored, input_scale=None)
         start = 0
         for shard in shards:
             part = self._parts[shard]

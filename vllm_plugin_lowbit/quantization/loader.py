@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from vllm.config import LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.logger import init_logger
 from vllm.model_executor.model_loader import get_model_loader_cls
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.transformers_utils.config import get_safetensors_params_metadata
@@ -16,9 +17,12 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 from vllm_plugin_lowbit.formats import CheckpointError
 from vllm_plugin_lowbit.formats.files import check_weight_file
 from vllm_plugin_lowbit.installation import NAME
+from vllm_plugin_lowbit.quantization.config import LowbitConfig
 from vllm_plugin_lowbit.quantization.placeholder import remember_name
 
 ORIGINAL_FORMAT = "lowbit_load_format"
+
+logger = init_logger("vllm.lowbit")
 
 
 def use_strict_loader(config: LoadConfig) -> None:
@@ -50,10 +54,14 @@ class StrictLoader(DefaultModelLoader):
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> torch.nn.Module:
         from vllm_plugin_lowbit.quantization.adoption import share_equal_heads
+        from vllm_plugin_lowbit.quantization.summary import summarize
 
         model = super().load_model(vllm_config, model_config, prefix)
         if model_config.word_embeddings_untied_by_checkpoint:
             share_equal_heads(model)
+        if isinstance(lowbit := vllm_config.quant_config, LowbitConfig):
+            device = torch.device(vllm_config.device_config.device_type)
+            logger.info_once("%s", summarize(model, lowbit, device), scope="global")
         return model
 
     def create_model(
@@ -63,7 +71,8 @@ class StrictLoader(DefaultModelLoader):
         from vllm_plugin_lowbit.quantization.source import WeightSource
 
         model = super().create_model(vllm_config, model_config, prefix)
-        lowbit: Any = vllm_config.quant_config
+        if not isinstance(lowbit := vllm_config.quant_config, LowbitConfig):
+            return model  # A draft model that is not ours.
         new_source = partial(WeightSource, lowbit.format, lowbit.options)
         stored = partial(
             get_safetensors_params_metadata, model_config.model, revision=model_config.revision
@@ -89,8 +98,8 @@ class StrictLoader(DefaultModelLoader):
             self._loading = None
 
     def load_weights(self, model: torch.nn.Module, model_config: ModelConfig) -> None:
-        logger = logging.getLogger("vllm.model_executor.models.utils")
-        logger.addFilter(_is_not_about_dtypes)
+        loading_log = logging.getLogger("vllm.model_executor.models.utils")
+        loading_log.addFilter(_is_not_about_dtypes)
         try:
             super().load_weights(model, model_config)
         except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
@@ -102,13 +111,16 @@ class StrictLoader(DefaultModelLoader):
                 "use one in which this layer is not quantized."
             ) from error
         finally:
-            logger.removeFilter(_is_not_about_dtypes)
+            loading_log.removeFilter(_is_not_about_dtypes)
 
     def track_weights_loading(
         self, model: torch.nn.Module, loaded_weights: set[str] | None, quantized: bool = False
     ) -> None:
         """A parameter with two names counts as loaded under either."""
+        from vllm_plugin_lowbit.quantization.indexer import finish_indexer_keys
+
         if loaded_weights is not None:
+            loaded_weights |= finish_indexer_keys(model)
             named = dict(model.named_parameters(remove_duplicate=False))
             loaded = {id(named[name]) for name in loaded_weights & named.keys()}
             loaded_weights |= {name for name in named if id(named[name]) in loaded}

@@ -6,9 +6,12 @@ import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.v1.kv_cache_interface import is_quantized_kv_cache
 
 from vllm_plugin_lowbit.quantization.embedding import LowbitEmbeddingMethod
+from vllm_plugin_lowbit.quantization.indexer import IndexerKeyMethod, is_fp8_indexer_key
 from vllm_plugin_lowbit.quantization.linear import LowbitLinearMethod
 from vllm_plugin_lowbit.quantization.moe import LowbitMoEMethod
 from vllm_plugin_lowbit.quantization.source import WeightSource
@@ -22,9 +25,18 @@ def method_for(
 ) -> QuantizeMethodBase | None:
     source = WeightSource(config.format, config.options)
     if isinstance(layer, LinearBase):
-        return LowbitLinearMethod(source, prefix, config.packed_modules_mapping)
+        method = (
+            IndexerKeyMethod if is_fp8_indexer_key(config.format, prefix) else LowbitLinearMethod
+        )
+        return method(source, prefix, config.packed_modules_mapping)
     if isinstance(layer, VocabParallelEmbedding):
         return LowbitEmbeddingMethod(source, prefix)
     if isinstance(layer, RoutedExperts):
         return LowbitMoEMethod(source, layer.moe_config)
-    return None
+    return BaseKVCacheMethod(config) if _scales_its_cache(layer) else None
+
+
+def _scales_its_cache(layer: torch.nn.Module) -> bool:
+    """Without a method vLLM drops the stored scales. With one it refuses e5m2, which needs none."""
+    dtype = getattr(layer, "kv_cache_dtype", "auto")
+    return is_quantized_kv_cache(dtype) and dtype != "fp8_e5m2"

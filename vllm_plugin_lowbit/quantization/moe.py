@@ -66,6 +66,7 @@ class LowbitMoEMethod(FusedMoEMethodBase):
                     self._deliver(key, self.source.dummy(self._matrix(key)))
                 else:
                     self._incoming_for(key).finish()
+        self.source.commit(self.stacks, self._dtype)
 
     def get_fused_moe_quant_config(self, layer: torch.nn.Module) -> None:
         return None

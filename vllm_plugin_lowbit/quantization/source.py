@@ -1,7 +1,7 @@
 """Where a layer's weights come from, and what is done to them before they are packed."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -12,9 +12,12 @@ from vllm_plugin_lowbit.formats import Format, StoredMatrix, Unquantized
 from vllm_plugin_lowbit.formats.base import Floats
 from vllm_plugin_lowbit.formats.incoming import IncomingMatrix
 from vllm_plugin_lowbit.formats.rounding import round_to_nearest
+from vllm_plugin_lowbit.quantization.compile_key import add_to_compile_key
 from vllm_plugin_lowbit.quantization.options import Options
 from vllm_plugin_lowbit.quantization.placeholder import Placeholder
 from vllm_plugin_lowbit.weight import QuantizedWeight
+
+Packed = kernels.PackedWeight | kernels.PackedExperts
 
 # Errors in these few weights cost the most accuracy, so they are never rounded on load.
 NEVER_ROUNDED = ("lm_head", "gate", "router", "shared_expert_gate", "score", "classifier")
@@ -30,6 +33,8 @@ class WeightSource:
         self.device = torch.device(config.device_config.device_type)
         self.is_dummy = config.load_config.load_format == "dummy"
         self.schemes: Counter[str] = Counter()
+        self.kernel_names: set[str] = set()
+        self._config = config
 
     def add_placeholders(
         self, layer: torch.nn.Module, dtype: torch.dtype, receive: Callable, prefix: str = ""
@@ -69,6 +74,16 @@ class WeightSource:
             weight = QuantizedWeight(weight.codes.to(dtype))  # As vLLM narrows any parameter.
         self.schemes[weight.scheme] += 1
         return kernels.pack(weight, self.device)
+
+    def commit(self, weights: Sequence[Packed], dtype: torch.dtype) -> None:
+        """The last step before a layer serves: its kernels are tried, and its layouts noted."""
+        activations = self.options.activations
+        for weight in weights:
+            self.kernel_names |= kernels.self_check(weight, dtype, activations=activations)
+        self.note_layouts(weights)
+
+    def note_layouts(self, weights: Sequence[Packed]) -> None:
+        add_to_compile_key(self._config, [weight[-1] for weight in weights])
 
     @staticmethod
     def _is_ordinary(name: str) -> bool:

@@ -4,18 +4,15 @@ from collections import Counter
 
 import torch
 
-from vllm_plugin_lowbit.kernels.cpu.library import describe
+from vllm_plugin_lowbit.kernels import backends
 from vllm_plugin_lowbit.quantization.config import LowbitConfig
 
 
-def summarize(model: torch.nn.Module, config: LowbitConfig) -> str:
+def summarize(model: torch.nn.Module, config: LowbitConfig, device: torch.device) -> str:
     methods = {getattr(module, "quant_method", None) for module in model.modules()}
     sources = [source for method in methods if (source := getattr(method, "source", None))]
     schemes = sum((source.schemes for source in sources), Counter[str]())
     matrices = ", ".join(f"{count} x {scheme}" for scheme, count in schemes.most_common())
-    has_integers = any(scheme.startswith(("int", "table")) for scheme in schemes)
-    kernel = "int8" if has_integers and config.options.activations == "auto" else "float"
-    return (
-        f"lowbit: format {config.format.quant_method} ({matrices}); "
-        f"CPU kernel with {kernel} activations; {describe()}"
-    )
+    kernels = ", ".join(sorted({name for source in sources for name in source.kernel_names}))
+    machine = backends.backend_for(device).describe(device)
+    return f"lowbit: format {config.format.quant_method} ({matrices}); {kernels}; {machine}"

@@ -1,6 +1,7 @@
 // Moving tokens and positions between the runner's per-request state and one step's batch.
 // Entry i of a batch is request idx_mapping[i], and owns the tokens from query_start_loc[i] to
 // query_start_loc[i + 1].
+#include "bindings/memory.h"
 #include "bindings/runner/registry.h"
 #include "bindings/runner/table.h"
 

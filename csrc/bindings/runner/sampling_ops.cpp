@@ -3,6 +3,7 @@
 #include <cmath>
 #include <span>
 
+#include "bindings/memory.h"
 #include "bindings/runner/registry.h"
 #include "bindings/runner/table.h"
 #include "cpu/sampling.h"

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "cpu/common.h"
+#include "common.h"
 
 namespace lowbit::avx2 {
 

@@ -3,7 +3,7 @@
 
 #include <immintrin.h>
 
-#include "cpu/common.h"
+#include "common.h"
 
 namespace lowbit::avx512_vnni {
 

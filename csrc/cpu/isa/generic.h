@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "cpu/common.h"
+#include "common.h"
 
 namespace lowbit::generic {
 

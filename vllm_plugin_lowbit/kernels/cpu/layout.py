@@ -6,7 +6,6 @@ import torch
 
 PANEL_ROWS = 16
 CHUNK_COLUMNS = 32
-STEPS = (128, 64, 32, 16)
 
 INTEGER_CODE = 0
 TABLE_CODE = 1

@@ -2,8 +2,7 @@
 
 import os
 
-import torch  # noqa: F401  (the library links against torch's, which must be loaded first)
-
+import vllm_plugin_lowbit.kernels.operators  # noqa: F401  (and torch, which the library links to)
 from vllm_plugin_lowbit.host import usable_cores
 
 try:

@@ -1,0 +1,35 @@
+// Memory for the CPU operators.
+#pragma once
+
+#include <sys/mman.h>
+#include <torch/csrc/stable/ops.h>
+
+#include "bindings/tensors.h"
+
+namespace lowbit {
+
+inline Tensor new_tensor(std::initializer_list<int64_t> shape, ScalarType type) {
+  Tensor tensor = torch::stable::empty(shape, type, std::nullopt,
+                                       torch::stable::Device(torch::headeronly::DeviceType::CPU));
+  // A large tensor is fresh memory, and faulting it in by small pages costs a tenth of a product.
+  constexpr int64_t kHugePage = 2 << 20;
+  const int64_t start = reinterpret_cast<intptr_t>(tensor.data_ptr());
+  const int64_t first = round_up(start, kHugePage);
+  const int64_t pages =
+      (start + tensor.numel() * int64_t(tensor.element_size()) - first) / kHugePage;
+  if (pages > 0) madvise(reinterpret_cast<void*>(first), pages * kHugePage, MADV_HUGEPAGE);
+  return tensor;
+}
+
+// This thread's scratch memory, valid until its next call. Reuse saves a page fault a page.
+inline void* scratch(int64_t bytes) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  thread_local std::vector<Line> lines;
+  const size_t count = ceil_div(bytes, sizeof(Line));
+  if (lines.size() < count) lines = std::vector<Line>(count);
+  return lines.data();
+}
+
+}  // namespace lowbit

@@ -1,0 +1,38 @@
+"""The commands for a machine with a GPU, rehearsed on the emulator."""
+
+import subprocess
+import sys
+
+from tests import emulator
+
+
+def run(variant, *arguments, **variables):
+    environment = emulator.environment(variant) | variables
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=emulator.ROOT,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-8000:]
+    assert "skipped" not in done.stdout
+    return done.stdout
+
+
+def test_gpu_check_under_sanitizers_without_vllm_or_the_cpu_library(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\nsys.modules.update({'vllm': None, 'vllm_plugin_lowbit._cpu': None})"
+    )
+    output = run("sanitized", "-m", "tests.gpu_check", PYTHONPATH=str(tmp_path))
+    assert "Marlin: FileNotFoundError" in output
+    (header,) = (line for line in output.splitlines() if "TFLOP/s" in line)
+    assert all(
+        name in header for name in ("cuBLAS bf16", "our W4A16", "our dequantize", "our Triton")
+    )
+
+
+def test_gpu_smoke_on_one_checkpoint_for_each_kernel():
+    names = ["awq-qwen3moe-g128", "gptq-4bit-g64-descact", "ct-fp8-static", "fp8-block-deepseek-v3"]
+    cases = [f"tests/gpu_smoke/test_engine.py::test_defaults[{name}]" for name in names]
+    assert "4 passed" in run("plain", "-m", "pytest", "-q", *cases)

@@ -1,0 +1,115 @@
+"""Fits any `QuantizedWeight` to the one shape that the kernels of every device read.
+
+They want steps of 16 to 128 columns with one scale a row. Larger groups repeat their scales, and
+groups that are cut or of an awkward size are padded with columns that multiply zero.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+
+from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div
+
+PADDING = -1
+STEPS = (128, 64, 32, 16)
+
+
+class Columns(NamedTuple):
+    """What each packed column holds."""
+
+    step: int
+    codes: torch.Tensor  # A column of the weight's codes, or PADDING.
+    inputs: torch.Tensor | None  # The input that it multiplies, unless that is its own index.
+
+    @property
+    def of_steps(self) -> torch.Tensor:
+        """A column of codes in each step. One of nothing but padding borrows column 0's scales."""
+        return self.codes[:: self.step].clamp(min=0)
+
+
+def place_columns(weight: QuantizedWeight, multiple: int, steps: Sequence[int] = STEPS) -> Columns:
+    count = weight.codes.shape[1]
+    columns = torch.arange(count)
+    starts_run = columns == 0
+    for grid in weight.grids:
+        starts_run |= (columns + grid.column_start) % grid.columns == 0
+    starts = columns[starts_run]
+    lengths = torch.diff(starts, append=torch.tensor([count]))
+    step = min(steps, key=lambda step: _cost(step, lengths))
+    padded = -(-lengths // step) * step
+    shifts = (padded.cumsum(0) - padded - starts).repeat_interleave(lengths)
+    width = ceil_div(count + int(shifts[-1]), multiple) * multiple
+    placed = torch.full((width,), PADDING, dtype=torch.int32)
+    placed[columns + shifts] = columns.int()
+    return Columns(step, placed, _input_columns(weight, placed))
+
+
+def _cost(step: int, run_lengths: torch.Tensor) -> int:
+    """Weighs the padding of a long step against the bytes and the time of more scales."""
+    step_cost_in_columns = 8
+    padding = int((-run_lengths[:-1] % step).sum())
+    return padding + step_cost_in_columns * int((-(-run_lengths // step)).sum())
+
+
+def _input_columns(weight: QuantizedWeight, code_columns: torch.Tensor) -> torch.Tensor | None:
+    if weight.permutation is not None:
+        inputs = weight.permutation.int()[code_columns]
+        return inputs.masked_fill_(code_columns == PADDING, PADDING)
+    last = weight.in_features - 1
+    return None if code_columns[last] == last else code_columns
+
+
+def split_levels(levels: Sequence[Grid]) -> tuple[list[Grid], list[Grid]]:
+    """Those that change along a row, and those that do not."""
+    varying = [grid for grid in levels if grid.values.shape[1] > 1]
+    return varying, [grid for grid in levels if grid not in varying]
+
+
+def product_of(
+    levels: Sequence[Grid], rows: torch.Tensor, columns: torch.Tensor, dtypes: Collection
+) -> torch.Tensor | None:
+    """[rows, columns]. A lone level keeps its dtype if that is one of `dtypes`."""
+    values = [grid.at(rows, columns) for grid in levels]
+    if len(values) == 1 and values[0].dtype in dtypes:
+        return _without_e4m3_nan(values[0])
+    return torch.stack([level.float() for level in values]).prod(0) if values else None
+
+
+def row_scales(constant_levels: Sequence[Grid], rows: torch.Tensor) -> torch.Tensor:
+    product = product_of(constant_levels, rows, rows.new_zeros(1), ())
+    return torch.ones(len(rows), dtype=torch.float32) if product is None else product[:, 0]
+
+
+class Values(NamedTuple):
+    """How the kernels turn a code into `unit` times an integer or a float."""
+
+    codes: torch.Tensor
+    bits: int = 8  # Of the integers, after any table.
+    zero: int = 0
+    table: torch.Tensor | None = None
+    unit: float = 1.0
+
+
+def describe_values(weight: QuantizedWeight) -> Values:
+    if weight.bits is None:
+        return Values(_without_e4m3_nan(weight.codes))
+    if weight.table is None:
+        return Values(
+            weight.codes, weight.bits, 0 if isinstance(weight.zero, Grid) else weight.zero
+        )
+    denominator = max(float(value).as_integer_ratio()[1] for value in weight.table)
+    entries = [int(value * denominator) for value in weight.table]
+    zero = -min(0, *entries)
+    if (span := max(0, *entries) + zero) > 255:
+        raise ValueError("a table's values must be 8-bit integers times one power of two")
+    table = torch.tensor([entry + zero for entry in entries], dtype=torch.uint8)
+    return Values(weight.codes, max(2, span.bit_length()), zero, table, 1 / denominator)
+
+
+def _without_e4m3_nan(values: torch.Tensor) -> torch.Tensor:
+    """The kernels' fast e4m3 decoding has no NaN, so values that hold one are widened."""
+    if values.dtype != torch.float8_e4m3fn:
+        return values
+    has_nan = values.view(torch.int8).max() == 0x7F or values.view(torch.uint8).max() == 0xFF
+    return values.to(torch.float16) if has_nan else values

@@ -1,0 +1,79 @@
+"""Calls to the CUDA library's int4 kernels."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from vllm_plugin_lowbit.kernels.gpu import tiling
+from vllm_plugin_lowbit.kernels.gpu.device import gpu_of
+from vllm_plugin_lowbit.kernels.gpu.layout import BF16, F16, Layout, offsets_of
+from vllm_plugin_lowbit.kernels.gpu.routes import Group
+from vllm_plugin_lowbit.kernels.gpu.triton_kernels.activations import aligned_columns
+from vllm_plugin_lowbit.weight import ceil_div
+
+BLOCK_ROWS = 128
+TILE_TOKENS = (8, 16, 32, 64)
+DTYPE_INDEX = {F16: 1, BF16: 2}  # In csrc/common.h, where fp32 is 0.
+
+
+class Int4Fields(NamedTuple):
+    rows: int
+    columns: int
+    step: int
+    zero: int
+    scale_type: int
+    minimum_type: int
+    codes: int
+    scales: int
+    zeros: int
+    minimums: int
+
+
+@functools.cache
+def fields_of(layout: Layout) -> Int4Fields:
+    at = offsets_of(layout)
+    sizes = (layout.rows, layout.columns, layout.step, layout.zero)
+    types = (DTYPE_INDEX.get(layout.scale_type, 0), DTYPE_INDEX.get(layout.minimum_type, 0))
+    return Int4Fields(*sizes, *types, at.codes, at.scales, at.zeros, at.minimums)
+
+
+def packed_columns(data: torch.Tensor, layout: Layout, dtype: torch.dtype) -> torch.Tensor:
+    out = data.new_empty((layout.rows, layout.columns), dtype=dtype)
+    torch.ops.lowbit.cuda_dequantize_packed.default(out, data, fields_of(layout))
+    return out
+
+
+def product(
+    x: torch.Tensor, data: torch.Tensor, layout: Layout, bias: torch.Tensor | None
+) -> torch.Tensor:
+    out = x.new_empty(len(x), layout.rows)
+    tile = tiling.tile_tokens(len(x), TILE_TOKENS)
+    partials = _partials(out, layout, ceil_div(len(x), tile), tile)
+    x = aligned_columns(x, data, layout)
+    torch.ops.lowbit.cuda_w4a16.default(out, partials, x, data, fields_of(layout), tile, bias)
+    return out
+
+
+def grouped_product(
+    out: torch.Tensor, x: torch.Tensor, data: torch.Tensor, layout: Layout, group: Group
+) -> None:
+    _, slots, experts = group.routes
+    torch.ops.lowbit.cuda_w4a16_grouped.default(
+        out,
+        _partials(out, layout, *slots.shape),
+        aligned_columns(x, data, layout, group),
+        data,
+        fields_of(layout),
+        slots,
+        experts,
+        group.table,
+        group.layout_index,
+    )
+
+
+def _partials(out: torch.Tensor, layout: Layout, tiles: int, tile: int) -> torch.Tensor | None:
+    blocks = tiles * ceil_div(layout.rows, BLOCK_ROWS)
+    splits = tiling.split_count(gpu_of(out.device), blocks, tile, layout.columns)
+    shape = (splits, len(out), layout.padded_rows)
+    return out.new_empty(shape, dtype=torch.float32) if splits > 1 else None

@@ -1,0 +1,150 @@
+"""The few integers that describe a weight packed for a GPU, and where its sections lie.
+
+There is one layout for each scheme, whatever the GPU, and every kernel that takes the scheme reads
+it. So a kernel can stand in for another without repacking.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from vllm_plugin_lowbit.weight import ceil_div
+
+PANEL_ROWS = 32
+COLUMN_MULTIPLE = 128
+FP8_BLOCK = 128
+SECTION_ALIGNMENT = 256
+ABSENT = -1
+
+# A layout names a float type by its index here. As the type of codes, 0 means integers.
+FLOAT_TYPES = (
+    None,
+    torch.float8_e4m3fn,
+    torch.float8_e5m2,
+    torch.float8_e8m0fnu,
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+)
+E4M3, E5M2, E8M0, F16, BF16, F32 = range(1, len(FLOAT_TYPES))
+
+
+class Layout(NamedTuple):
+    """An element is `(value - zero) * scale * row scale + minimum`."""
+
+    rows: int
+    inputs: int
+    first_row: int  # The padding before row 0, where a shard starts inside a block.
+    padded_rows: int
+    columns: int
+    step: int  # Columns that share a scale, a zero point and a minimum.
+    block_rows: int  # Rows that share a scale.
+    code_type: int
+    low_bits: int  # An integer code is split into two planes whose widths divide 32.
+    high_bits: int
+    has_table: int
+    zero: int
+    has_zeros: int
+    scale_type: int
+    has_row_scales: int
+    minimum_type: int
+    has_column_map: int
+    has_input_scale: int
+
+    @property
+    def is_int4(self) -> bool:
+        """Whether it is csrc/cuda/int4.h's."""
+        return (self.low_bits, self.high_bits, self.has_table) == (4, 0, 0) and self.step >= 32
+
+    @property
+    def is_block_fp8(self) -> bool:
+        return self.block_rows == FP8_BLOCK
+
+    @property
+    def is_row_scaled_fp8(self) -> bool:
+        return self.code_type == E4M3 and not self.scale_type
+
+    def is_plain(self, dtype: torch.dtype) -> bool:
+        return FLOAT_TYPES[self.code_type] == dtype and not (self.scale_type or self.has_row_scales)
+
+
+def parse_layouts(fields: Sequence[int]) -> list[Layout]:
+    size = len(Layout._fields)
+    if len(fields) % size or not fields:
+        raise ValueError("This weight was not packed for a GPU. Pack it again for its device.")
+    return [Layout(*fields[start : start + size]) for start in range(0, len(fields), size)]
+
+
+class Offsets(NamedTuple):
+    """In bytes, or ABSENT."""
+
+    column_map: int
+    table: int
+    input_scale: int
+    codes: int
+    high_codes: int
+    scales: int
+    zeros: int
+    minimums: int
+    row_scales: int
+    end: int
+
+
+class Section(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    row_axis: int | None  # Along which the sections of two weights are joined.
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@functools.cache
+def sections_of(layout: Layout) -> dict[str, Section]:
+    rows, steps = layout.padded_rows, layout.columns // layout.step
+
+    def plane(bits: int) -> Section:
+        words = layout.columns * bits // 32
+        return Section(torch.int32, (rows // PANEL_ROWS, words, PANEL_ROWS), 0)
+
+    def floats(float_type: int, shape: tuple[int, int], row_axis: int) -> Section | None:
+        dtype = FLOAT_TYPES[float_type]
+        return Section(dtype, shape, row_axis) if dtype else None
+
+    possible = {
+        "column_map": layout.has_column_map and Section(torch.int32, (layout.columns,), None),
+        "table": layout.has_table and Section(torch.uint8, (16,), None),
+        "input_scale": layout.has_input_scale and Section(torch.float32, (1,), None),
+        "codes": floats(layout.code_type, (rows, layout.columns), 0) or plane(layout.low_bits),
+        "high_codes": layout.high_bits and plane(layout.high_bits),
+        "scales": floats(layout.scale_type, (steps, ceil_div(rows, layout.block_rows)), 1),
+        "zeros": layout.has_zeros and Section(torch.uint8, (steps, rows), 1),
+        "minimums": floats(layout.minimum_type, (steps, rows), 1),
+        "row_scales": layout.has_row_scales and Section(torch.float32, (rows,), 0),
+    }
+    return {name: section for name, section in possible.items() if isinstance(section, Section)}
+
+
+@functools.cache
+def offsets_of(layout: Layout) -> Offsets:
+    offsets, end = dict.fromkeys(Offsets._fields, ABSENT), 0
+    for name, section in sections_of(layout).items():
+        offsets[name] = end
+        end += ceil_div(section.size, SECTION_ALIGNMENT) * SECTION_ALIGNMENT
+    return Offsets(**offsets | {"end": end})
+
+
+def view(
+    data: torch.Tensor, layout: Layout, name: str, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """One section, in its own dtype or with its last dimension cast to `dtype`."""
+    section, start = sections_of(layout)[name], getattr(offsets_of(layout), name)
+    return (
+        data[start : start + section.size]
+        .view(dtype or section.dtype)
+        .view(*section.shape[:-1], -1)
+    )

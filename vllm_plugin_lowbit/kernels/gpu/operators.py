@@ -1,0 +1,142 @@
+"""torch.ops.lowbit on a GPU: the arguments are checked, and the table chooses the kernel.
+
+Nothing here reads a tensor's values on the host, so all of it can be captured in a CUDA graph.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from vllm_plugin_lowbit.kernels.gpu import nibbles, table, tiling
+from vllm_plugin_lowbit.kernels.gpu.layout import Layout, offsets_of, parse_layouts
+from vllm_plugin_lowbit.kernels.gpu.routes import Group, Routes
+from vllm_plugin_lowbit.kernels.gpu.triton_kernels import dequantization, mixture, routing
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def linear(
+    x: torch.Tensor,
+    packed: torch.Tensor,
+    fields: Sequence[int],
+    bias: torch.Tensor | None,
+    quantize_activations: bool,
+) -> torch.Tensor:
+    layout = _layout_of(packed, fields)
+    _check_inputs(x, layout.inputs)
+    if bias is not None:
+        _require_float(bias.dtype, "bias")
+        _require(bias.numel() == layout.rows, f"bias must have {layout.rows} elements")
+        _require(bias.is_contiguous(), "bias must be contiguous")
+        bias = bias.view(-1)
+    if len(x) == 0:
+        return x.new_empty(0, layout.rows)
+    case = table.Case(x.device, layout, x.dtype, quantize_activations)
+    return table.choose(case, len(x)).run(x, packed, layout, bias)
+
+
+def dequantize(packed: torch.Tensor, fields: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    _require_float(dtype, "dtype")
+    return dequantization.input_columns(packed, _layout_of(packed, fields), dtype)
+
+
+def embedding(
+    ids: torch.Tensor, packed: torch.Tensor, fields: Sequence[int], dtype: torch.dtype
+) -> torch.Tensor:
+    _require_float(dtype, "dtype")
+    _require(ids.dtype == torch.int64 and ids.is_contiguous(), "ids must be contiguous int64")
+    return dequantization.input_columns(packed, _layout_of(packed, fields), dtype, ids.view(-1))
+
+
+def moe(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, *rest: Any) -> torch.Tensor:
+    *stacks, nonlinearity, _ = rest
+    gate, up, down = (tuple(stacks[start : start + 3]) for start in (0, 3, 6))
+    experts, (inner, hidden) = len(up[1]), up[2][:2]
+    _check_inputs(x, hidden)
+    _require(ids.dim() == 2 and len(ids) == len(x), "topk_ids must have a row for each token")
+    _require(weights.shape == ids.shape, "topk_weights must have the shape of topk_ids")
+    _require(ids.is_contiguous() and weights.is_contiguous(), "the routes must be contiguous")
+    if ids.numel() == 0:
+        return torch.zeros_like(x, memory_format=torch.contiguous_format)
+    routes = routing.sort_routes(
+        ids.view(-1), experts, tiling.expert_tile_tokens(ids.numel(), experts)
+    )
+    activated = mixture.activate(
+        _project(x, routes, (experts, inner), *up),
+        None if gate[0] is None else _project(x, routes, (experts, inner), *gate),
+        nonlinearity,
+    )
+    results = _project(activated, routes, (experts, hidden), *down)
+    return mixture.combine(results, weights, ids, gate[1], up[1], down[1])
+
+
+def _project(
+    x: torch.Tensor,
+    routes: Routes,
+    experts_and_rows: tuple[int, int],
+    data: torch.Tensor,
+    stack_table: torch.Tensor,
+    layouts: Sequence[int],
+) -> torch.Tensor:
+    """A row for each route. Those of absent experts stay unwritten."""
+    out = x.new_empty(len(routes.ids), experts_and_rows[1])
+    for index, layout in enumerate(parse_layouts(layouts)):
+        _require(
+            (len(stack_table), layout.rows, layout.inputs) == (*experts_and_rows, x.shape[1]),
+            "the projections of the experts do not fit each other",
+        )
+        kernel = table.choose(table.Case(x.device, layout, x.dtype, is_grouped=True), len(x))
+        kernel.run(out, x, data, layout, Group(routes, stack_table, index))
+    return out
+
+
+def _layout_of(packed: torch.Tensor, fields: Sequence[int]) -> Layout:
+    (layout,) = parse_layouts(fields)
+    size = offsets_of(layout).end
+    fits = packed.dtype == torch.uint8 and packed.shape == (size,) and packed.is_contiguous()
+    _require(fits, f"packed must have {size} bytes")
+    return layout
+
+
+def _check_inputs(x: torch.Tensor, columns: int) -> None:
+    _require(x.shape[1:] == (columns,), f"x must be a matrix of {columns} columns")
+    _require(x.stride(1) == 1 or columns == 1, "x must be contiguous in its last dimension")
+    _require_float(x.dtype, "x")
+
+
+def _require_float(dtype: torch.dtype, name: str) -> None:
+    _require(dtype in DTYPES, f"{name} must be float32, float16 or bfloat16, not {dtype}")
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise RuntimeError(message)  # As the CPU's operators do.
+
+
+OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
+    "linear": linear,
+    "dequantize": dequantize,
+    "embedding": embedding,
+    "moe": moe,
+    "dequant_int4": nibbles.dequant_int4,
+}
+
+
+def implement(dispatch_key: str) -> torch.library.Library:
+    """The implementations last as long as the result."""
+    library = torch.library.Library("lowbit", "IMPL")
+    for name, operator in OPERATORS.items():
+        library.impl(name, _on_its_device(operator), dispatch_key)
+    return library
+
+
+def _on_its_device(operator: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def run(*arguments: Any) -> torch.Tensor:
+        devices = {value.device for value in arguments if isinstance(value, torch.Tensor)}
+        _require(len(devices) == 1, "all tensors must be on one GPU")
+        # Triton launches on the current device. No operator has a gradient, whatever runs inside.
+        with torch.cuda.device_of(arguments[0]), torch.no_grad():
+            return operator(*arguments)
+
+    return run

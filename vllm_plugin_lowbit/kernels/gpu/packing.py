@@ -1,0 +1,169 @@
+"""Packs any `QuantizedWeight` for a GPU. Scales are arranged on the host, and codes on the GPU."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from vllm_plugin_lowbit.kernels import fitting
+from vllm_plugin_lowbit.kernels.gpu import layout as layouts
+from vllm_plugin_lowbit.kernels.gpu.device import gpu_of
+from vllm_plugin_lowbit.kernels.gpu.layout import FLOAT_TYPES, FP8_BLOCK, Layout, view
+from vllm_plugin_lowbit.kernels.gpu.planes import PLANES, write_plane
+from vllm_plugin_lowbit.kernels.gpu.self_check import repack_works
+from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div
+
+Packed = tuple[torch.Tensor, Layout]
+Sections = dict[str, torch.Tensor | None]
+
+INTEGER_SCALE_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+LARGEST_INT4_ZERO = 128  # The W4A16 kernel adds it to 128 in bf16.
+
+
+def allocate(size: int, device: torch.device) -> torch.Tensor:
+    return torch.zeros(size, dtype=torch.uint8, device=device)
+
+
+def pack(weight: QuantizedWeight, device: torch.device) -> Packed:
+    """The one place that prepares codes and scales, for CUTLASS and for every other kernel."""
+    gpu = gpu_of(device)
+    values = fitting.describe_values(weight)
+    block = _fp8_block_scales(weight, values)
+    steps = (FP8_BLOCK,) if block else _steps_for(weight)
+    columns = fitting.place_columns(weight, layouts.COLUMN_MULTIPLE, steps)
+    first_row = block.row_start if block else 0
+    padded_rows = ceil_div(first_row + weight.out_features, layouts.PANEL_ROWS) * layouts.PANEL_ROWS
+    sections: Sections = {"column_map": columns.inputs, "table": values.table}
+    if block:
+        sections["scales"] = block.values.float().T
+    else:
+        sections |= _grids(weight, values, columns, padded_rows)
+    if weight.input_scale is not None and not block:
+        sections["input_scale"] = torch.tensor([weight.input_scale], dtype=torch.float32)
+    given = {name: section for name, section in sections.items() if section is not None}
+    types = {
+        name: FLOAT_TYPES.index(given[name].dtype) for name in {"scales", "minimums"} & {*given}
+    }
+    low_bits, high_bits = _planes_for(weight)
+    layout = Layout(
+        rows=weight.out_features,
+        inputs=weight.in_features,
+        first_row=first_row,
+        padded_rows=padded_rows,
+        columns=len(columns.codes),
+        step=columns.step,
+        block_rows=FP8_BLOCK if block else 1,
+        code_type=0 if weight.bits else FLOAT_TYPES.index(values.codes.dtype),
+        low_bits=low_bits,
+        high_bits=high_bits,
+        has_table=int("table" in given),
+        zero=values.zero,
+        has_zeros=int("zeros" in given),
+        scale_type=types.get("scales", 0),
+        has_row_scales=int("row_scales" in given),
+        minimum_type=types.get("minimums", 0),
+        has_column_map=int("column_map" in given),
+        has_input_scale=int("input_scale" in given),
+    )
+    data = allocate(layouts.offsets_of(layout).end, device)
+    for name, section in given.items():
+        view(data, layout, name).copy_(section)
+    if not weight.bits:
+        _write_floats(data, layout, values.codes, columns.codes)
+    else:
+        may_use_cuda = gpu.has_library and layout.is_int4 and repack_works(data.device)
+        _write_integers(
+            data, layout, values.codes.to(device), columns.codes.to(device), may_use_cuda
+        )
+    return data, layout
+
+
+def _fp8_block_scales(weight: QuantizedWeight, values: fitting.Values) -> Grid | None:
+    blocks = [(grid.rows, grid.columns) for grid in weight.scales]
+    fits = values.codes.dtype == torch.float8_e4m3fn and blocks == [(FP8_BLOCK, FP8_BLOCK)]
+    is_static_tensor = weight.input_scale is not None and weight.codes.shape == (FP8_BLOCK,) * 2
+    return weight.scales[0] if fits and not is_static_tensor else None
+
+
+def _steps_for(weight: QuantizedWeight) -> Sequence[int]:
+    """Groups of 32 and up never take the step of 16, which only Triton reads."""
+    return fitting.STEPS if any(grid.columns < 32 for grid in weight.grids) else fitting.STEPS[:-1]
+
+
+def _planes_for(weight: QuantizedWeight) -> tuple[int, int]:
+    if not weight.bits:
+        return 0, 0
+    largest_zero = weight.zero.values.max() if isinstance(weight.zero, Grid) else abs(weight.zero)
+    is_odd = largest_zero > LARGEST_INT4_ZERO or (isinstance(weight.zero, int) and weight.zero < 0)
+    return PLANES[8 if is_odd else weight.bits]
+
+
+def _grids(
+    weight: QuantizedWeight, values: fitting.Values, columns: fitting.Columns, padded_rows: int
+) -> Sections:
+    rows = torch.arange(padded_rows).clamp(max=weight.out_features - 1)
+    at_steps = functools.partial(fitting.product_of, rows=rows, columns=columns.of_steps)
+    grids: Sections = {}
+    if weight.bits and values.table is None:
+        ones = Grid(torch.ones(1, 1, dtype=torch.float16), *weight.codes.shape)
+        grids["scales"] = at_steps(weight.scales or [ones], dtypes=INTEGER_SCALE_TYPES)
+        grids["minimums"] = at_steps(weight.minimums, dtypes=INTEGER_SCALE_TYPES)
+        if isinstance(weight.zero, Grid):
+            grids["zeros"] = weight.zero.at(rows, columns.of_steps)
+    else:
+        varying, constant = fitting.split_levels(weight.scales)
+        grids["scales"] = at_steps(varying, dtypes=FLOAT_TYPES)
+        is_row_scaled_fp8 = values.codes.dtype == torch.float8_e4m3fn and not varying
+        if constant or values.unit != 1 or is_row_scaled_fp8:
+            grids["row_scales"] = fitting.row_scales(constant, rows) * values.unit
+    return {name: grid.t() for name, grid in grids.items() if grid is not None}
+
+
+def _write_floats(
+    data: torch.Tensor, layout: Layout, codes: torch.Tensor, sources: torch.Tensor
+) -> None:
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[codes.itemsize]
+    target = view(data, layout, "codes", bits)[layout.first_row :][: layout.rows]
+    places = (sources != fitting.PADDING).nonzero()[:, 0]
+    if places[-1] == len(places) - 1:
+        target[:, : len(places)].copy_(codes.view(bits))
+    else:
+        target.index_copy_(1, places.to(data.device), codes.view(bits).to(data.device))
+
+
+def _write_integers(
+    data: torch.Tensor, layout: Layout, codes: torch.Tensor, sources: torch.Tensor, use_cuda: bool
+) -> None:
+    if use_cuda:
+        torch.ops.lowbit.cuda_repack_int4(view(data, layout, "codes"), codes, sources)
+        return
+    write_plane(view(data, layout, "codes"), codes, sources, layout.low_bits)
+    if layout.high_bits:
+        high = codes >> layout.low_bits
+        write_plane(view(data, layout, "high_codes"), high, sources, layout.high_bits)
+
+
+def can_append(first: Packed, second: Packed) -> bool:
+    (first_data, layout), (second_data, other) = first, second
+    header = layouts.offsets_of(layout).codes
+    return (
+        (layout.first_row + layout.rows) % max(layouts.PANEL_ROWS, layout.block_rows) == 0
+        and other.first_row == 0
+        and layout[4:] == other[4:]
+        and layout.inputs == other.inputs
+        and torch.equal(first_data[:header], second_data[:header])
+    )
+
+
+def append(parts: Sequence[Packed]) -> Packed:
+    """Joins the rows of parts that `can_append` accepts one after another."""
+    layout = parts[0][1]._replace(
+        rows=sum(part.rows for _, part in parts),
+        padded_rows=sum(part.padded_rows for _, part in parts),
+    )
+    data = allocate(layouts.offsets_of(layout).end, parts[0][0].device)
+    for name, section in layouts.sections_of(layout).items():
+        pieces = [view(*part, name, torch.uint8) for part in parts]
+        joined = pieces[0] if section.row_axis is None else torch.cat(pieces, section.row_axis)
+        view(data, layout, name, torch.uint8).copy_(joined)
+    return data, layout

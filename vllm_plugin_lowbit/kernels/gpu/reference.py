@@ -1,0 +1,43 @@
+"""Reads a packed weight back on the host, with no kernel of ours, for the self-check to trust."""
+
+import torch
+
+from vllm_plugin_lowbit.kernels.gpu.layout import PANEL_ROWS, Layout, sections_of, view
+from vllm_plugin_lowbit.kernels.gpu.planes import read_plane
+
+
+def read_panel(data: torch.Tensor, layout: Layout, panel: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Which of the weight's rows a panel holds, and their [rows, inputs] values in float64."""
+    rows = torch.arange(PANEL_ROWS) + panel * PANEL_ROWS
+    sections = sections_of(layout)
+
+    def fetch(name: str, start: int = 0, count: int | None = None) -> torch.Tensor:
+        section = view(data, layout, name)
+        return section.narrow(sections[name].row_axis or 0, start, count or len(section)).cpu()
+
+    def grid(name: str, block_rows: int = 1) -> torch.Tensor:
+        values = fetch(name, panel * PANEL_ROWS // block_rows, max(1, PANEL_ROWS // block_rows))
+        return values.double().T.repeat_interleave(layout.step, dim=1)
+
+    if layout.code_type:
+        values = fetch("codes", panel * PANEL_ROWS, PANEL_ROWS).double()
+    else:
+        codes = read_plane(fetch("codes", panel, 1), layout.low_bits)
+        if layout.high_bits:
+            codes |= read_plane(fetch("high_codes", panel, 1), layout.high_bits) << layout.low_bits
+        values = (fetch("table")[codes] if layout.has_table else codes).double()
+        values -= grid("zeros") if layout.has_zeros else layout.zero
+    if layout.scale_type:
+        values *= grid("scales", layout.block_rows)
+    if layout.has_row_scales:
+        values *= fetch("row_scales", panel * PANEL_ROWS, PANEL_ROWS)[:, None]
+    if layout.minimum_type:
+        values += grid("minimums")
+
+    if layout.has_column_map:
+        inputs = fetch("column_map").long()
+        spread = values.new_zeros(PANEL_ROWS, layout.inputs)
+        values = spread.index_copy_(1, inputs[inputs >= 0], values[:, inputs >= 0])
+    rows -= layout.first_row
+    is_real = (rows >= 0) & (rows < layout.rows)
+    return rows[is_real], values[is_real, : layout.inputs]

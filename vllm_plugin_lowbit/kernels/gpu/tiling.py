@@ -1,0 +1,24 @@
+"""How work is cut for a GPU. These are starting points from the roofline, not yet tuned."""
+
+from vllm_plugin_lowbit.kernels.gpu.device import Gpu
+
+CUBLAS_TOKENS = 256  # From here, dequantizing once costs less than doing so for every tile.
+SWAPPED_FP8_TOKENS = 64  # Up to here, CUTLASS takes the weight as its first operand.
+SHORTEST_SPLIT = 512  # Columns. Less would not fill a pipeline.
+MOST_SPLITS = 16
+EXPERT_TILE_TOKENS = (16, 32, 64)
+
+
+def tile_tokens(tokens: float, choices: tuple[int, ...]) -> int:
+    return next((size for size in choices if size >= tokens), choices[-1])
+
+
+def expert_tile_tokens(routes: int, experts: int) -> int:
+    """Routing is uneven, so a tile has room for more than the mean."""
+    return tile_tokens(1.5 * routes / experts, EXPERT_TILE_TOKENS)
+
+
+def split_count(gpu: Gpu, blocks: int, tile_size: int, columns: int) -> int:
+    """Cuts the columns until each multiprocessor has enough blocks to hide memory's latency."""
+    wanted = gpu.multiprocessors * (3 if tile_size <= 16 else 2)
+    return max(1, min(wanted // blocks, columns // SHORTEST_SPLIT, MOST_SPLITS))

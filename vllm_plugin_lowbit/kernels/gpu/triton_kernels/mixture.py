@@ -1,0 +1,87 @@
+"""What a layer of experts does between its products and after them."""
+
+import torch
+import triton
+import triton.language as tl
+
+TILE = 1024
+SILU, GELU, GELU_TANH, RELU_SQUARED = map(tl.constexpr, range(4))  # As kernels.experts lists them.
+
+
+@triton.jit
+def activate_kernel(
+    up: tl.tensor, gate: tl.tensor, size: tl.tensor, nonlinearity: tl.constexpr, tile: tl.constexpr
+) -> None:
+    index = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
+    ups = tl.load(up + index, index < size).to(tl.float32)
+    x = ups if gate is None else tl.load(gate + index, index < size).to(tl.float32)
+    if nonlinearity == SILU:
+        values = x * tl.sigmoid(x)
+    elif nonlinearity == GELU:
+        values = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif nonlinearity == GELU_TANH:
+        values = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    else:
+        tl.static_assert(nonlinearity == RELU_SQUARED)
+        values = tl.where(x < 0, 0.0, x * x)
+    tl.store(up + index, values if gate is None else values * ups, index < size)
+
+
+def activate(up: torch.Tensor, gate: torch.Tensor | None, nonlinearity: int) -> torch.Tensor:
+    """Overwrites `up`."""
+    activate_kernel[(triton.cdiv(up.numel(), TILE),)](up, gate, up.numel(), nonlinearity, TILE)
+    return up
+
+
+@triton.jit
+def _holds(table: tl.tensor, expert: tl.tensor, expert_count: tl.tensor) -> tl.tensor:
+    return tl.load(table + 2 * expert, (expert >= 0) & (expert < expert_count), other=-1) >= 0
+
+
+@triton.jit
+def combine_kernel(
+    out: tl.tensor,
+    results: tl.tensor,
+    weights: tl.tensor,
+    ids: tl.tensor,
+    gate_table: tl.tensor,
+    up_table: tl.tensor,
+    down_table: tl.tensor,
+    expert_count: tl.tensor,
+    width: tl.tensor,
+    chosen: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * tile + tl.arange(0, tile)
+    sums = tl.zeros((tile,), tl.float32)
+    for choice in tl.static_range(chosen):
+        route = token * chosen + choice
+        expert = tl.load(ids + route).to(tl.int64)
+        is_here = _holds(up_table, expert, expert_count)
+        result = tl.load(results + route * width + columns, is_here & (columns < width), other=0.0)
+        sums += tl.where(is_here, tl.load(weights + route), 0.0) * result.to(tl.float32)
+        # What a CPU refuses. To raise an error, the host would have to wait for the ids.
+        is_whole = _holds(gate_table, expert, expert_count) & _holds(
+            down_table, expert, expert_count
+        )
+        sums = tl.where((expert >= expert_count) | (is_here & ~is_whole), float("nan"), sums)
+    tl.store(out + token * width + columns, sums, columns < width)
+
+
+def combine(
+    results: torch.Tensor,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    gate_table: torch.Tensor | None,
+    up_table: torch.Tensor,
+    down_table: torch.Tensor,
+) -> torch.Tensor:
+    """Each token's weighted sum of its routes' results, in the order of its choices."""
+    (tokens, chosen), width = ids.shape, results.shape[1]
+    out = results.new_empty(tokens, width)
+    tables = (up_table if gate_table is None else gate_table, up_table, down_table)
+    combine_kernel[tokens, triton.cdiv(width, TILE)](
+        out, results, weights, ids, *tables, len(up_table), width, chosen, TILE
+    )
+    return out
