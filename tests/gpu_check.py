@@ -4,7 +4,9 @@ A GPU is seldom at hand, so every step runs even if one before it fails. Under t
 a rehearsal, whose own sanitizers take compute-sanitizer's place.
 """
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -13,7 +15,9 @@ from pathlib import Path
 import torch
 
 IS_REHEARSAL = "LOWBIT_EMULATOR" in os.environ
-TOOLS = Path(__file__).resolve().parents[1] / "build" / "gpu-tools"
+BUILD = Path(__file__).resolve().parents[1] / "build"
+TOOLS, LOGS = BUILD / "gpu-tools", Path(os.environ.get("OUT") or BUILD / "gpu-check")
+GRACE_SECONDS = 4
 
 PYTEST = [
     sys.executable,
@@ -39,7 +43,7 @@ TESTS = [
 
 # A command, and its seconds.
 STEPS = {
-    "tests": (TESTS, 170),
+    "tests": (TESTS, 165),
     "memcheck": ([*SANITIZER, "memcheck", *SMALL_CASES, *MORE_CASES], 110),
     "racecheck": ([*SANITIZER, "racecheck", "--kernel-name", "kns=w4a16", *SMALL_CASES], 60),
     "timings": ([sys.executable, "-m", "benchmarks.gpu.speed"], 240),
@@ -60,20 +64,44 @@ def run(name, command, seconds):
         environment["OMP_NUM_THREADS"] = "1"
     if name == "memcheck":  # Or an overrun would stay inside torch's pool.
         environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
-    start = time.monotonic()
+    start, log = time.monotonic(), LOGS / f"{name}.log"
+    with log.open("w") as output:
+        try:
+            step = subprocess.Popen(
+                command, env=environment, stdout=output, stderr=output, start_new_session=True
+            )
+        except OSError as error:
+            return f"FAILED ({error})"
+    has_passed = finish(step, seconds)
+    printed = log.read_text(errors="replace").strip()
+    outcome = f"{'passed' if has_passed else 'FAILED'} in {time.monotonic() - start:.0f} s"
+    if name == "timings" or not has_passed:
+        print(printed, flush=True)
+        return outcome
+    return f"{outcome}: {printed.splitlines()[-1]}"
+
+
+def finish(step, seconds):
+    """A late step is interrupted first, so that it prints what it has found."""
     try:
-        subprocess.run(command, env=environment, timeout=seconds, check=True)
-    except (OSError, subprocess.SubprocessError) as error:
-        return f"FAILED ({type(error).__name__})"
-    return f"passed in {time.monotonic() - start:.0f} s"
+        return step.wait(seconds) == 0
+    except subprocess.TimeoutExpired:
+        os.killpg(step.pid, signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            step.wait(GRACE_SECONDS)
+        return False
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(step.pid, signal.SIGKILL)
 
 
 def main():
     if not IS_REHEARSAL and not torch.cuda.is_available():
         sys.exit("torch finds no GPU. `make gpu-rehearsal` runs what can run without one.")
+    LOGS.mkdir(parents=True, exist_ok=True)
     steps = REHEARSAL if IS_REHEARSAL else STEPS
     outcomes = {name: run(name, *step) for name, step in steps.items()}
-    print("; ".join(f"{name} {outcome}" for name, outcome in outcomes.items()))
+    print(*(f"{name} {outcome}" for name, outcome in outcomes.items()), sep="\n")
     sys.exit(any(outcome.startswith("FAILED") for outcome in outcomes.values()))
 
 

@@ -166,21 +166,25 @@ def torch_blocks() -> Callable:
 
 
 # The forced kernels show where the table's thresholds belong.
-INT4 = {
+OUR_INT4 = {
     "lowbit": ours(packed_int4),
     "cuBLAS bf16": cublas_bf16,
     "our W4A16": ours(packed_int4, int4.product),
     "our dequantize": ours(packed_int4, functools.partial(cublas.product, int4.packed_columns)),
     "our Triton": ours(packed_int4, generic.product),
+}
+INT4_PEERS = {
     "Marlin": marlin,
     "Machete": machete,
     "torch": torch_int4,
     "Humming": humming,
 }
-BLOCK_FP8 = {
+OUR_FP8 = {
     "lowbit": ours(packed_fp8),
     "cuBLAS bf16": cublas_bf16,
     "our Triton": ours(packed_fp8, generic.product),
+}
+FP8_PEERS = {
     "vLLM CUTLASS": block_peer(vllm_cutlass),
     "torch": block_peer(torch_blocks),
     "DeepGEMM": block_peer(deep_gemm),

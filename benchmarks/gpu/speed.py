@@ -1,8 +1,16 @@
-"""Times our GPU kernels beside cuBLAS bf16 and each peer that is found, and prints one table."""
+"""Times our GPU kernels beside cuBLAS bf16 and each peer that is found, and prints one table.
 
+    python -m benchmarks.gpu.speed
+
+Each peer runs in a process of its own, so that one that hangs or faults loses only its own cells.
+"""
+
+import json
 import statistics
-import time
-from collections.abc import Callable, Sequence
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,25 +23,19 @@ from benchmarks.shapes import DEEPSEEK_V3, LLAMA_8B
 from vllm_plugin_lowbit.kernels.gpu.device import describe
 from vllm_plugin_lowbit.weight import ceil_div
 
-TOKENS = (1, 16, 64, 128, 256, 512, 4096)
 ROTATED_BYTES = 200 << 20  # Several times any L2, so that weights come from memory.
-SECONDS_A_PEER = 25  # Some compile a kernel for each cell.
+MOST_COPIES = 32
+SECONDS_A_PEER = 24  # Some compile a kernel for each cell.
 REPLAYS = 7
+
+Cell = tuple[int, int, int]  # Outputs, inputs and tokens.
 
 
 class Suite(NamedTuple):
-    name: str
     bytes_a_weight: float
     shapes: Sequence[tuple[int, int]]
-    contenders: dict[str, Contender]
-
-
-SUITES = (
-    Suite("int4 g128", 0.5 + 2 / 128, LLAMA_8B, contenders.INT4),
-    Suite("block FP8", 1, DEEPSEEK_V3, contenders.BLOCK_FP8),
-)
-Cell = tuple[tuple[int, int], int]  # A shape, and a number of tokens.
-Timer = Callable[[Callable[[], object]], float]
+    ours: dict[str, Contender]
+    peers: dict[str, Contender]
 
 
 def graph_seconds(run: Callable[[], object]) -> float:
@@ -50,73 +52,89 @@ def graph_seconds(run: Callable[[], object]) -> float:
     return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) / 1e3
 
 
-def measure(
-    suite: Suite, name: str, tokens: Sequence[int], device: torch.device, timer: Timer
-) -> tuple[dict[Cell, float], str | None]:
-    """The seconds of a product in each cell, and why any are missing."""
-    seconds: dict[Cell, float] = {}
-    problem, deadline = None, time.monotonic() + SECONDS_A_PEER
-    for shape in suite.shapes:
-        copies = min(ceil_div(ROTATED_BYTES, int(shape[0] * shape[1] * suite.bytes_a_weight)), 32)
-        try:
-            products = [suite.contenders[name](*shape, device) for _ in range(copies)]
-            for count in tokens:
-                if name != "lowbit" and time.monotonic() > deadline:
-                    return seconds, f"stopped after {SECONDS_A_PEER} s"
-                x = torch.randn(count, shape[1], dtype=contenders.DTYPE, device=device)
-                seconds[shape, count] = timer(_all_of(products, x)) / copies
-        except Exception as error:
-            if name == "lowbit":
-                raise
-            problem = f"{type(error).__name__}: {error!s:.150}"
-    return seconds, problem
+class Setup(NamedTuple):
+    device: torch.device
+    suites: dict[str, Suite]
+    tokens: Sequence[int] = (1, 16, 64, 128, 256, 512, 4096)
+    timer: Callable[[Callable[[], object]], float] = graph_seconds
 
 
-def _all_of(products: Sequence[Callable], x: torch.Tensor) -> Callable[[], None]:
-    def run() -> None:
+SUITES = {
+    "int4 g128": Suite(0.5 + 2 / 128, LLAMA_8B, contenders.OUR_INT4, contenders.INT4_PEERS),
+    "block FP8": Suite(1, DEEPSEEK_V3, contenders.OUR_FP8, contenders.FP8_PEERS),
+}
+
+
+def measure(setup: Setup, suite: Suite, contender: Contender) -> Iterator[tuple[Cell, float]]:
+    """The seconds of one product in each cell."""
+
+    def run(products: Sequence[Callable], x: torch.Tensor) -> None:
         for product in products:
             product(x)
 
-    return run
+    for rows, columns in suite.shapes:
+        copies = min(
+            ceil_div(ROTATED_BYTES, int(rows * columns * suite.bytes_a_weight)), MOST_COPIES
+        )
+        products = [contender(rows, columns, setup.device) for _ in range(copies)]
+        for tokens in setup.tokens:
+            x = torch.randn(tokens, columns, dtype=contenders.DTYPE, device=setup.device)
+            yield (rows, columns, tokens), setup.timer(partial(run, products, x)) / copies
 
 
-def report(
-    device: torch.device,
-    suites: Sequence[Suite] = SUITES,
-    tokens: Sequence[int] = TOKENS,
-    timer: Timer = graph_seconds,
-) -> None:
-    # Ours go first: a peer that faults takes the GPU's context with it.
-    entries = [(suite, name) for suite in suites for name in suite.contenders]
-    entries.sort(key=lambda entry: not entry[1].startswith(("lowbit", "cuBLAS", "our")))
-    results = {
-        (suite.name, name): measure(suite, name, tokens, device, timer) for suite, name in entries
-    }
-    found = (name for (_, name), (seconds, _) in results.items() if seconds and name != "lowbit")
-    others = list(dict.fromkeys(found))
-    title = f"{describe(device)}. Others are their time over lowbit's."
-    table = Table(
-        "weights", "N x K", "tokens", "us", "TFLOP/s", "GB/s", *others, title=title, box=None
-    )
-    for suite in suites:
-        for (shape, count), ours in results[suite.name, "lowbit"][0].items():
-            size = shape[0] * shape[1]
-            rates = (
-                ours * 1e6,
-                2 * size * count / ours / 1e12,
-                size * suite.bytes_a_weight / ours / 1e9,
+def measure_peer(suite: str, name: str) -> dict[Cell, float]:
+    command = [sys.executable, "-m", sys.modules["__main__"].__spec__.name, suite, name]
+    try:
+        output = subprocess.run(
+            command, capture_output=True, timeout=SECONDS_A_PEER, check=True
+        ).stdout
+    except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+        output, last_lines = error.stdout or b"", (error.stderr or b"").splitlines()[-1:]
+        is_late = isinstance(error, subprocess.TimeoutExpired)
+        reason = "out of time" if is_late else b"".join(last_lines).decode(errors="replace")
+        print(f"{suite}, {name}: {reason:.150}")
+    lines = (json.loads(line) for line in output.splitlines() if line.startswith(b"[["))
+    return {tuple(cell): seconds for cell, seconds in lines}
+
+
+def print_table(setup: Setup, results: dict[str, dict[str, dict[Cell, float]]]) -> None:
+    found = (name for columns in results.values() for name, cells in columns.items() if cells)
+    others = [name for name in dict.fromkeys(found) if name != "lowbit"]
+    title = f"{describe(setup.device)}. After GB/s come others' times over lowbit's."
+    headers = ("weights", "N x K", "tokens", "us", "TFLOP/s", "GB/s", *others)
+    table = Table(*headers, title=title, box=None, padding=(0, 1, 0, 0))
+    for suite, columns in results.items():
+        for cell, ours in columns["lowbit"].items():
+            rows, inputs, tokens = cell
+            bytes_read = rows * inputs * setup.suites[suite].bytes_a_weight
+            rates = (ours * 1e6, 2 * rows * inputs * tokens / ours / 1e12, bytes_read / ours / 1e9)
+            theirs = (columns.get(name, {}).get(cell) for name in others)
+            table.add_row(
+                *(suite, f"{rows}x{inputs}", str(tokens)),
+                *(f"{rate:.1f}" for rate in rates),
+                *(f"{seconds / ours:.2f}" if seconds else "" for seconds in theirs),
             )
-            theirs = (
-                results.get((suite.name, name), ({},))[0].get((shape, count)) for name in others
-            )
-            ratios = (f"{seconds / ours:.2f}" if seconds else "" for seconds in theirs)
-            cell = (suite.name, f"{shape[0]}x{shape[1]}", str(count))
-            table.add_row(*cell, *(f"{rate:.1f}" for rate in rates), *ratios)
-    for (suite_name, name), (_, problem) in results.items():
-        if problem:
-            print(f"{suite_name}, {name}: {problem}")
     Console(width=200).print(table)
 
 
+def main(setup: Setup) -> None:
+    if sys.argv[1:]:
+        suite = setup.suites[sys.argv[1]]
+        for result in measure(setup, suite, suite.peers[sys.argv[2]]):
+            print(json.dumps(result), flush=True)
+        return
+    results: dict[str, dict[str, dict[Cell, float]]] = {}
+    try:
+        for title, suite in setup.suites.items():
+            for name, contender in suite.ours.items():
+                results.setdefault(title, {}).setdefault(name, {}).update(
+                    measure(setup, suite, contender)
+                )
+        for title, suite in setup.suites.items():
+            results[title] |= {name: measure_peer(title, name) for name in suite.peers}
+    finally:
+        print_table(setup, results)
+
+
 if __name__ == "__main__":
-    report(torch.device("cuda", 0))
+    main(Setup(torch.device("cuda", 0), SUITES))

@@ -7,7 +7,7 @@
 namespace lowbit {
 
 using LayoutFields = std::vector<int64_t>;
-constexpr size_t kLayoutFields = 10;
+constexpr size_t kLayoutFields = 11;
 
 inline Layout as_layout(const LayoutFields& fields) {
   constexpr int64_t kMaxSize = 1 << 28;
@@ -25,13 +25,17 @@ inline Layout as_layout(const LayoutFields& fields) {
                       Code(field("code", 0, int(Code::kF32))),
                       int(field("value_bits", 2, 8)),
                       int(field("step", kMinStep, kMaxStep)),
-                      ScaleType(field("scale_type", 0, int(ScaleType::kF32))),
+                      ScaleType(field("scale_type", 0, int(ScaleType::kLowNibble))),
                       bool(field("has_zeros", 0, 1)),
                       int(field("zero", 0, 255)),
-                      bool(field("has_column_map", 0, 1))};
+                      bool(field("has_column_map", 0, 1)),
+                      ScaleType(field("minimum_type", 0, int(ScaleType::kHighNibble)))};
   require(layout.columns % kChunkColumns == 0 && kMaxStep % layout.step == 0 &&
               (layout.has_column_map || layout.inputs <= layout.columns),
           "layout's columns, inputs and step do not fit together");
+  const bool has_two_levels = is_inner(layout.scale_type);
+  require(has_two_levels ? !layout.has_zeros : !is_inner(layout.minimum_type),
+          "layout's scales, minimums and zero points do not fit together");
   return layout;
 }
 

@@ -10,7 +10,8 @@ namespace {
 
 void pack_op(Tensor packed, LayoutFields fields, Tensor codes, Tensor code_columns,
              OptionalTensor input_columns, OptionalTensor table, Tensor row_scales,
-             OptionalTensor scales, OptionalTensor zeros) {
+             OptionalTensor scales, OptionalTensor zeros, OptionalTensor minimums,
+             OptionalTensor outer) {
   const Layout layout = as_layout(fields);
   const int64_t code_bytes = ceil_div(layout.code_bits(), 8);
   require(codes.dim() == 2 && codes.size(0) == layout.rows &&
@@ -19,8 +20,10 @@ void pack_op(Tensor packed, LayoutFields fields, Tensor codes, Tensor code_colum
   require(input_columns.has_value() == layout.has_column_map &&
               table.has_value() == (layout.code == Code::kTable) &&
               scales.has_value() == (layout.scale_type != ScaleType::kNone) &&
-              zeros.has_value() == layout.has_zeros,
-          "input_columns, table, scales and zeros must be given just where the layout has them");
+              zeros.has_value() == layout.has_zeros &&
+              minimums.has_value() == (bytes_of(layout.minimum_type) > 0) &&
+              outer.has_value() == (layout.outer_levels() > 0),
+          "each optional tensor must be given just where the layout has them");
   const int64_t cells = layout.rows * layout.steps();
   const UnpackedWeight weight{
       static_cast<const uint8_t*>(codes.data_ptr()),
@@ -31,7 +34,12 @@ void pack_op(Tensor packed, LayoutFields fields, Tensor codes, Tensor code_colum
       as_array<uint8_t>(table, "table", ScalarType::Byte, kTableEntries),
       as_array<float>(row_scales, "row_scales", ScalarType::Float, layout.rows),
       as_array<uint8_t>(scales, "scales", ScalarType::Byte, cells * bytes_of(layout.scale_type)),
-      as_array<uint8_t>(zeros, "zeros", ScalarType::Byte, cells)};
+      as_array<uint8_t>(zeros, "zeros", ScalarType::Byte, cells),
+      as_array<uint8_t>(minimums, "minimums", ScalarType::Byte,
+                        cells * bytes_of(layout.minimum_type)),
+      as_array<uint16_t>(
+          outer, "outer", ScalarType::Half,
+          layout.outer_levels() * layout.rows * ceil_div(layout.columns, kSlabColumns))};
   const int64_t available = codes.size(1);
   for (int64_t i = 0; i < layout.columns; ++i) {
     require(weight.code_columns[i] < available, "code_columns[", i, "] is past the last column");
@@ -83,8 +91,8 @@ Tensor linear_op(Tensor x, Tensor packed, LayoutFields fields, OptionalTensor bi
 STABLE_TORCH_LIBRARY_FRAGMENT(lowbit, m) {
   m.def(
       "pack(Tensor(a!) packed, int[] layout, Tensor codes, Tensor code_columns, "
-      "Tensor? input_columns, Tensor? table, Tensor row_scales, Tensor? scales, Tensor? zeros) "
-      "-> ()");
+      "Tensor? input_columns, Tensor? table, Tensor row_scales, Tensor? scales, Tensor? zeros, "
+      "Tensor? minimums, Tensor? outer) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(lowbit, CPU, m) {

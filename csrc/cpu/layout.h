@@ -3,7 +3,9 @@
 //   [value table, 64 bytes] [input column of each packed column, int32, if has_column_map]
 //   then for each panel of 16 rows:
 //     for each slab of 256 columns:
-//       [for each step: 16 scales, then 16 zero points if has_zeros; padded to 64 bytes] [codes]
+//       for each step: [16 scales] [16 minimums, if any] [16 zero points, if has_zeros]
+//       if those are inner levels: [16 fp16 outer scales] [16 fp16 outer minimums, if any]
+//       [padding to 64 bytes] [codes]
 //     [16 fp32 row scales]
 //
 // So a product reads a panel strictly in order. With the scales set apart, the hardware lost the
@@ -29,16 +31,18 @@ constexpr int kLineBytes = 64;
 constexpr int kTableEntries = 16;
 constexpr int kMinStep = 16;
 constexpr int kMaxStep = 128;
+constexpr int kOuterBytes = kPanelRows * 2;
 
 // The values of both enumerations are repeated in kernels/cpu/layout.py.
 enum class Code { kInteger, kTable, kE4M3, kE5M2, kF16, kBF16, kF32 };
-enum class ScaleType { kNone, kE4M3, kE8M0, kF16, kBF16, kF32 };
+// From kI8 on they are inner levels. The two nibbles are a scale and a minimum in one byte.
+enum class ScaleType { kNone, kE4M3, kE8M0, kF16, kBF16, kF32, kI8, kLowNibble, kHighNibble };
+
+constexpr bool is_inner(ScaleType type) { return type >= ScaleType::kI8; }
 
 constexpr int bytes_of(ScaleType type) {
-  return type == ScaleType::kNone   ? 0
-         : type <= ScaleType::kE8M0 ? 1
-         : type == ScaleType::kF32  ? 4
-                                    : 2;
+  constexpr int kBytes[] = {0, 1, 1, 2, 2, 4, 1, 1, 0};
+  return kBytes[int(type)];
 }
 
 // Where a bit plane lies in a code (shift), which is also its first line in a chunk.
@@ -55,6 +59,7 @@ struct Layout {
   bool has_zeros;
   int zero;  // The zero point of the whole weight, unless has_zeros.
   bool has_column_map;
+  ScaleType minimum_type;
 
   bool is_integer() const { return code == Code::kInteger || code == Code::kTable; }
 
@@ -71,11 +76,18 @@ struct Layout {
 
   int64_t panels() const { return ceil_div(rows, kPanelRows); }
   int64_t steps() const { return ceil_div(columns, step); }
-  int step_bytes() const { return kPanelRows * (bytes_of(scale_type) + has_zeros); }
+  int step_bytes() const {
+    return kPanelRows * (bytes_of(scale_type) + bytes_of(minimum_type) + has_zeros);
+  }
+  int outer_levels() const { return is_inner(scale_type) + is_inner(minimum_type); }
+  int slab_steps() const { return columns < kSlabColumns ? steps() : kSlabColumns / step; }
+  int outer_offset() const { return slab_steps() * step_bytes(); }
   int column_bytes() const { return kPanelRows * code_bits() / 8; }
 
   int64_t header_bytes() const { return kLineBytes + (has_column_map ? columns * 4 : 0); }
-  int slab_steps_bytes() const { return round_up(kSlabColumns / step * step_bytes(), kLineBytes); }
+  int slab_steps_bytes() const {
+    return round_up(outer_offset() + outer_levels() * kOuterBytes, kLineBytes);
+  }
   int slab_bytes() const { return slab_steps_bytes() + kSlabColumns * column_bytes(); }
   int64_t row_scales_offset() const {
     return ceil_div(columns, kSlabColumns) * slab_steps_bytes() + columns * column_bytes();

@@ -18,6 +18,12 @@ struct ChunkSource {
   int64_t column_stride;
   const int32_t* code_columns;
 
+  bool is_adjacent() const {
+    bool in_order = column_stride == 1 && code_columns[0] >= 0;
+    for (int i = 0; i < kChunkColumns; ++i) in_order &= code_columns[i] - i == code_columns[0];
+    return in_order;
+  }
+
   template <class Element, class Place>
   void copy_to(void* to, const Place& place) const {
     for (int column = 0; column < kChunkColumns; ++column) {
@@ -32,8 +38,16 @@ struct ChunkSource {
 
 void pack_integer_chunk(const ChunkSource& source, int bits, uint8_t* chunk) {
   uint8_t quads[kQuadsPerChunk][kLineBytes] = {};
-  source.copy_to<uint8_t>(
-      quads, [](int row, int column) { return column / 4 * kLineBytes + row * 4 + column % 4; });
+  if (source.is_adjacent()) {
+    for (int row = 0; row < source.rows; ++row) {
+      const uint8_t* from = source.codes + row * source.row_stride + source.code_columns[0];
+      for (int quad = 0; quad < kQuadsPerChunk; ++quad)
+        std::memcpy(quads[quad] + row * 4, from + quad * 4, 4);
+    }
+  } else {
+    source.copy_to<uint8_t>(
+        quads, [](int row, int column) { return column / 4 * kLineBytes + row * 4 + column % 4; });
+  }
   for (int width : {8, 4, 2, 1}) {
     if (!(bits & width)) continue;
     const int shift = plane_shift(bits, width);
@@ -63,16 +77,27 @@ void pack_scales(const UnpackedWeight& weight, const Layout& layout, int64_t fir
                  uint8_t* panel) {
   std::memcpy(panel + layout.row_scales_offset(), weight.row_scales + first_row,
               rows * sizeof(float));
-  const int scale_bytes = bytes_of(layout.scale_type);
-  const int64_t steps = layout.steps();
+  const int64_t steps = layout.steps(), slabs = ceil_div(layout.columns, kSlabColumns);
   const int per_slab = kSlabColumns / layout.step;
+  const auto gather = [&](const void* grid, int bytes, int64_t count, int64_t index, uint8_t* to) {
+    for (int row = 0; row < rows; ++row) {
+      const int64_t from = ((first_row + row) * count + index) * bytes;
+      for (int i = 0; i < bytes; ++i)
+        to[row * bytes + i] = static_cast<const uint8_t*>(grid)[from + i];
+    }
+    return to + kPanelRows * bytes;
+  };
   for (int64_t step = 0; step < steps; ++step) {
     uint8_t* to =
         panel + step / per_slab * layout.slab_bytes() + step % per_slab * layout.step_bytes();
-    for (int row = 0; row < rows; ++row) {
-      const int64_t from = (first_row + row) * steps + step;
-      std::copy_n(weight.scales + from * scale_bytes, scale_bytes, to + row * scale_bytes);
-      if (layout.has_zeros) to[kPanelRows * scale_bytes + row] = weight.zeros[from];
+    to = gather(weight.scales, bytes_of(layout.scale_type), steps, step, to);
+    to = gather(weight.minimums, bytes_of(layout.minimum_type), steps, step, to);
+    gather(weight.zeros, layout.has_zeros, steps, step, to);
+  }
+  for (int64_t slab = 0; slab < slabs; ++slab) {
+    uint8_t* to = panel + slab * layout.slab_bytes() + layout.outer_offset();
+    for (int level = 0; level < layout.outer_levels(); ++level) {
+      to = gather(weight.outer + level * layout.rows * slabs, 2, slabs, slab, to);
     }
   }
 }

@@ -15,6 +15,8 @@ struct UnpackedWeight {
   const float* row_scales;       // [rows]
   const uint8_t* scales;         // [rows, steps] of scale_type.
   const uint8_t* zeros;          // [rows, steps], if has_zeros.
+  const uint8_t* minimums;       // [rows, steps] of minimum_type.
+  const uint16_t* outer;         // [outer levels, rows, slabs]
 };
 
 // Writes all layout.bytes() bytes of `packed`.

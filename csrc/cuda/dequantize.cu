@@ -26,13 +26,18 @@ __global__ void __launch_bounds__(kThreads) dequantize_packed_kernel(Job<Int4Wei
   const int64_t cell = int64_t(column / weight.step) * weight.padded_rows + row;
 
   const auto words = load_vector<uint32_t, 4>(weight.data + weight.codes + 4 * first_word);
-  const auto scales = load_floats<4>(weight.data + weight.scales, cell, weight.scale_type);
+  const auto factors = [&](int64_t grid, DType type, int64_t outer) {
+    return load_factors(weight.data + grid, cell, type,
+                        outer == kAbsent ? nullptr : weight.data + outer,
+                        int64_t(column / kStageColumns) * weight.padded_rows + row);
+  };
+  const auto scales = factors(weight.scales, weight.scale_type, weight.outer_scales);
   uint32_t zeros = weight.zero * 0x01010101u;
   if (weight.zeros != kAbsent)
     zeros = load_vector<uint32_t, 1>(weight.data + weight.zeros + cell)[0];
   Vector<float, 4> minimums{};
   if (weight.minimums != kAbsent) {
-    minimums = load_floats<4>(weight.data + weight.minimums, cell, weight.minimum_type);
+    minimums = factors(weight.minimums, weight.minimum_type, weight.outer_minimums);
   }
   LOWBIT_UNROLL for (int r = 0; r < 4; ++r) {
     const int zero = zeros >> 8 * r & 255;

@@ -45,6 +45,16 @@ LOWBIT_DEVICE Vector<float, kCount> load_floats(const void* array, int64_t index
   return floats;
 }
 
+// Four scales or minimums: floats, or if there is an outer level, int8 times that level's fp16.
+LOWBIT_DEVICE Vector<float, 4> load_factors(const void* grid, int64_t cell, DType type,
+                                            const void* outer, int64_t outer_cell) {
+  if (!outer) return load_floats<4>(grid, cell, type);
+  const auto inner = load_vector<int8_t, 4>(static_cast<const int8_t*>(grid) + cell);
+  auto factors = load_floats<4>(outer, outer_cell, DType::kF16);
+  LOWBIT_UNROLL for (int i = 0; i < 4; ++i) factors[i] *= float(inner[i]);
+  return factors;
+}
+
 template <int kCount>
 LOWBIT_DEVICE void store_floats(void* array, int64_t index, DType type,
                                 const Vector<float, kCount>& floats) {

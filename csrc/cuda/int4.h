@@ -23,10 +23,18 @@ constexpr int shift_of(int column) { return column / 2 * 4 + column % 2 * 16; }
 struct Int4Weight {
   const uint8_t* data;
   int64_t codes, scales, zeros, minimums;  // Offsets into data. The last two may be kAbsent.
+  // Or kAbsent. With one of these, which is fp16 [stage][padded row], the level it multiplies is
+  // int8.
+  int64_t outer_scales, outer_minimums;
   DType scale_type, minimum_type;
   int rows, padded_rows, columns;
   int step;  // Columns with one scale: 32, 64 or 128.
   int zero;  // Where zeros are absent. No zero point is over 128.
+
+  constexpr int scale_bytes() const { return outer_scales == kAbsent ? size_of(scale_type) : 1; }
+  constexpr int minimum_bytes() const {
+    return outer_minimums == kAbsent ? size_of(minimum_type) : 1;
+  }
 };
 
 struct Repack {

@@ -13,6 +13,9 @@ namespace {
 // Two pipelines fit in 100 KiB up to 16 tokens, and one always.
 constexpr int stage_count(int octets) { return octets == 8 ? 3 : 4; }
 
+// Sets the budget of registers. Left to guess, ptxas spills a few to fit one more block.
+constexpr int resident_blocks(int octets) { return octets <= 2 ? 3 : 2; }
+
 // A lane's results for two tokens and four consecutive rows.
 struct Sums {
   float by_mma[2][4];
@@ -75,10 +78,15 @@ LOWBIT_DEVICE void multiply_stage(const Stage<kOctets, kScaling>& stage, const I
     LOWBIT_UNROLL for (int chunk = 0; chunk < kStepChunks; ++chunk) {
       multiply_chunk<kType>(stage, step * kStepChunks + chunk, zeros, products, x_sums);
     }
-    const auto scales = load_floats<4>(stage.scales, cell, weight.scale_type);
+    const auto factors = [&](const float* grid, DType type, int64_t outer) {
+      const bool has_outer = kScaling != Scaling::kCoarse && outer != kAbsent;
+      const Unit* after = has_outer ? reinterpret_cast<const Unit*>(grid) + kInnerUnits : nullptr;
+      return load_factors(grid, cell, type, after, cell % kBlockRows);
+    };
+    const auto scales = factors(stage.scales, weight.scale_type, weight.outer_scales);
     Vector<float, 4> minimums;
     if constexpr (kScaling == Scaling::kFineWithMinimums) {
-      minimums = load_floats<4>(stage.minimums, cell, weight.minimum_type);
+      minimums = factors(stage.minimums, weight.minimum_type, weight.outer_minimums);
     }
     LOWBIT_UNROLL for (int i = 0; i < kOctets * 8; ++i) {
       const int octet = i / 8, token = i / 4 % 2, row = i % 4;
@@ -121,9 +129,9 @@ LOWBIT_DEVICE const uint8_t* weight_for(const Int4Product& product, int tile) {
 }
 
 template <DType kType, int kOctets, Scaling kScaling>
-__global__ void __launch_bounds__(kProductThreads) w4a16_kernel(const Int4Product product) {
+__global__ void __launch_bounds__(kProductThreads, resident_blocks(kOctets)) w4a16_kernel(const Int4Product product) {
   constexpr int kStages = stage_count(kOctets);
-  allow_next_launch();
+  if (product.splits > 1) allow_next_launch();
   const Int4Weight& weight = product.weight;
   // Rows change fastest, so that the blocks that run together share tokens and an expert in L2.
   const int row_blocks = (weight.padded_rows + kBlockRows - 1) / kBlockRows;
@@ -201,7 +209,7 @@ template <DType kType, int kOctets>
 void choose_scaling(const Int4Product& product, Stream stream) {
   if (product.weight.minimums != kAbsent) {
     launch_product<kType, kOctets, Scaling::kFineWithMinimums>(product, stream);
-  } else if (product.weight.step < kStageColumns) {
+  } else if (product.weight.step < kStageColumns || product.weight.outer_scales != kAbsent) {
     launch_product<kType, kOctets, Scaling::kFine>(product, stream);
   } else {
     launch_product<kType, kOctets, Scaling::kCoarse>(product, stream);

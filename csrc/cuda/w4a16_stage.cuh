@@ -16,6 +16,9 @@ constexpr int kOctetTokens = 8;  // What one mma takes.
 using Unit = Vector<uint32_t, 4>;  // What one copy moves.
 constexpr int kUnitBytes = sizeof(Unit);
 
+// An int8 level leaves most of its room in a stage free, and its outer level follows it there.
+constexpr int kInnerUnits = kChunks * kBlockRows / kUnitBytes;
+
 // Coarse takes one scale a stage. The others take one a chunk, and so any step.
 enum class Scaling { kCoarse, kFine, kFineWithMinimums };
 
@@ -26,7 +29,7 @@ struct Stage {
 
   Unit codes[kBlockRows / kPanelRows][kChunks][kWarp];
   Unit x[kOctets * kOctetTokens][kStageColumns / kWordColumns];
-  alignas(kUnitBytes) float scales[kSteps * kBlockRows];  // Or 16-bit floats, in the first half.
+  alignas(kUnitBytes) float scales[kSteps * kBlockRows];  // Or narrower ones, from the start.
   alignas(kUnitBytes) uint8_t zeros[kSteps * kBlockRows];
   alignas(kUnitBytes) float minimums[kHasMinimums ? kSteps * kBlockRows : 1];
 };
@@ -53,10 +56,14 @@ LOWBIT_DEVICE int route_at(const Int4Product& product, int slot) {
 // A thread's share of the scales, zero points or minimums: at most one unit a stage.
 class GridCopier {
  public:
-  LOWBIT_DEVICE GridCopier(const Int4Weight& weight, const Tile& tile, int64_t offset, int bytes) {
-    const int steps = kStageColumns / weight.step, step_units = kBlockRows * bytes / kUnitBytes;
-    const int step = threadIdx.x / step_units;
-    const int row = tile.first_row + threadIdx.x % step_units * kUnitBytes / bytes;
+  LOWBIT_DEVICE GridCopier(const Int4Weight& weight, const Tile& tile, int64_t offset, int bytes,
+                           int64_t outer = kAbsent) {
+    int steps = kStageColumns / weight.step, unit = threadIdx.x;
+    if (outer != kAbsent && unit >= kInnerUnits) {
+      offset = outer, bytes = 2, steps = 1, unit -= kInnerUnits;
+    }
+    const int step_units = kBlockRows * bytes / kUnitBytes, step = unit / step_units;
+    const int row = tile.first_row + unit % step_units * kUnitBytes / bytes;
     is_active_ = offset != kAbsent && step < steps && row < weight.padded_rows;
     stride_ = steps * weight.padded_rows * bytes;
     from_ = tile.data;
@@ -82,10 +89,11 @@ template <int kOctets, Scaling kScaling>
 class StageCopier {
  public:
   LOWBIT_DEVICE StageCopier(const Int4Product& product, const Tile& tile)
-      : scales_(product.weight, tile, product.weight.scales, size_of(product.weight.scale_type)),
+      : scales_(product.weight, tile, product.weight.scales, product.weight.scale_bytes(),
+                product.weight.outer_scales),
         zeros_(product.weight, tile, product.weight.zeros, 1),
-        minimums_(product.weight, tile, product.weight.minimums,
-                  size_of(product.weight.minimum_type)) {
+        minimums_(product.weight, tile, product.weight.minimums, product.weight.minimum_bytes(),
+                  product.weight.outer_minimums) {
     const Int4Weight& weight = product.weight;
     const int row = tile.first_row + threadIdx.x / kWarp * kPanelRows;
     const int first_column = tile.first_stage * kStageColumns;

@@ -74,7 +74,7 @@ def small_model(scheme, device):
     weights, ids = (part.to(device) for part in routes(300, 4, 2))
 
     def model(x):
-        hidden = kernels.linear(x, first) / 256
+        hidden = kernels.linear(x, first) / (8192 if scheme == "int8" else 256)  # Fits fp16.
         mixed = kernels.moe(hidden, *stacks, weights[: len(x)], ids[: len(x)])
         return mixed, kernels.embedding(ids[: len(x), 0], table, x.dtype)
 
@@ -82,7 +82,14 @@ def small_model(scheme, device):
 
 
 def assert_equal(actual, expected):
+    assert all(part.any() for part in expected)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("scheme", MAKERS)
+def test_repeated_calls_give_the_same_bits(scheme, device):
+    model, x = small_model(scheme, device), torch.randn(2, 1024).half().to(device)
+    assert_equal(model(x), model(x))
 
 
 @pytest.mark.hardware

@@ -20,8 +20,9 @@ def assert_same_values(actual, expected):
 
 
 @pytest.mark.parametrize("scheme", GPU_SCHEMES)
-def test_a_cut_weight_keeps_every_value(scheme, device):
-    weight = GPU_SCHEMES[scheme](150, 400).slice_rows(100, 141).slice_columns(40, 333)
+@pytest.mark.parametrize("left", [40, 128])
+def test_a_cut_weight_keeps_every_value(scheme, left, device):
+    weight = GPU_SCHEMES[scheme](150, 400).slice_rows(100, 141).slice_columns(left, 333)
     packed, expected = kernels.pack(weight, device), weight.dequantize()
     assert_same_values(kernels.dequantize(packed), expected)
     panels = [read_panel(*packed, panel) for panel in range(packed.layout.padded_rows // 32)]
@@ -74,7 +75,9 @@ def test_the_cuda_repack_writes_what_torch_does(is_transposed, device, monkeypat
 
 
 @pytest.mark.usefixtures("_with_library")
-@pytest.mark.parametrize("scheme", ["int4", "int4-g128-symmetric", "int4-g128-minimums"])
+@pytest.mark.parametrize(
+    "scheme", ["int4", "int4-g128-symmetric", "int4-g128-minimums", "int4-two-levels"]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_the_cuda_dequantization(scheme, dtype, device):
     weight = GPU_SCHEMES[scheme](45, 256)

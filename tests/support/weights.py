@@ -29,16 +29,24 @@ def integers(rows, columns, bits=4, group=32, zeros=True, dtype=torch.float16, s
     )
 
 
-def with_minimums(rows, columns, outer=None, **options):
-    """With an `outer` block, both scales and minimums have two levels, as K-quants do."""
+def with_minimums(rows, columns, **options):
     weight = integers(rows, columns, **options)
-    inner = weight.scales[0]
-    minimums = scale_grid(rows, columns, (1, inner.columns), inner.values.dtype)
-    minimums = (replace(minimums, values=minimums.values.float().mul(-8).to(inner.values.dtype)),)
-    if not outer:
-        return replace(weight, minimums=minimums)
-    first, second = (scale_grid(rows, columns, outer, torch.float16) for _ in range(2))
-    return replace(weight, scales=(inner, first), minimums=(*minimums, second))
+    scales = weight.scales[0]
+    values = torch.rand(scales.values.shape).neg().to(scales.values.dtype)
+    return replace(weight, minimums=(replace(scales, values=values),))
+
+
+def two_levels(rows, columns, bits=4, group=32, inner=(0, 64), minimums=True):
+    """As GGUF's K-quants."""
+
+    def levels(size):
+        small = torch.randint(*inner, (rows, ceil_div(columns, group)), dtype=torch.int8)
+        outer = (torch.rand(rows, ceil_div(columns, 256)) + 1) * size / inner[1]
+        return Grid(small, 1, group), Grid(outer.half(), 1, 256)
+
+    codes = torch.randint(1 << bits, (rows, columns), dtype=torch.uint8)
+    offsets = {"minimums": levels(-0.5)} if minimums else {"zero": 1 << bits - 1}
+    return QuantizedWeight(codes, bits, scales=levels(1 / (1 << bits)), **offsets)
 
 
 def floats(rows, columns, dtype, block=None):
@@ -71,12 +79,15 @@ SCHEMES = {
     "fp16": partial(floats, dtype=torch.float16),
     "bf16": partial(floats, dtype=torch.bfloat16),
     "fp32": partial(floats, dtype=torch.float32),
-}
-GPU_SCHEMES = SCHEMES | {
     "int4-minimums": with_minimums,
     "int4-g128-minimums": partial(with_minimums, group=128, dtype=torch.float32),
-    "int4-two-levels": partial(with_minimums, outer=(1, 256), zeros=False),
     "int5-minimums": partial(with_minimums, bits=5, dtype=torch.bfloat16),
+    "int4-two-levels": two_levels,
+    "int2-two-levels": partial(two_levels, bits=2, group=16, inner=(0, 16)),
+    "int6-two-levels": partial(two_levels, bits=6, group=16, inner=(-128, 128), minimums=False),
+}
+GPU_SCHEMES = SCHEMES | {
+    "int4-g128-two-levels": partial(two_levels, group=128, inner=(-32, 32), minimums=False),
     "int4-channel": partial(integers, group=None),
     "e4m3-channel": partial(floats, dtype=torch.float8_e4m3fn, block=(1, 9999)),
     "e4m3-tensor": partial(floats, dtype=torch.float8_e4m3fn, block=(9999, 9999)),

@@ -28,7 +28,8 @@ def test_gpu_check_under_sanitizers_without_vllm_or_the_cpu_library(tmp_path):
     assert "Marlin: FileNotFoundError" in output
     (header,) = (line for line in output.splitlines() if "TFLOP/s" in line)
     assert all(
-        name in header for name in ("cuBLAS bf16", "our W4A16", "our dequantize", "our Triton")
+        name in header
+        for name in ("cuBLAS bf16", "our W4A16", "our dequantize", "our Triton", "stand-in")
     )
 
 

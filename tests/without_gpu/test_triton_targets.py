@@ -24,6 +24,8 @@ SCHEMES = [
     "int5-minimums",
     "int4-g64-act-order",
     "int8",
+    "int2-two-levels",
+    "int6-two-levels",
     "int3",
     "mxfp4",
     "nvfp4",

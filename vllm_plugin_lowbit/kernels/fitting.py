@@ -60,25 +60,67 @@ def _input_columns(weight: QuantizedWeight, code_columns: torch.Tensor) -> torch
     return None if code_columns[last] == last else code_columns
 
 
-def split_levels(levels: Sequence[Grid]) -> tuple[list[Grid], list[Grid]]:
-    """Those that change along a row, and those that do not."""
-    varying = [grid for grid in levels if grid.values.shape[1] > 1]
-    return varying, [grid for grid in levels if grid not in varying]
+class Factors(NamedTuple):
+    """[rows, steps] grids, or None, by which a value is `(code - zero) * scales + minimums`."""
+
+    scales: torch.Tensor | None
+    minimums: torch.Tensor | None = None
+    # With two levels, the above are int8, and these fp16 multiply them: for the scales, then for
+    # any minimums. Scales in uint8 hold the minimums in their high nibbles.
+    outer: tuple[torch.Tensor, ...] = ()
+    row_scales: torch.Tensor | None = None
 
 
-def product_of(
+def two_levels(
+    weight: QuantizedWeight, rows: torch.Tensor, columns: Columns, outer_columns: int
+) -> Factors | None:
+    """Keeps K-quants' small scales small, unless a cut has moved their blocks off the kernel's."""
+
+    def fits(levels: Sequence[Grid]) -> bool:
+        dtypes = [grid.values.dtype for grid in levels]
+        return dtypes == [torch.int8, torch.float16] and (
+            levels[1].columns % outer_columns == levels[1].column_start % outer_columns == 0
+        )
+
+    pairs = [weight.scales, weight.minimums] if weight.minimums else [weight.scales]
+    if not all(map(fits, pairs)) or columns.inputs is not None or isinstance(weight.zero, Grid):
+        return None
+    inner = [levels[0].at(rows, columns.of_steps) for levels in pairs]
+    outer = tuple(levels[1].at(rows, columns.codes[::outer_columns]) for levels in pairs)
+    if weight.bits == 2 and weight.minimums and not ((inner[0] | inner[1]) >> 4).any():
+        return Factors((inner[0] | inner[1] << 4).view(torch.uint8), None, outer)
+    return Factors(inner[0], inner[1] if weight.minimums else None, outer)
+
+
+def one_level(
+    weight: QuantizedWeight,
+    rows: torch.Tensor,
+    columns: Columns,
+    dtypes: Collection,
+    by_row: bool = True,
+) -> Factors:
+    """A lone level keeps its dtype if that is one of `dtypes`, and several are multiplied in fp32.
+
+    With `by_row`, levels that do not change along a row are set apart as row scales.
+    """
+    may_be_apart = by_row and not weight.minimums
+    constant = [grid for grid in weight.scales if may_be_apart and grid.values.shape[1] == 1]
+    varying = [grid for grid in weight.scales if grid not in constant]
+    row_scales = _product_of(constant, rows, rows.new_zeros(1), ())
+    return Factors(
+        _product_of(varying, rows, columns.of_steps, dtypes),
+        _product_of(weight.minimums, rows, columns.of_steps, dtypes),
+        row_scales=None if row_scales is None else row_scales[:, 0],
+    )
+
+
+def _product_of(
     levels: Sequence[Grid], rows: torch.Tensor, columns: torch.Tensor, dtypes: Collection
 ) -> torch.Tensor | None:
-    """[rows, columns]. A lone level keeps its dtype if that is one of `dtypes`."""
     values = [grid.at(rows, columns) for grid in levels]
     if len(values) == 1 and values[0].dtype in dtypes:
         return _without_e4m3_nan(values[0])
     return torch.stack([level.float() for level in values]).prod(0) if values else None
-
-
-def row_scales(constant_levels: Sequence[Grid], rows: torch.Tensor) -> torch.Tensor:
-    product = product_of(constant_levels, rows, rows.new_zeros(1), ())
-    return torch.ones(len(rows), dtype=torch.float32) if product is None else product[:, 0]
 
 
 class Values(NamedTuple):

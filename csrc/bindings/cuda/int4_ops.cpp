@@ -16,7 +16,7 @@ struct CheckedWeight : Int4Weight {
 
 // `fields` are those of Int4Fields in kernels/gpu/int4.py.
 CheckedWeight as_weight(const Tensor& data, const Fields& fields) {
-  require(fields.size() == 10, "an int4 weight has 10 fields, not ", fields.size());
+  require(fields.size() == 12, "an int4 weight has 12 fields, not ", fields.size());
   auto next = fields.begin();
   const auto field = [&](const char* name, int64_t low, int64_t high, int64_t multiple = 1) {
     require(low <= *next && *next <= high && (*next == kAbsent || *next % multiple == 0), name,
@@ -40,11 +40,13 @@ CheckedWeight as_weight(const Tensor& data, const Fields& fields) {
   };
   const int64_t elements = int64_t(weight.padded_rows) * weight.columns;
   const int64_t cells = elements / weight.step;
+  const int64_t outer_bytes = elements / kStageColumns * 2;
+  weight.outer_scales = section("the offset of outer scales", kAbsent, outer_bytes);
+  weight.outer_minimums = section("the offset of outer minimums", kAbsent, outer_bytes);
   weight.codes = section("the offset of codes", 0, elements / 2);
-  weight.scales = section("the offset of scales", 0, cells * size_of(weight.scale_type));
+  weight.scales = section("the offset of scales", 0, cells * weight.scale_bytes());
   weight.zeros = section("the offset of zeros", kAbsent, cells);
-  weight.minimums =
-      section("the offset of minimums", kAbsent, cells * size_of(weight.minimum_type));
+  weight.minimums = section("the offset of minimums", kAbsent, cells * weight.minimum_bytes());
   return weight;
 }
 

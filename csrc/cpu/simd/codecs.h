@@ -69,6 +69,12 @@ LOWBIT_INLINE Floats load_scales(const uint8_t* step, ScaleType type, int lane) 
   return splat(1.0f);
 }
 
+LOWBIT_INLINE Floats load_inner(const uint8_t* step, ScaleType type, int lane) {
+  const Ints bytes = load_u8(step + lane);
+  if (type == ScaleType::kI8) return to_floats((bytes ^ 128) - 128);
+  return to_floats(type == ScaleType::kLowNibble ? bytes & 15 : bytes >> 4);
+}
+
 // Calls body(Codec{}) with the codec that reads this layout.
 template <class Body>
 void with_codec(const Layout& layout, const Body& body) {

@@ -1,6 +1,7 @@
 // Compiled once per instruction set, with LOWBIT_ISA naming its namespace.
 #include "cpu/simd/activations.h"
 #include "cpu/simd/attention_tile.h"
+#include "cpu/simd/decode.h"
 #include "cpu/simd/nonlinearity.h"
 #include "cpu/simd/product.h"
 

@@ -2,6 +2,9 @@
 // unpacked once into the cache.
 #pragma once
 
+#include <optional>
+
+#include "cpu/simd/slab_factors.h"
 #include "cpu/simd/tiles.h"
 
 namespace lowbit::LOWBIT_ISA {
@@ -80,12 +83,17 @@ void run_tiles(const WeightSlab& slab, const WeightSlab& stored, const typename 
 }
 
 template <class Product, class Codec>
-void multiply_slab(const WeightSlab& slab, const typename Product::Slab* x, int tokens,
+void multiply_slab(const WeightSlab& stored, const typename Product::Slab* x, int tokens,
                    float* sums) {
   using Unpacked = typename Product::Unpacked;
+  if (stored.minimum_type != ScaleType::kNone) add_minimums(stored, x, tokens, sums);
+  FlatScales buffer;
+  std::optional<WeightSlab> flat;
+  const WeightSlab& slab =
+      is_inner(stored.scale_type) ? flat.emplace(buffer.flatten(stored)) : stored;
   if constexpr (Product::kUnpackFromTokens > 0) {
     if (tokens < Product::kUnpackFromTokens || std::is_same_v<Codec, Unpacked>) {
-      return run_tiles<Product, Codec>(slab, slab, x, tokens, sums);
+      return run_tiles<Product, Codec>(slab, stored, x, tokens, sums);
     }
   }
   alignas(kLineBytes) uint8_t codes[kBlockPanels][kSlabColumns * Unpacked::kColumnBytes];
@@ -94,7 +102,7 @@ void multiply_slab(const WeightSlab& slab, const typename Product::Slab* x, int 
     Product::unpack(slab, panel, codes[panel]);
     unpacked.codes[panel] = codes[panel];
   }
-  run_tiles<Product, Unpacked>(unpacked, slab, x, tokens, sums);
+  run_tiles<Product, Unpacked>(unpacked, stored, x, tokens, sums);
 }
 
 template <template <class> class ProductOf, class Codec>

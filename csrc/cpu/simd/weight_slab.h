@@ -14,7 +14,9 @@ struct WeightSlab {
   int step;
   int step_bytes;
   int bytes;
+  int outer_offset;
   ScaleType scale_type;
+  ScaleType minimum_type;
   bool has_zeros;
   int zero;
   float unit;  // What a decoded value of 1 stands for.
@@ -26,7 +28,9 @@ struct WeightSlab {
         step(weight.layout.step),
         step_bytes(weight.layout.step_bytes()),
         bytes(weight.layout.slab_bytes()),
+        outer_offset(weight.layout.outer_offset()),
         scale_type(weight.layout.scale_type),
+        minimum_type(weight.layout.minimum_type),
         has_zeros(weight.layout.has_zeros),
         zero(weight.layout.zero),
         unit(weight.layout.code == Code::kE4M3 ? kE4M3Unit : 1.0f) {
@@ -37,6 +41,7 @@ struct WeightSlab {
   }
 
   int64_t steps_in(int64_t count) const { return count >> __builtin_ctz(step); }
+  int step_count() const { return steps_in(columns + step - 1); }
 
   void skip(int64_t slabs) {
     for (int p = 0; p < kBlockPanels; ++p) {
@@ -51,6 +56,10 @@ struct WeightSlab {
 
   LOWBIT_INLINE Floats scales(int index, int panel, int lane) const {
     return load_scales(steps[panel] + index * step_bytes, scale_type, lane);
+  }
+
+  LOWBIT_INLINE Floats outer(int level, int panel, int lane) const {
+    return load_floats<DType::kF16>(steps[panel] + outer_offset + level * kOuterBytes + lane * 2);
   }
 
   LOWBIT_INLINE Ints stored_zeros(int index, int panel, int lane) const {
@@ -105,23 +114,6 @@ void unpack_floats(const WeightSlab& slab, int panel, float* to) {
         LOWBIT_UNROLL for (int lane = 0; lane < kPanelRows; lane += kLanes) {
           store(to + (first + k) * kPanelRows + lane, Codec::column(codes, k, lane));
         }
-      }
-    }
-  }
-}
-
-inline void decode(const PackedWeight& weight, int64_t panel, int64_t index, float* values) {
-  WeightSlab slab(weight, panel, 0);
-  slab.skip(index);
-  slab.columns = std::min<int64_t>(kSlabColumns, weight.layout.columns - index * kSlabColumns);
-  with_codec(weight.layout, [&]<class Codec>(Codec) { unpack_floats<Codec>(slab, 0, values); });
-  for (int lane = 0; lane < kPanelRows; lane += kLanes) {
-    const Floats row_scales = load<Floats>(weight.row_scales(panel) + lane * sizeof(float));
-    for (int first = 0; first < slab.columns; first += kMinStep) {
-      const Floats scales = slab.scales(slab.steps_in(first), 0, lane);
-      for (int column = first; column < first + kMinStep; ++column) {
-        float* value = values + column * kPanelRows + lane;
-        store(value, load<Floats>(value) * slab.unit * scales * row_scales);
       }
     }
   }

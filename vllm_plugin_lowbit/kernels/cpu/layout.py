@@ -6,6 +6,7 @@ import torch
 
 PANEL_ROWS = 16
 CHUNK_COLUMNS = 32
+SLAB_COLUMNS = 256
 
 INTEGER_CODE = 0
 TABLE_CODE = 1
@@ -24,6 +25,8 @@ SCALE_TYPES = {
     torch.bfloat16: 4,
     torch.float32: 5,
 }
+INNER_TYPES = {torch.int8: 6, torch.uint8: 7}
+HIGH_NIBBLE = 8
 
 
 class Layout(NamedTuple):
@@ -37,3 +40,4 @@ class Layout(NamedTuple):
     has_zeros: int
     zero: int
     has_column_map: int
+    minimum_type: int

@@ -28,13 +28,12 @@ def pack(weight: QuantizedWeight, device: torch.device) -> tuple[torch.Tensor, L
 
 
 def pack_arguments(weight: QuantizedWeight) -> tuple:
-    if weight.minimums:
-        raise NotImplementedError("lowbit's CPU kernels do not take minimums.")
     columns = fitting.place_columns(weight, constants.CHUNK_COLUMNS)
     values = fitting.describe_values(weight)
     rows = torch.arange(weight.out_features)
-    varying, constant = fitting.split_levels(weight.scales)
-    scales = fitting.product_of(varying, rows, columns.of_steps, constants.SCALE_TYPES)
+    scales, minimums, outer, row_scales = fitting.two_levels(
+        weight, rows, columns, constants.SLAB_COLUMNS
+    ) or fitting.one_level(weight, rows, columns, constants.SCALE_TYPES)
     zeros = weight.zero.at(rows, columns.of_steps) if isinstance(weight.zero, Grid) else None
     integer_code = constants.INTEGER_CODE if values.table is None else constants.TABLE_CODE
     layout = Layout(
@@ -44,10 +43,13 @@ def pack_arguments(weight: QuantizedWeight) -> tuple:
         code=constants.FLOAT_CODES.get(values.codes.dtype, integer_code),
         value_bits=values.bits,
         step=columns.step,
-        scale_type=constants.NO_SCALES if scales is None else constants.SCALE_TYPES[scales.dtype],
+        scale_type=_type_of(scales),
         has_zeros=int(zeros is not None),
         zero=values.zero,
         has_column_map=int(columns.inputs is not None),
+        minimum_type=constants.HIGH_NIBBLE
+        if minimums is None and weight.minimums
+        else _type_of(minimums),
     )
     return (
         allocate(native.packed_bytes(layout)),
@@ -56,10 +58,19 @@ def pack_arguments(weight: QuantizedWeight) -> tuple:
         columns.codes,
         columns.inputs,
         values.table,
-        fitting.row_scales(constant, rows) * values.unit,
-        None if scales is None else scales.contiguous().view(torch.uint8),
-        None if zeros is None else zeros.contiguous(),
+        values.unit
+        * (torch.ones(len(rows), dtype=torch.float32) if row_scales is None else row_scales),
+        *(
+            None if grid is None else grid.contiguous().view(torch.uint8)
+            for grid in (scales, zeros, minimums)
+        ),
+        torch.stack(outer) if outer else None,
     )
+
+
+def _type_of(grid: torch.Tensor | None) -> int:
+    types = constants.SCALE_TYPES | constants.INNER_TYPES
+    return constants.NO_SCALES if grid is None else types[grid.dtype]
 
 
 def can_append(first: tuple[torch.Tensor, Layout], second: tuple[torch.Tensor, Layout]) -> bool:

@@ -24,6 +24,8 @@ class Int4Fields(NamedTuple):
     zero: int
     scale_type: int
     minimum_type: int
+    outer_scales: int
+    outer_minimums: int
     codes: int
     scales: int
     zeros: int
@@ -35,7 +37,8 @@ def fields_of(layout: Layout) -> Int4Fields:
     at = offsets_of(layout)
     sizes = (layout.rows, layout.columns, layout.step, layout.zero)
     types = (DTYPE_INDEX.get(layout.scale_type, 0), DTYPE_INDEX.get(layout.minimum_type, 0))
-    return Int4Fields(*sizes, *types, at.codes, at.scales, at.zeros, at.minimums)
+    sections = (at.outer_scales, at.outer_minimums, at.codes, at.scales, at.zeros, at.minimums)
+    return Int4Fields(*sizes, *types, *sections)
 
 
 def packed_columns(data: torch.Tensor, layout: Layout, dtype: torch.dtype) -> torch.Tensor:

@@ -28,8 +28,10 @@ FLOAT_TYPES = (
     torch.float16,
     torch.bfloat16,
     torch.float32,
+    torch.int8,  # An inner level, which has an outer one in fp16 for each 128 columns.
+    torch.uint8,  # The same, with a scale in its low nibble and a minimum in its high one.
 )
-E4M3, E5M2, E8M0, F16, BF16, F32 = range(1, len(FLOAT_TYPES))
+E4M3, E5M2, E8M0, F16, BF16, F32, INNER, INNER_PAIR = range(1, len(FLOAT_TYPES))
 
 
 class Layout(NamedTuple):
@@ -89,6 +91,8 @@ class Offsets(NamedTuple):
     scales: int
     zeros: int
     minimums: int
+    outer_scales: int
+    outer_minimums: int
     row_scales: int
     end: int
 
@@ -115,6 +119,8 @@ def sections_of(layout: Layout) -> dict[str, Section]:
         dtype = FLOAT_TYPES[float_type]
         return Section(dtype, shape, row_axis) if dtype else None
 
+    outer = Section(torch.float16, (layout.columns // COLUMN_MULTIPLE, rows), 1)
+    has_inner_minimums = layout.minimum_type == INNER or layout.scale_type == INNER_PAIR
     possible = {
         "column_map": layout.has_column_map and Section(torch.int32, (layout.columns,), None),
         "table": layout.has_table and Section(torch.uint8, (16,), None),
@@ -124,6 +130,8 @@ def sections_of(layout: Layout) -> dict[str, Section]:
         "scales": floats(layout.scale_type, (steps, ceil_div(rows, layout.block_rows)), 1),
         "zeros": layout.has_zeros and Section(torch.uint8, (steps, rows), 1),
         "minimums": floats(layout.minimum_type, (steps, rows), 1),
+        "outer_scales": layout.scale_type >= INNER and outer,
+        "outer_minimums": has_inner_minimums and outer,
         "row_scales": layout.has_row_scales and Section(torch.float32, (rows,), 0),
     }
     return {name: section for name, section in possible.items() if isinstance(section, Section)}

@@ -1,7 +1,7 @@
 """Packs any `QuantizedWeight` for a GPU. Scales are arranged on the host, and codes on the GPU."""
 
-import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -102,20 +102,25 @@ def _grids(
     weight: QuantizedWeight, values: fitting.Values, columns: fitting.Columns, padded_rows: int
 ) -> Sections:
     rows = torch.arange(padded_rows).clamp(max=weight.out_features - 1)
-    at_steps = functools.partial(fitting.product_of, rows=rows, columns=columns.of_steps)
-    grids: Sections = {}
-    if weight.bits and values.table is None:
-        ones = Grid(torch.ones(1, 1, dtype=torch.float16), *weight.codes.shape)
-        grids["scales"] = at_steps(weight.scales or [ones], dtypes=INTEGER_SCALE_TYPES)
-        grids["minimums"] = at_steps(weight.minimums, dtypes=INTEGER_SCALE_TYPES)
-        if isinstance(weight.zero, Grid):
-            grids["zeros"] = weight.zero.at(rows, columns.of_steps)
-    else:
-        varying, constant = fitting.split_levels(weight.scales)
-        grids["scales"] = at_steps(varying, dtypes=FLOAT_TYPES)
-        is_row_scaled_fp8 = values.codes.dtype == torch.float8_e4m3fn and not varying
-        if constant or values.unit != 1 or is_row_scaled_fp8:
-            grids["row_scales"] = fitting.row_scales(constant, rows) * values.unit
+    is_integer = weight.bits is not None and values.table is None
+    if is_integer and not weight.scales:  # The W4A16 kernel always reads scales, and no others.
+        weight = replace(
+            weight, scales=(Grid(torch.ones(1, 1, dtype=torch.float16), *weight.codes.shape),)
+        )
+    dtypes = INTEGER_SCALE_TYPES if is_integer else FLOAT_TYPES[: layouts.INNER]
+    scales, minimums, outer, row_scales = fitting.two_levels(
+        weight, rows, columns, layouts.COLUMN_MULTIPLE
+    ) or fitting.one_level(weight, rows, columns, dtypes, by_row=not is_integer)
+    is_row_scaled_fp8 = values.codes.dtype == torch.float8_e4m3fn and scales is None
+    if row_scales is None and (values.unit != 1 or is_row_scaled_fp8):
+        row_scales = torch.ones(padded_rows, dtype=torch.float32)
+    grids = {
+        "scales": scales,
+        "minimums": minimums,
+        "zeros": weight.zero.at(rows, columns.of_steps) if isinstance(weight.zero, Grid) else None,
+        "row_scales": None if row_scales is None else row_scales * values.unit,
+        **dict(zip(("outer_scales", "outer_minimums"), outer, strict=False)),
+    }
     return {name: grid.t() for name, grid in grids.items() if grid is not None}
 
 

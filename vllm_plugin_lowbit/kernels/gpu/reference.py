@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm_plugin_lowbit.kernels.gpu.layout import PANEL_ROWS, Layout, sections_of, view
+from vllm_plugin_lowbit.kernels.gpu.layout import INNER_PAIR, PANEL_ROWS, Layout, sections_of, view
 from vllm_plugin_lowbit.kernels.gpu.planes import read_plane
 
 
@@ -17,7 +17,7 @@ def read_panel(data: torch.Tensor, layout: Layout, panel: int) -> tuple[torch.Te
 
     def grid(name: str, block_rows: int = 1) -> torch.Tensor:
         values = fetch(name, panel * PANEL_ROWS // block_rows, max(1, PANEL_ROWS // block_rows))
-        return values.double().T.repeat_interleave(layout.step, dim=1)
+        return values.double().T.repeat_interleave(layout.columns // len(values), dim=1)
 
     if layout.code_type:
         values = fetch("codes", panel * PANEL_ROWS, PANEL_ROWS).double()
@@ -27,12 +27,17 @@ def read_panel(data: torch.Tensor, layout: Layout, panel: int) -> tuple[torch.Te
             codes |= read_plane(fetch("high_codes", panel, 1), layout.high_bits) << layout.low_bits
         values = (fetch("table")[codes] if layout.has_table else codes).double()
         values -= grid("zeros") if layout.has_zeros else layout.zero
-    if layout.scale_type:
-        values *= grid("scales", layout.block_rows)
+    scales = grid("scales", layout.block_rows) if layout.scale_type else torch.ones(())
+    minimums = grid("minimums") if layout.minimum_type else torch.zeros(())
+    if layout.scale_type == INNER_PAIR:
+        scales, minimums = scales % 16, scales // 16
+    if "outer_scales" in sections:
+        scales *= grid("outer_scales")
+    if "outer_minimums" in sections:
+        minimums *= grid("outer_minimums")
     if layout.has_row_scales:
         values *= fetch("row_scales", panel * PANEL_ROWS, PANEL_ROWS)[:, None]
-    if layout.minimum_type:
-        values += grid("minimums")
+    values = values * scales + minimums
 
     if layout.has_column_map:
         inputs = fetch("column_map").long()

@@ -1,7 +1,7 @@
 """Runs each chosen kernel on the user's GPU before it serves, and strikes out those that fail.
 
-The weight is the real one, so the launch and the compiled code are those that will serve. Its first
-and last rows are compared with a float64 product on the host.
+The weight is the real one, so shapes and layouts are those that will serve. Its first and last rows
+are compared with a float64 product on the host.
 """
 
 import functools
@@ -21,6 +21,8 @@ from vllm_plugin_lowbit.kernels.gpu.triton_kernels.routing import sort_routes
 
 # One for each tile size and each side of a threshold.
 DENSE_TOKENS = (1, 13, 29, tiling.SWAPPED_FP8_TOKENS + 3, tiling.CUBLAS_TOKENS + 1)
+TOKENS_WITH_BIAS = DENSE_TOKENS[2]
+MANY_ROUTED_TOKENS = 128
 # Of an output's typical size. Rounding to bf16 stays five times below, and one wrong group of a
 # hundred goes three times above.
 TOLERANCE = 0.05
@@ -37,7 +39,11 @@ def check_dense(data: torch.Tensor, layout: Layout, dtype: torch.dtype, quantize
         # Small multiples of a static scale, so that rounding them to FP8 loses nothing.
         unit = float(view(data, layout, "input_scale")) if layout.has_input_scale else 1.0
         x = _inputs((tokens, layout.inputs), dtype, unit)
-        _compare(kernel.run(x.to(data.device), data, layout, None), x, data, layout)
+        bias = _inputs((1, layout.rows), dtype, unit)[0] if tokens == TOKENS_WITH_BIAS else None
+        out = kernel.run(
+            x.to(data.device), data, layout, None if bias is None else bias.to(data.device)
+        )
+        _compare(out, x, data, layout, bias)
 
     return _check(Case(data.device, layout, dtype, quantize), DENSE_TOKENS, attempt)
 
@@ -52,13 +58,16 @@ def check_experts(
     def attempt(index: int, layout: Layout, kernel: Kernel, tile: int) -> None:
         rows = stack_table.tolist()
         ours = [expert for expert, (_, its_layout) in enumerate(rows) if its_layout == index]
-        ids = torch.tensor([ours[-1], ours[0], ours[-1]], dtype=torch.int32)
-        x = _inputs((len(ids), layout.inputs), dtype)
+        # Two choices a token. The largest tile gets many more, as it would in a prompt.
+        tokens = MANY_ROUTED_TOKENS if tile == tiling.EXPERT_TILE_TOKENS[-1] else 2
+        ids = torch.full((2 * tokens,), -1, dtype=torch.int32)
+        ids[[0, 1, -1]] = torch.tensor([ours[-1], ours[0], ours[-1]], dtype=torch.int32)
+        x = _inputs((tokens, layout.inputs), dtype)
         out = data.new_empty((len(ids), layout.rows), dtype=dtype)
         routes = sort_routes(ids.to(data.device), len(rows), tile)
         kernel.run(out, x.to(data.device), data, layout, Group(routes, stack_table, index))
-        for route, expert in enumerate(ids.tolist()):
-            _compare(out[route, None], x[route, None], data[rows[expert][0] :], layout)
+        for route in (0, 1, len(ids) - 1):
+            _compare(out[route, None], x[route // 2, None], data[rows[ids[route]][0] :], layout)
 
     names = set()
     for index, layout in enumerate(parse_layouts(layouts)):
@@ -118,7 +127,13 @@ def _inputs(shape: tuple[int, int], dtype: torch.dtype, unit: float = 1.0) -> to
     return (torch.randint(-2, 3, shape, generator=generator).double() * unit).to(dtype)
 
 
-def _compare(out: torch.Tensor, x: torch.Tensor, data: torch.Tensor, layout: Layout) -> None:
+def _compare(
+    out: torch.Tensor,
+    x: torch.Tensor,
+    data: torch.Tensor,
+    layout: Layout,
+    bias: torch.Tensor | None = None,
+) -> None:
     limits, x = torch.finfo(x.dtype), x.double()
     for panel in {layout.first_row // PANEL_ROWS, layout.padded_rows // PANEL_ROWS - 1}:
         rows, weight = read_panel(data, layout, panel)
@@ -126,6 +141,9 @@ def _compare(out: torch.Tensor, x: torch.Tensor, data: torch.Tensor, layout: Lay
         typical = (x.square() @ weight.square().T).sqrt()
         underflow = limits.smallest_normal * limits.eps * (1 + x.abs().sum(1, keepdim=True))
         allowed = TOLERANCE * typical + limits.eps * expected.abs() + underflow
+        if bias is not None:
+            expected += bias[rows]
+            allowed += limits.eps * expected.abs()
         is_wrong = ~((actual - expected).abs() <= allowed) & (expected.abs() + allowed < limits.max)
         if is_wrong.any():
             token, row = is_wrong.nonzero()[0].tolist()

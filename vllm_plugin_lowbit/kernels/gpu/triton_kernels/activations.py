@@ -12,7 +12,7 @@ TILE_COLUMNS = 2048
 LARGEST_E4M3 = tl.constexpr(448.0)
 
 
-@triton.jit(do_not_specialize=["layout_index"])
+@triton.jit(do_not_specialize=["layout_index", "per_input"])
 def gather_kernel(
     out: tl.tensor,
     x: tl.tensor,
@@ -23,7 +23,7 @@ def gather_kernel(
     table: tl.tensor,
     expert_count: tl.tensor,
     layout_index: tl.tensor,
-    per_input: tl.constexpr,
+    per_input: tl.tensor,
     map_offset: tl.constexpr,
     tile_columns: tl.constexpr,
 ) -> None:

@@ -8,6 +8,8 @@ from vllm_plugin_lowbit.kernels.gpu import layout as layouts
 PANEL_ROWS = tl.constexpr(layouts.PANEL_ROWS)
 E4M3, E5M2, E8M0 = map(tl.constexpr, (layouts.E4M3, layouts.E5M2, layouts.E8M0))
 F16, BF16, F32 = map(tl.constexpr, (layouts.F16, layouts.BF16, layouts.F32))
+INNER, INNER_PAIR = map(tl.constexpr, (layouts.INNER, layouts.INNER_PAIR))
+OUTER_COLUMNS = tl.constexpr(layouts.COLUMN_MULTIPLE)
 # 2**23, whose last bit is worth 1. Setting its low bits is far cheaper than converting an integer.
 CARRIER_BITS = tl.constexpr(0x4B000000)
 
@@ -28,6 +30,10 @@ def load_floats(
         values = load_as(section, tl.float32, index, mask)
     elif float_type == F16:
         values = load_as(section, tl.float16, index, mask).to(tl.float32)
+    elif float_type == INNER:
+        values = load_as(section, tl.int8, index, mask).to(tl.float32)
+    elif float_type == INNER_PAIR:
+        values = (load_as(section, tl.uint8, index, mask) & 15).to(tl.float32)
     elif float_type == BF16:
         bits = load_as(section, tl.uint16, index, mask).to(tl.uint32)
         values = (bits << 16).to(tl.float32, bitcast=True)
@@ -90,6 +96,7 @@ def decode(
     mask = is_row[:, None]
     steps = start // layout.step + tl.arange(0, tile_columns // span)
     cells = steps[None, :] * layout.padded_rows + rows[:, None]
+    outer_cells = start // OUTER_COLUMNS * layout.padded_rows + rows[:, None]
 
     if layout.code_type != 0:
         index = rows[:, None] * layout.columns + start + tl.arange(0, tile_columns)[None, :]
@@ -116,11 +123,20 @@ def decode(
     if layout.scale_type != 0:
         blocks: tl.constexpr = (layout.padded_rows + layout.block_rows - 1) // layout.block_rows
         block_cells = steps[None, :] * blocks + rows[:, None] // layout.block_rows
-        values *= load_floats(weight + at.scales, layout.scale_type, block_cells, mask)[:, :, None]
+        scales = load_floats(weight + at.scales, layout.scale_type, block_cells, mask)
+        if at.outer_scales >= 0:
+            scales *= load_floats(weight + at.outer_scales, F16, outer_cells, mask)
+        values *= scales[:, :, None]
     if layout.has_row_scales != 0:
         values *= load_floats(weight + at.row_scales, F32, rows, is_row)[:, None, None]
-    if layout.minimum_type != 0:
-        values += load_floats(weight + at.minimums, layout.minimum_type, cells, mask)[:, :, None]
+    if layout.minimum_type != 0 or layout.scale_type == INNER_PAIR:
+        if layout.scale_type == INNER_PAIR:
+            minimums = (load_as(weight + at.scales, tl.uint8, cells, mask) >> 4).to(tl.float32)
+        else:
+            minimums = load_floats(weight + at.minimums, layout.minimum_type, cells, mask)
+        if at.outer_minimums >= 0:
+            minimums *= load_floats(weight + at.outer_minimums, F16, outer_cells, mask)
+        values += minimums[:, :, None]
     return tl.reshape(values, (rows.shape[0], tile_columns))
 
 

@@ -16,7 +16,7 @@ TILE_TOKENS = (16, 64)
 SUM_ROWS = 512
 
 
-@triton.jit(do_not_specialize=["tokens", "splits", "layout_index"])
+@triton.jit(do_not_specialize=["tokens", "splits", "layout_index", "per_input"])
 def product_kernel(
     out: tl.tensor,  # [splits, tokens, rows]
     x: tl.tensor,
@@ -30,7 +30,7 @@ def product_kernel(
     table: tl.tensor,
     expert_count: tl.tensor,
     layout_index: tl.tensor,
-    per_input: tl.constexpr,
+    per_input: tl.tensor,
     inputs: tl.constexpr,
     layout: tl.constexpr,
     at: tl.constexpr,

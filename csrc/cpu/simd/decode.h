@@ -1,0 +1,31 @@
+// One slab of one panel as floats.
+#pragma once
+
+#include "cpu/simd/slab_factors.h"
+
+namespace lowbit::LOWBIT_ISA {
+
+inline void decode(const PackedWeight& weight, int64_t panel, int64_t index, float* values) {
+  WeightSlab slab(weight, panel, 0);
+  slab.skip(index);
+  slab.columns = std::min<int64_t>(kSlabColumns, weight.layout.columns - index * kSlabColumns);
+  with_codec(weight.layout, [&]<class Codec>(Codec) { unpack_floats<Codec>(slab, 0, values); });
+  FlatScales buffer;
+  const WeightSlab flat = is_inner(slab.scale_type) ? buffer.flatten(slab, 1) : slab;
+  for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+    const Floats row_scales = load<Floats>(weight.row_scales(panel) + lane * sizeof(float));
+    for (int first = 0; first < slab.columns; first += kMinStep) {
+      const Floats scales = flat.scales(slab.steps_in(first), 0, lane);
+      // Adding -0 changes nothing, not even the sign of a zero.
+      const Floats minimums = slab.minimum_type == ScaleType::kNone
+                                  ? -Floats{}
+                                  : minimums_at(slab, slab.steps_in(first), 0, lane);
+      for (int column = first; column < first + kMinStep; ++column) {
+        float* value = values + column * kPanelRows + lane;
+        store(value, load<Floats>(value) * slab.unit * scales * row_scales + minimums);
+      }
+    }
+  }
+}
+
+}  // namespace lowbit::LOWBIT_ISA
