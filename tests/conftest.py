@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
     VLLM_PLUGINS="lowbit",
+    VLLM_CACHE_ROOT=str(Path(__file__).resolve().parents[1] / "build" / "vllm-cache"),
 )
 
 # Without a GPU, tests/without_gpu runs these in a process that emulates one.

@@ -24,12 +24,24 @@ NAMES = [
     "fp8-block-deepseek-v3",
     "fp8-block-qwen3",
     "fp8-block-qwen3-odd-blocks",
+    "gguf-iq4_nl",
+    "gguf-iq4_xs",
+    "gguf-q2_k",
+    "gguf-q3_k_m",
+    "gguf-q4_0",
+    "gguf-q4_k_m",
+    "gguf-q5_k_m",
+    "gguf-q8_0",
     "gptq-4bit-g128",
     "gptq-4bit-g32-asym-v1",
     "gptq-4bit-g32-asym-v2",
     "gptq-4bit-g64-descact",
     "gptq-8bit-g128",
     "plain-llama-bf16",
+    "torchao015-e4m3",
+    "torchao015-e4m3-noprefix",
+    "torchao015-e5m2",
+    "torchao018-e4m3",
 ]
 
 
@@ -41,7 +53,12 @@ def test_logits(name, mode):
 
 @pytest.mark.parametrize(
     ("name", "flag"),
-    [("awq-qwen2-g64", None), ("awq-qwen2-g64", "awq"), ("plain-llama-bf16", None)],
+    [
+        ("awq-qwen2-g64", None),
+        ("awq-qwen2-g64", "awq"),
+        ("plain-llama-bf16", None),
+        ("gguf-q4_0", None),
+    ],
 )
 def test_the_platform_needs_no_flag_and_then_rounds_nothing(name, flag):
     assert_shared_agrees(name, "exact", quantization=flag)

@@ -1,37 +1,34 @@
 """`make gpu-smoke`: the engine on the GPU backend. It needs vLLM, and a GPU or the emulator."""
 
 import json
-import os
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from tests.engine.test_architectures import FAMILIES
 from tests.engine.test_parallel import SPLITS
 from tests.engine.test_reference_checkpoints import NAMES
-from tests.support.engine import CHECKPOINTS, MODES, assert_agrees, error
+from tests.support.engine import MODES, assert_agrees, error, shared_checkpoint
 from tests.support.models import DEEPSEEK_V32, write_model
 from tests.support.server import serve
 
 GPUS = torch.cuda.device_count()
-OPTIONS = {"lowbit": {"weights": "keep"}, "max_model_len": 64}
-OPTIONS |= (
-    {"max_num_seqs": 2, "max_num_batched_tokens": 64} if "LOWBIT_EMULATOR" in os.environ else {}
-)
+OPTIONS = {
+    "lowbit": {"weights": "keep"},
+    "max_model_len": 64,
+    "max_num_seqs": 2,
+    "max_num_batched_tokens": 64,
+    "kv_cache_memory_bytes": 64 << 20,
+}
 HAS_LATENT_ATTENTION = ("ct-w4a16-g32-kimi-moe", "fp8-block-deepseek-v3")  # Not in fp32 on a GPU.
 
 
 def assert_checkpoint_agrees(name, mode, **options):
-    folder = CHECKPOINTS / name
-    if not folder.is_dir():
-        pytest.skip("the reference checkpoints are not in ../shared/checkpoints")
-    reference, limit = load_file(folder / "reference/expected.safetensors"), MODES[mode][1]
-    if (
-        mode == "default" and "logits_act" in reference
-    ):  # FP8 activations have an error of their own.
+    (model, reference), limit = shared_checkpoint(name), MODES[mode][1]
+    # FP8 activations have an error of their own. A GGUF's `logits_act` is llama.cpp's.
+    if mode == "default" and "logits_act" in reference and not name.startswith("gguf"):
         limit = 1.5 * error(reference["logits_act"], reference["logits"])
-    assert_agrees(folder, reference, mode, limit=limit, **OPTIONS | options)
+    assert_agrees(model, reference, mode, limit=limit, **OPTIONS | options)
 
 
 @pytest.mark.parametrize("name", NAMES)

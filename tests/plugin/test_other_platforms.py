@@ -46,13 +46,20 @@ def loaders_after_the_wrapper():
     from vllm_plugin_lowbit.quantization.config import LowbitConfig
     from vllm_plugin_lowbit.quantization.engine_args import wrap_create_engine_config
 
-    def stock(quant_config):
+    def stock(arguments):
         rest = {"device_config": DeviceConfig(), "additional_config": {}}
-        return types.SimpleNamespace(quant_config=quant_config, load_config=LoadConfig(), **rest)
+        return types.SimpleNamespace(
+            quant_config=arguments.result, load_config=LoadConfig(), **rest
+        )
 
     EngineArgs.create_engine_config = stock
     wrap_create_engine_config()
-    configs = [EngineArgs.create_engine_config(quant) for quant in (None, object(), LowbitConfig())]
+    configs = [
+        EngineArgs.create_engine_config(
+            types.SimpleNamespace(model="a/b", quantization=None, result=quant)
+        )
+        for quant in (None, object(), LowbitConfig())
+    ]
     return [config.load_config.load_format for config in configs]
 
 

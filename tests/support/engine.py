@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import multiprocessing
+import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -20,6 +21,8 @@ PRELOAD = "tests.support.preload"
 # CUDA does not survive a fork.
 _context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 _context.set_forkserver_preload([PRELOAD])
+if torch.cuda.is_available():
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
 
 
 def in_fork(function, *args, **kwargs):
@@ -113,11 +116,19 @@ def assert_agrees(model, reference, mode, lowbit=None, limit=None, **options):
     assert decode < limit
 
 
-def assert_shared_agrees(name, mode, **options):
+def shared_checkpoint(name):
+    """What to serve, which is a file if there is one or else the folder, and its reference."""
     folder = CHECKPOINTS / name
     if not folder.is_dir():
         pytest.skip("the reference checkpoints are not in ../shared/checkpoints")
-    assert_agrees(folder, load_file(folder / "reference/expected.safetensors"), mode, **options)
+    model = next(
+        (file for file in folder.glob("model.*") if file.suffix in (".gguf", ".pt")), folder
+    )
+    return model, load_file(folder / "reference/expected.safetensors")
+
+
+def assert_shared_agrees(name, mode, **options):
+    assert_agrees(*shared_checkpoint(name), mode, **options)
 
 
 def refusal(model, **options):

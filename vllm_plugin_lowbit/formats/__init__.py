@@ -7,13 +7,14 @@ from vllm_plugin_lowbit.formats.awq import Awq
 from vllm_plugin_lowbit.formats.base import Format, Unquantized, parse_config
 from vllm_plugin_lowbit.formats.compressed_tensors import CompressedTensors
 from vllm_plugin_lowbit.formats.fp8 import Fp8
+from vllm_plugin_lowbit.formats.gguf.format import Gguf
 from vllm_plugin_lowbit.formats.gptq import Gptq
 from vllm_plugin_lowbit.formats.stored import CheckpointError, StoredMatrix
 
 __all__ = ["CheckpointError", "Format", "StoredMatrix", "Unquantized", "format_from_config"]
 
 FORMATS: dict[str, type[Format]] = {
-    format_.quant_method: format_ for format_ in (Awq, Gptq, CompressedTensors, Fp8)
+    format_.quant_method: format_ for format_ in (Awq, Gptq, CompressedTensors, Fp8, Gguf)
 }
 
 

@@ -44,6 +44,8 @@ class Format(BaseModel, ABC):
     quant_method: ClassVar[str]
     # Every tensor that a matrix can have but `weight`, and which dimension follows the outputs.
     suffixes: ClassVar[Mapping[str, int | None]] = {}
+    packs_embeddings: ClassVar[bool] = False  # Even in models that expect no format to.
+    keeps_fp32: ClassVar[bool] = False  # Rather than narrowing it to the model's dtype.
 
     @abstractmethod
     def scheme_for(self, layer: str) -> Scheme:

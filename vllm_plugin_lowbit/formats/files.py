@@ -26,6 +26,12 @@ def format_from_separate_config(file: Path) -> Format:
     return format_from_config(config, file.name)
 
 
+def is_gguf(file: Path) -> bool:
+    """By its first bytes too, since Ollama's files have no suffix."""
+    with file.open("rb") as stream:
+        return file.suffix == ".gguf" or stream.read(4) == b"GGUF"
+
+
 def check_weight_file(file: Path) -> None:
     check_not_a_pointer(file)
     if file.suffix == ".safetensors":

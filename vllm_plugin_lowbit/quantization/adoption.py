@@ -47,11 +47,11 @@ def adopt_routers(
 
 
 def adopt_heads(
-    model: torch.nn.Module, new_source: Callable[[], WeightSource], may_be_equal: bool
+    model: torch.nn.Module, new_source: Callable[[], WeightSource], with_embeddings: bool
 ) -> None:
-    """An embedding is taken too if it serves as the head, or is tied to it, or may equal it."""
+    """An embedding is taken too on request, or if it serves as the head or is tied to it."""
     heads, embeddings = _heads_and_embeddings(model)
-    for head in heads + embeddings if may_be_equal or not heads else heads:
+    for head in heads + embeddings if with_embeddings or not heads else heads:
         for embedding in embeddings:
             if head in heads and embedding.weight is head.weight:
                 tie(head, embedding, new_source())

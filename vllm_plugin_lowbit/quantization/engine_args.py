@@ -11,6 +11,7 @@ from vllm_plugin_lowbit.formats.files import check_weight_file
 from vllm_plugin_lowbit.quantization.config import LowbitConfig
 from vllm_plugin_lowbit.quantization.loader import use_strict_loader
 from vllm_plugin_lowbit.quantization.options import parse_options
+from vllm_plugin_lowbit.quantization.single_file import redirect_single_file
 
 
 def wrap_create_engine_config() -> None:
@@ -18,11 +19,14 @@ def wrap_create_engine_config() -> None:
 
     @functools.wraps(create)
     def create_engine_config(self: EngineArgs, *args: Any, **kwargs: Any) -> VllmConfig:
+        is_ours = LowbitConfig.override_quantization_method({}, self.quantization)
+        if is_ours:
+            redirect_single_file(self)
         try:
             config = create(self, *args, **kwargs)
         except Exception:
             # vLLM peeks into the weights this early, and its error would not name the file.
-            if LowbitConfig.override_quantization_method({}, self.quantization):
+            if is_ours:
                 for file in Path(self.model).glob("*.safetensors"):
                     check_weight_file(file)
             raise

@@ -2,25 +2,30 @@
 
 import copy
 import logging
+import time
 from collections.abc import Generator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm.auto import tqdm
 from vllm.config import LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader import get_model_loader_cls
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.weight_utils import enable_tqdm
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from vllm_plugin_lowbit.formats import CheckpointError
-from vllm_plugin_lowbit.formats.files import check_weight_file
+from vllm_plugin_lowbit.formats.files import check_weight_file, is_gguf
+from vllm_plugin_lowbit.formats.torchao import TorchaoFile
 from vllm_plugin_lowbit.installation import NAME
 from vllm_plugin_lowbit.quantization.config import LowbitConfig
 from vllm_plugin_lowbit.quantization.placeholder import remember_name
 
 ORIGINAL_FORMAT = "lowbit_load_format"
+WEIGHTS_FILES = "lowbit_weights_files"
 
 logger = init_logger("vllm.lowbit")
 
@@ -46,6 +51,7 @@ class StrictLoader(DefaultModelLoader):
         # Under any quantization, vLLM otherwise stops looking for missing tensors.
         extra = {"enable_weights_track": True, **given}
         load_config.load_format = extra.pop(ORIGINAL_FORMAT, "auto")
+        self._files = extra.pop(WEIGHTS_FILES, {})
         load_config.model_loader_extra_config = extra
         super().__init__(load_config)
         self._loading: str | None = None
@@ -78,7 +84,8 @@ class StrictLoader(DefaultModelLoader):
             get_safetensors_params_metadata, model_config.model, revision=model_config.revision
         )
         with set_current_vllm_config(vllm_config):
-            adopt_heads(model, new_source, model_config.word_embeddings_untied_by_checkpoint)
+            may_equal_head = model_config.word_embeddings_untied_by_checkpoint
+            adopt_heads(model, new_source, may_equal_head or lowbit.format.packs_embeddings)
             adopt_routers(model, new_source, stored)
         return model
 
@@ -91,11 +98,36 @@ class StrictLoader(DefaultModelLoader):
     def get_all_weights(
         self, model_config: ModelConfig, model: torch.nn.Module
     ) -> Generator[tuple[str, torch.Tensor], None, None]:
-        for name, tensor in super().get_all_weights(model_config, model):
+        if file := self._files.get(model_config.model):
+            tensors = self._tensors_of(Path(file), model_config)
+        else:
+            tensors = super().get_all_weights(model_config, model)
+        for name, tensor in tensors:
             remember_name(tensor, name)
             self._loading = name
             yield name, tensor
             self._loading = None
+
+    def _tensors_of(
+        self, file: Path, model_config: ModelConfig
+    ) -> Generator[tuple[str, torch.Tensor], None, None]:
+        from vllm_plugin_lowbit.formats.gguf.model import GgufModel
+
+        self.counter_before_loading_weights = time.perf_counter()
+        checkpoint = GgufModel(file) if is_gguf(file) else TorchaoFile(file)
+        is_tied = getattr(model_config.hf_config, "tie_word_embeddings", False)
+        with tqdm(
+            desc=f"Converting {file.name}",
+            total=checkpoint.size,
+            unit="B",
+            unit_scale=True,
+            disable=not enable_tqdm(self.load_config.use_tqdm_on_load),
+        ) as progress:
+            for name, tensor in checkpoint.tensors():
+                if not (is_tied and name == "lm_head.weight"):
+                    yield name, tensor
+                progress.update(min(tensor.nbytes, checkpoint.size - progress.n))
+            progress.update(checkpoint.size - progress.n)
 
     def load_weights(self, model: torch.nn.Module, model_config: ModelConfig) -> None:
         loading_log = logging.getLogger("vllm.model_executor.models.utils")

@@ -70,7 +70,7 @@ class WeightSource:
         return weight
 
     def pack(self, weight: QuantizedWeight, dtype: torch.dtype) -> kernels.PackedWeight:
-        if weight.codes.dtype == torch.float32:
+        if weight.codes.dtype == torch.float32 and not self.format.keeps_fp32:
             weight = QuantizedWeight(weight.codes.to(dtype))  # As vLLM narrows any parameter.
         self.schemes[weight.scheme] += 1
         return kernels.pack(weight, self.device)

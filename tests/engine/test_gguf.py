@@ -1,0 +1,257 @@
+"""Lone GGUF files of each family, through the engine."""
+
+import hashlib
+import json
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import gguf
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.support.engine import (
+    EXACT,
+    as_tensor,
+    assert_agrees,
+    error,
+    in_fork,
+    load_model,
+    measure_errors,
+    refusal,
+    start,
+)
+from tests.support.gguf_files import write_gguf
+from tests.support.models import edit_config
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 100.0, **parameters}}
+
+
+LLAMA_3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+PHI_FACTORS = {
+    "long_factor": [9.0] * 12,
+    "short_factor": [1 + i / 4 for i in range(12)],
+    "partial_rotary_factor": 0.75,
+}
+GEMMA_ROPE = {
+    "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
+EXPERTS = {
+    "num_experts": 12,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "norm_topk_prob": True,
+}
+FAMILIES = {
+    "llama 3": (
+        "llama",
+        rope("llama3", **LLAMA_3, rope_theta=5e5, original_max_position_embeddings=8192),
+    ),
+    "llama, other factors": (
+        "llama",
+        rope("llama3", **LLAMA_3, original_max_position_embeddings=16),
+    ),
+    "llama, biases, tied": ("llama", {"attention_bias": True, "tie_word_embeddings": True}),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen2, yarn": ("qwen2", rope("yarn", factor=4.0, original_max_position_embeddings=64)),
+    "qwen3": ("qwen3", {"head_dim": 64}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS),
+    "gemma3": (
+        "gemma3_text",
+        {
+            "num_hidden_layers": 6,
+            "sliding_window": 7,
+            "query_pre_attn_scalar": 32,
+            "rope_parameters": GEMMA_ROPE,
+        },
+    ),
+    "phi3, sliding window": ("phi3", {"sliding_window": 7}),
+    "phi3, long rope": (
+        "phi3",
+        rope("longrope", **PHI_FACTORS) | {"original_max_position_embeddings": 128},
+    ),
+}
+KINDS = {
+    "attn_q": "Q4_1",
+    "attn_k": "Q5_0",
+    "attn_v": "BF16",
+    "ffn_up": "MXFP4",
+    "ffn_down": "Q5_1",
+}
+
+
+def by_name(kinds, otherwise):
+    return lambda name: next((kind for part, kind in kinds.items() if part in name), otherwise)
+
+
+@pytest.mark.parametrize("case", FAMILIES)
+def test_families(tmp_path, case):
+    family, settings = FAMILIES[case]
+    reference = write_gguf(tmp_path / "m.gguf", family, by_name(KINDS, "Q8_0"), **settings)
+    assert_agrees(tmp_path / "m.gguf", reference, "exact", max_model_len=64)
+
+
+def test_the_parts_of_a_fused_layer_may_differ_and_come_in_any_order(tmp_path):
+    kinds = by_name({"attn_q": "Q4_K", "attn_k": "F16", "attn_v": "Q6_K", "embd": "Q3_K"}, "Q8_0")
+    reference = write_gguf(tmp_path / "m.gguf", "qwen3", kinds, hidden_size=256)
+    names = [tensor.name for tensor in gguf.GGUFReader(tmp_path / "m.gguf").tensors]
+    assert names.index("blk.0.attn_v.weight") < names.index("blk.0.attn_q.weight")
+    assert_agrees(tmp_path / "m.gguf", reference, "exact")
+
+
+def test_experts_on_two_ranks_with_a_type_that_goes_through_int8(tmp_path):
+    kinds = by_name({"down_exps": "Q5_K", "gate_exps": "TQ2_0", "embd": "Q4_K"}, "Q8_0")
+    settings = EXPERTS | {"hidden_size": 256, "moe_intermediate_size": 256, "num_experts": 2}
+    reference = write_gguf(tmp_path / "m.gguf", "qwen3_moe", kinds, **settings)
+    assert_agrees(tmp_path / "m.gguf", reference, "default", tensor_parallel_size=2)
+
+
+def logprobs_with_and_without(file, adapter, tokens):
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    llm = start(file, enable_lora=True, max_lora_rank=8, max_model_len=64, **EXACT)
+    settings = SamplingParams(max_tokens=1, prompt_logprobs=-1, detokenize=False)
+    prompt = {"prompt_token_ids": [*tokens, 0]}
+    return [
+        as_tensor(llm.generate(prompt, settings, lora_request=request)[0].prompt_logprobs[1:])
+        for request in (LoRARequest("mine", 1, str(adapter)), None)
+    ]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_an_adapter_on_q_and_k_meets_the_rows_in_transformers_order(tmp_path, family):
+    from transformers import AutoModelForCausalLM
+
+    reference = write_gguf(tmp_path / "m.gguf", family)
+    merged, factors = (
+        AutoModelForCausalLM.from_pretrained(tmp_path / "source", dtype=torch.float32),
+        {},
+    )
+    for name, layer in merged.named_modules():
+        if name.endswith(("q_proj", "k_proj")):
+            a, b = torch.randn(8, layer.in_features) / 8, torch.randn(layer.out_features, 8) / 4
+            factors |= {
+                f"base_model.model.{name}.lora_{n}.weight": f for n, f in (("A", a), ("B", b))
+            }
+            layer.weight.data += b @ a
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["q_proj", "k_proj"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    tokens = reference["input_ids"]
+    adapted, base = in_fork(
+        logprobs_with_and_without, tmp_path / "m.gguf", tmp_path, tokens.tolist()
+    )
+    assert error(adapted, merged(tokens[None]).logits[0].detach()) < 0.005
+    assert error(base, reference["logits"]) < 0.005 < 0.1 < error(adapted, base)
+
+
+def packed_bytes(file):
+    methods = {getattr(layer, "quant_method", None) for layer in load_model(file).modules()}
+    return sum(
+        weight.data.numel() for method in methods for weight in getattr(method, "weights", ())
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "phi3"])
+def test_embeddings_and_the_output_matrix_stay_packed(tmp_path, family):
+    write_gguf(tmp_path / "m.gguf", family, vocab_size=4096)
+    assert (
+        0.95
+        < in_fork(packed_bytes, tmp_path / "m.gguf") / (tmp_path / "m.gguf").stat().st_size
+        < 1.15
+    )
+
+
+def test_a_named_config_wins(tmp_path):
+    reference = write_gguf(tmp_path / "m.gguf", metadata={"llama.rope.freq_base": 5.0})
+    edit_config(tmp_path / "source", tie_word_embeddings=True)  # But the file has its own head.
+    assert_agrees(tmp_path / "m.gguf", reference, "exact", hf_config_path=str(tmp_path / "source"))
+
+
+def vocabulary_size(file, **options):
+    return len(start(file, skip_tokenizer_init=False, **options).get_tokenizer())
+
+
+def test_a_named_tokenizer_wins_and_a_file_with_none_asks_for_one(tmp_path):
+    write_gguf(tmp_path / "m.gguf", vocab_size=49152, hidden_size=32)
+    assert "--tokenizer" in refusal(tmp_path / "m.gguf", skip_tokenizer_init=False)
+    named = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert in_fork(vocabulary_size, tmp_path / "m.gguf", tokenizer=named) == 49152
+
+
+def test_a_scale_that_is_not_finite_is_named(tmp_path):
+    write_gguf(tmp_path / "m.gguf")
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "m.gguf", "r+").tensors}
+    tensors["blk.1.ffn_up.weight"].data[3, :2] = 255
+    assert "layers.1.mlp.up_proj.weight holds values that are not finite" in refusal(
+        tmp_path / "m.gguf"
+    )
+
+
+def test_a_wrong_path_is_named(tmp_path):
+    assert "nothing.gguf does not exist" in refusal(tmp_path / "nothing.gguf")
+    (tmp_path / "m.gguf").touch()
+    assert f"name the file: {tmp_path}/m.gguf" in refusal(tmp_path)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """A mock of the hub on loopback. Yields its address, its files and those that were fetched."""
+    files, fetched = {}, []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            name = self.path.partition("/resolve/")[2].partition("/")[2]
+            listing = [{"type": "file", "path": path, "size": 1, "oid": "0"} for path in files]
+            is_listing = self.path.startswith("/api/models/owner/repo/tree/")
+            self.body = json.dumps(listing).encode() if is_listing else files.get(name)
+            self.send_response(404 if self.body is None else 200)
+            self.send_header("X-Repo-Commit", "1" * 40)
+            self.send_header("ETag", hashlib.sha256(self.body or b"").hexdigest())
+            self.send_header("Content-Length", str(len(self.body or b"")))
+            self.end_headers()
+            return name
+
+        def do_GET(self):
+            if name := self.do_HEAD():
+                fetched.append(name)
+            self.wfile.write(self.body or b"")
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}", files, fetched
+        server.shutdown()
+
+
+def serve_from(address, name, cache, reference):
+    import huggingface_hub
+
+    os.environ["NO_PROXY"] = "127.0.0.1"
+    huggingface_hub.constants.ENDPOINT = huggingface_hub.hf_api.api.endpoint = address
+    huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE = (
+        address + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    tokens, logits = reference["input_ids"].tolist(), reference["logits"]
+    return measure_errors(name, tokens, logits, download_dir=str(cache), **EXACT)
+
+
+def test_a_hub_name_with_a_tag_fetches_just_those_parts(tmp_path, hub):
+    address, files, fetched = hub
+    reference = write_gguf(tmp_path / "Tiny-Q4_K_M.gguf", split=12)
+    parts = {f"Q4_K_M/{part.name}": part.read_bytes() for part in tmp_path.glob("*.gguf")}
+    others = ["Tiny-Q4_K_S.gguf", "Tiny-IQ4_K_M.gguf", "mmproj-Q4_K_M.gguf", "README.md"]
+    files |= parts | dict.fromkeys(others, b"no")
+    assert (
+        max(in_fork(serve_from, address, "owner/repo:q4_k_m", tmp_path / "cache", reference))
+        < 0.005
+    )
+    assert sorted(fetched) == sorted(parts)
+    assert len(parts) == 2
+    with pytest.raises(ValueError, match=r"0 GGUF models that end in 'Q8_0'.*Tiny-Q4_K_S"):
+        in_fork(serve_from, address, "owner/repo:Q8_0", tmp_path / "cache", reference)

@@ -1,0 +1,204 @@
+"""Writes GGUF files as llama.cpp's converter does, with the gguf package's own names and codecs."""
+
+import json
+import math
+
+import gguf
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.models import write_model
+
+Type = gguf.GGMLQuantizationType
+# Where a block's fp16 scales are.
+SCALE_OFFSETS = {
+    **dict.fromkeys(("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS"), (0,)),
+    **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)),
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
+    "Q6_K": (208,),
+}
+ARCHITECTURES = {
+    "mixtral": "llama",
+    "mistral": "llama",
+    "qwen3_moe": "qwen3moe",
+    "gemma3_text": "gemma3",
+}
+
+
+def random_blocks(kind, rows, columns, seed=0):
+    """Any bytes, but for scales that keep the values finite and near columns**-0.5."""
+    random, (width, size) = np.random.default_rng(seed), gguf.GGML_QUANT_SIZES[Type[kind]]
+    blocks = random.integers(256, size=(rows * columns // width, size), dtype=np.uint8)
+    if kind in SCALE_OFFSETS:
+        scales = [blocks[:, offset : offset + 2].view(np.float16) for offset in SCALE_OFFSETS[kind]]
+        for scale in scales:
+            scale[:] = random.uniform(0.5, 1, scale.shape) * random.choice([-1, 1], scale.shape)
+        spread = gguf.dequantize(blocks, Type[kind]).std()
+        for scale in scales:
+            scale[:] = scale.astype(np.float32) / spread / columns**0.5
+    else:
+        with np.errstate(all="ignore"):
+            largest = np.abs(gguf.dequantize(blocks, Type[kind])).max(1)
+        is_tame = (largest > 1e-3) & (largest < 1e3)
+        blocks = blocks[random.choice(np.flatnonzero(is_tame), len(blocks))]
+    return blocks.reshape(rows, -1)
+
+
+def encode(values, kind):
+    """The stored array and what it decodes to. The package cannot quantize to every type."""
+    try:
+        stored = gguf.quantize(values.numpy(), Type[kind])
+    except NotImplementedError:
+        rows = random_blocks(
+            kind, values[..., 0].numel(), values.shape[-1], int(torch.randint(999, ()))
+        )
+        stored = rows.reshape(*values.shape[:-1], -1)
+    return stored, torch.tensor(gguf.dequantize(stored, Type[kind]))
+
+
+def save(path, architecture, metadata, tensors, **options):
+    """`tensors` holds an array and a type for each name."""
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    for key, value in metadata.items():
+        if type(value) is int:
+            writer.add_uint32(key, value)
+        elif value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, (array, kind) in tensors.items():
+        writer.add_tensor(name, array, raw_dtype=Type[kind])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def metadata_of(config, architecture):
+    rope = config["rope_parameters"].get("full_attention", config["rope_parameters"])
+    head = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    is_scaled = rope["rope_type"] in ("linear", "yarn")
+    keys = {
+        "block_count": config["num_hidden_layers"],
+        "context_length": config["max_position_embeddings"],
+        "embedding_length": config["hidden_size"],
+        "feed_forward_length": config["intermediate_size"],
+        "attention.head_count": config["num_attention_heads"],
+        "attention.head_count_kv": config["num_key_value_heads"],
+        "attention.key_length": head,
+        "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        "attention.value_length": head,
+        "attention.sliding_window": config.get("sliding_window"),
+        "expert_count": config.get("num_local_experts") or config.get("num_experts"),
+        "expert_used_count": config.get("num_experts_per_tok"),
+        "expert_feed_forward_length": config.get("moe_intermediate_size"),
+        "rope.freq_base": float(rope["rope_theta"]),
+        "rope.dimension_count": int(head * rope.get("partial_rotary_factor", 1)),
+        "rope.scaling.type": rope["rope_type"] if is_scaled else None,
+        "rope.scaling.factor": rope["factor"] if is_scaled else None,
+        "rope.scaling.original_context_length": rope.get("original_max_position_embeddings"),
+    }
+    tensors = {}
+    if rope["rope_type"] == "longrope":
+        original = rope["original_max_position_embeddings"]
+        growth = math.log(config["max_position_embeddings"] / original) / math.log(original)
+        keys["rope.scaling.attn_factor"] = math.sqrt(1 + growth)
+        tensors = {
+            f"rope_factors_{k}.weight": torch.tensor(rope[f"{k}_factor"]) for k in ("long", "short")
+        }
+    return {f"{architecture}.{key}": value for key, value in keys.items()}, tensors
+
+
+def llama3_factors(folder):
+    from transformers import AutoConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    config = AutoConfig.from_pretrained(folder)
+    scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config)
+    return (
+        config.rope_parameters["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled)) / scaled
+    )
+
+
+def convert(folder, kind_of):
+    """A checkpoint's architecture, metadata and tensors, and the values that they decode to."""
+    config = json.loads((folder / "config.json").read_text())
+    config.setdefault(
+        "rope_parameters", {"rope_type": "default", "rope_theta": config.get("rope_theta")}
+    )
+    architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
+    known = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.get_tensor_name_map(known[architecture], config["num_hidden_layers"])
+    metadata, factors = metadata_of(config, architecture)
+    if config["rope_parameters"].get("rope_type") == "llama3":
+        factors = {"rope_freqs.weight": llama3_factors(folder)}
+    tensors = {name: (values.numpy(), "F32") for name, values in factors.items()}
+
+    values = {name: t.float() for name, t in load_file(folder / "model.safetensors").items()}
+    stacks = {}
+    for name in sorted(values, key=lambda name: (len(name), name)):  # Expert 9 before expert 10.
+        before, is_expert, after = name.partition(".experts.")
+        merged = before + is_expert + after.partition(".")[2]
+        stacks.setdefault(names.get_name(merged, try_suffixes=(".weight", ".bias")), []).append(
+            name
+        )
+    for stored_name, members in sorted(stacks.items(), reverse=True):  # So v comes before q.
+        tensor = (
+            torch.stack([values[name] for name in members])
+            if "exps" in stored_name
+            else values[members[0]]
+        )
+        order = torch.arange(len(tensor))
+        if architecture == "llama" and stored_name.split(".")[-2] in ("attn_q", "attn_k"):
+            order = (
+                order.view(-1, 2, metadata["llama.attention.key_length"] // 2)
+                .transpose(1, 2)
+                .flatten()
+            )
+        offset = int(architecture == "gemma3" and stored_name.endswith("norm.weight"))
+        kind = "F32" if tensor.dim() == 1 or "gate_inp" in stored_name else kind_of(stored_name)
+        array, decoded = encode(tensor[order] + offset, kind)
+        tensors[stored_name] = (array, kind)
+        decoded = decoded[order.argsort()] - offset
+        values |= dict(
+            zip(members, decoded.view(-1, *values[members[0]].shape).clone(), strict=True)
+        )
+    return architecture, metadata, tensors, values
+
+
+def write_gguf(
+    path, family="llama", kind_of=lambda name: "Q4_0", metadata=None, split=0, **settings
+):
+    """Saves a tiny random model, and returns its `input_ids` and the `logits` of transformers."""
+    from transformers import AutoModelForCausalLM
+
+    source = path.parent / "source"
+    tokens = write_model(source, family, **settings)["input_ids"]
+    architecture, own_metadata, tensors, values = convert(source, kind_of)
+    save(path, architecture, own_metadata | (metadata or {}), tensors, split_max_tensors=split)
+    (source / "model.safetensors").unlink()
+    save_file({name: value.clone() for name, value in values.items()}, source / "model.safetensors")
+    dense = AutoModelForCausalLM.from_pretrained(
+        source, dtype=torch.float32, attn_implementation="eager"
+    )
+    with torch.no_grad():
+        return {"input_ids": tokens, "logits": dense(tokens[None]).logits[0]}
+
+
+def byte_pair_metadata(tokenizer, pre, size=0):
+    """`tokenizer` is transformers'."""
+    described = json.loads(tokenizer.backend_tokenizer.to_str())
+    kinds = {added["id"]: 3 if added["special"] else 4 for added in described["added_tokens"]}
+    tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    padding = [f"[PAD{index}]" for index in range(len(tokens), size)]
+    keys = {
+        "model": "gpt2",
+        "pre": pre,
+        "tokens": tokens + padding,
+        "token_type": [kinds.get(index, 1) for index in range(len(tokens))] + [5] * len(padding),
+        "merges": [" ".join(pair) for pair in described["model"]["merges"]],
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    template = {"tokenizer.chat_template": tokenizer.chat_template}
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | template

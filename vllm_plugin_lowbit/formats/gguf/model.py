@@ -1,0 +1,165 @@
+"""A GGUF file as transformers would have stored it: a config, and tensors under its names."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from pydantic import BaseModel, ValidationError
+
+from vllm_plugin_lowbit.formats.gguf.blocks import LOSSLESS
+from vllm_plugin_lowbit.formats.gguf.container import Container, StoredTensor
+from vllm_plugin_lowbit.formats.gguf.families import FAMILIES
+from vllm_plugin_lowbit.formats.gguf.format import BLOCKS, TYPE
+from vllm_plugin_lowbit.formats.gguf.rope import FACTOR_TENSORS, rope_parameters
+from vllm_plugin_lowbit.formats.gguf.settings import Settings
+
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+INT8_BYTES = 1 + 2 / 128  # A weight, with its share of a scale.
+
+Parsed = TypeVar("Parsed", bound=BaseModel)
+
+
+def parse_metadata(model: type[Parsed], file: Container, prefix: str) -> Parsed:
+    found = {
+        key[len(prefix) :]: value for key, value in file.metadata.items() if key.startswith(prefix)
+    }
+    try:
+        return model.model_validate(found)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = f"{prefix}{first['loc'][0]}"
+        if first["type"] == "missing":
+            raise file.error(f"has no {key}") from None
+        fix = "It is damaged, or uses something that lowbit does not support."
+        raise file.error(f"has {key} = {first['input']!r:.100}: {first['msg']}", fix) from None
+
+
+class GgufModel:
+    """Opening one checks every tensor's name and shape, so a model is never built on bad sizes."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = Container(path)
+        architecture = str(self.file.metadata.get("general.architecture"))
+        kind = (architecture, bool(self.file.metadata.get(f"{architecture}.expert_count")))
+        if kind not in FAMILIES:
+            known = ", ".join(dict.fromkeys(name for name, _ in FAMILIES))
+            what = f"the architecture {architecture!r:.100}{' with experts' * kind[1]}"
+            raise self.file.error(f"has {what}", f"From GGUF, lowbit reads: {known}.")
+        self.architecture, self.family = architecture, FAMILIES[kind]
+        self.settings = parse_metadata(Settings, self.file, f"{architecture}.")
+        self.is_tied = HEAD not in self.file.tensors
+        self.size = sum(tensor.data.nbytes for tensor in self.file.tensors.values())
+        self._check_counts()
+        self._names = self._place_tensors()
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.file.tensors[EMBEDDING].shape[0]
+
+    def config(self) -> dict[str, Any]:
+        settings = self.settings
+        common = {
+            "model_type": self.family.model_type,
+            "architectures": [self.family.architecture],
+            "dtype": "bfloat16",
+            "vocab_size": self.vocabulary_size,
+            "hidden_size": settings.hidden,
+            "intermediate_size": settings.inner or settings.expert_inner,
+            "num_hidden_layers": settings.layers,
+            "num_attention_heads": settings.heads,
+            "num_key_value_heads": settings.kv_heads,
+            "head_dim": settings.head_size,
+            "max_position_embeddings": settings.context,
+            "rms_norm_eps": settings.epsilon,
+            "rope_parameters": rope_parameters(settings, self.file),
+            "tie_word_embeddings": self.is_tied,
+            "attention_bias": "blk.0.attn_output.bias" in self.file.tensors,
+            "pad_token_id": None,
+        }
+        return common | self.family.config(settings, common)
+
+    def lossy_note(self) -> str | None:
+        lossy = [t for t in self.file.tensors.values() if t.ggml_type.name not in LOSSLESS]
+        if not lossy:
+            return None
+        types = ", ".join(
+            f"{count} x {name}" for name, count in Counter(t.ggml_type.name for t in lossy).items()
+        )
+        stored = sum(tensor.data.numel() for tensor in lossy)
+        rounded = sum(torch.Size(tensor.shape).numel() for tensor in lossy) * INT8_BYTES
+        return (
+            f"{types} will be rounded to int8, at {rounded / 1e6:.1f} MB in place of "
+            f"{stored / 1e6:.1f} MB, int8's speed, and an added error of under 1% a matrix."
+        )
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """A quantized matrix comes as the two tensors that the `Gguf` format reads."""
+        for stored_name, name in self._names.items():
+            stored = self._in_transformers_order(stored_name)
+            if len(stored.shape) == 1 or "ffn_gate_inp" in stored_name:
+                is_norm = stored_name.endswith("norm.weight")
+                values = stored.dequantize() - (self.family.norm_offset if is_norm else 0)
+                if not values.isfinite().all():
+                    raise self.file.error(f"holds values that are not finite in {stored_name}")
+                yield name, values
+                continue
+            for expert, data in enumerate(stored.data.view(-1, *stored.data.shape[-2:])):
+                layer = name.format(expert).removesuffix(".weight")
+                if dtype := FLOAT_TYPES.get(stored.ggml_type.name):
+                    yield f"{layer}.weight", data.view(dtype)
+                else:
+                    yield f"{layer}.{TYPE}", torch.tensor([stored.ggml_type.value], device="cpu")
+                    yield f"{layer}.{BLOCKS}", data
+
+    def _in_transformers_order(self, name: str) -> StoredTensor:
+        stored = self.file.tensors[name]
+        if not self.family.pairs_rotated_rows or name.split(".")[-2] not in ("attn_q", "attn_k"):
+            return stored
+        rows = stored.data.view(
+            -1, self.settings.head_size // 2, 2, stored.data.numel() // stored.shape[0]
+        )
+        return stored._replace(data=rows.transpose(1, 2).reshape(stored.data.shape))
+
+    def _check_counts(self) -> None:
+        s = self.settings
+        problems = {
+            f"{s.heads} heads over {s.kv_heads} key heads": s.heads % s.kv_heads,
+            f"heads of size {s.head_size}": s.head_size % 2 or not s.head_size,
+            f"{s.chosen_experts} of {s.experts} experts chosen": s.experts
+            and not 0 < s.chosen_experts <= s.experts,
+            f"no {EMBEDDING}": EMBEDDING not in self.file.tensors,
+        }
+        if found := [problem for problem, holds in problems.items() if holds]:
+            raise self.file.error(f"has {found[0]}")
+
+    def _place_tensors(self) -> dict[str, str]:
+        """transformers' name for each of the file's, in the order of the model."""
+        names: dict[str, str] = {}
+
+        def place(stored_name: str, name: str, shape: tuple[int, ...]) -> None:
+            if stored_name not in self.file.tensors:
+                raise self.file.error(f"has no {stored_name}")
+            if (found := self.file.tensors[stored_name].shape) != shape:
+                raise self.file.error(
+                    f"has {stored_name} as {list(found)}, but its metadata needs {list(shape)}"
+                )
+            names[stored_name] = name
+
+        table = (self.vocabulary_size, self.settings.hidden)
+        place(EMBEDDING, "model.embed_tokens.weight", table)
+        for layer in range(self.settings.layers):
+            for part, (name, shape_of, may_have_bias) in self.family.layer.items():
+                stored_name, name = f"blk.{layer}.{part}", f"model.layers.{layer}.{name}"
+                place(f"{stored_name}.weight", f"{name}.weight", shape_of(self.settings))
+                if may_have_bias and f"{stored_name}.bias" in self.file.tensors:
+                    place(f"{stored_name}.bias", f"{name}.bias", shape_of(self.settings)[:1])
+        place("output_norm.weight", "model.norm.weight", table[1:])
+        if not self.is_tied:
+            place(HEAD, "lm_head.weight", table)
+        if unused := sorted(self.file.tensors.keys() - names.keys() - set(FACTOR_TENSORS)):
+            fix = f"It is damaged, or a kind of {self.architecture} that lowbit does not support."
+            raise self.file.error(f"has {unused[0]!r:.100}, which would be left unused", fix)
+        return names

@@ -1,0 +1,55 @@
+"""A model's sizes and settings, as its GGUF metadata gives them."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+Size = Annotated[int, Field(gt=0, le=1 << 24)]
+Count = Annotated[int, Field(ge=0, le=1 << 24)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Settings(BaseModel):
+    """Each alias follows the architecture's name and a dot."""
+
+    layers: Size = Field(alias="block_count")
+    context: Size = Field(alias="context_length")
+    hidden: Size = Field(alias="embedding_length")
+    inner: Count = Field(0, alias="feed_forward_length")
+    heads: Size = Field(alias="attention.head_count")
+    stated_kv_heads: Size | None = Field(None, alias="attention.head_count_kv")
+    key_size: Size | None = Field(None, alias="attention.key_length")
+    epsilon: Positive = Field(alias="attention.layer_norm_rms_epsilon")
+    window: Count = Field(0, alias="attention.sliding_window")
+    window_pattern: Size | list[bool] = Field(6, alias="attention.sliding_window_pattern")
+    soft_cap: NotNegative = Field(0, alias="final_logit_softcapping")
+
+    experts: Count = Field(0, alias="expert_count")
+    chosen_experts: Count = Field(0, alias="expert_used_count")
+    expert_inner: Count = Field(0, alias="expert_feed_forward_length")
+
+    rotated: Size | None = Field(None, alias="rope.dimension_count")
+    rope_base: Positive = Field(10000.0, alias="rope.freq_base")
+    window_rope_base: Positive = Field(10000.0, alias="rope.freq_base_swa")
+    rope_scaling: Literal["none", "linear", "yarn", "longrope"] = Field(
+        "linear", alias="rope.scaling.type"
+    )
+    rope_factor: NotNegative = Field(0, alias="rope.scaling.factor")
+    old_rope_factor: NotNegative = Field(0, alias="rope.scale_linear")
+    original_context: Size | None = Field(None, alias="rope.scaling.original_context_length")
+    rope_attention_factor: Positive | None = Field(None, alias="rope.scaling.attn_factor")
+    yarn_fast: Positive = Field(32.0, alias="rope.scaling.yarn_beta_fast")
+    yarn_slow: Positive = Field(1.0, alias="rope.scaling.yarn_beta_slow")
+
+    # These would change the results, and no family here takes them.
+    attention_temperature: Literal[0] = Field(0, alias="attention.temperature_scale")
+    yarn_log_multiplier: Literal[0] = Field(0, alias="rope.scaling.yarn_log_multiplier")
+
+    @property
+    def kv_heads(self) -> int:
+        return self.stated_kv_heads or self.heads
+
+    @property
+    def head_size(self) -> int:
+        return self.key_size or self.hidden // self.heads

@@ -1,0 +1,142 @@
+"""Pointing vLLM, which wants a folder, at a lone GGUF or torchao file."""
+
+import hashlib
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vllm import envs
+from vllm.engine.arg_utils import EngineArgs
+from vllm.logger import init_logger
+
+from vllm_plugin_lowbit.formats import CheckpointError
+from vllm_plugin_lowbit.formats.files import is_gguf
+from vllm_plugin_lowbit.formats.torchao import QUANTIZATION_CONFIG, TorchaoFile
+from vllm_plugin_lowbit.installation import version_of
+from vllm_plugin_lowbit.quantization.loader import WEIGHTS_FILES
+
+if TYPE_CHECKING:
+    from vllm_plugin_lowbit.formats.gguf.model import GgufModel
+
+HUB_NAME = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+):(?P<tag>[\w./-]+)")
+FILE_SUFFIXES = (".gguf", ".pt", ".pth")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model")
+
+logger = init_logger("vllm.lowbit")
+
+
+def redirect_single_file(arguments: EngineArgs) -> None:
+    """Changes nothing unless the model is such a file."""
+    file = _find_file(arguments)
+    if file is None:
+        return
+    arguments.served_model_name = arguments.served_model_name or arguments.model
+    overrides = (_redirect_gguf if is_gguf(file) else _redirect_torchao)(arguments, file)
+    given = arguments.hf_overrides
+    arguments.hf_overrides = (
+        partial(_override, given, overrides) if callable(given) else {**overrides, **given}
+    )
+    if arguments.load_format != "dummy":
+        # By model, since a draft model is loaded with the same config.
+        files = {WEIGHTS_FILES: {arguments.model: str(file.absolute())}}
+        arguments.model_loader_extra_config = {**arguments.model_loader_extra_config, **files}
+
+
+def _find_file(arguments: EngineArgs) -> Path | None:
+    path = Path(arguments.model).expanduser()
+    if path.is_file():
+        return path
+    if not path.exists() and (name := HUB_NAME.fullmatch(arguments.model)):
+        from vllm_plugin_lowbit.formats.gguf.hub import download
+
+        options = (arguments.revision, arguments.hf_token, arguments.download_dir)
+        arguments.revision = None  # It would be asked of --tokenizer and --hf-config-path too.
+        return download(name["repository"], name["tag"], *options)
+    if not path.exists() and path.suffix in FILE_SUFFIXES:
+        raise CheckpointError(f"{path} does not exist.")
+    if (
+        path.is_dir()
+        and not (path / "config.json").exists()
+        and (files := sorted(path.glob("*.gguf")))
+    ):
+        raise CheckpointError(
+            f"{path} has no config.json. To serve a GGUF, name the file: {files[0]}"
+        )
+    return None
+
+
+def _redirect_gguf(arguments: EngineArgs, file: Path) -> dict[str, Any]:
+    from vllm_plugin_lowbit.formats.gguf import tokenizer
+    from vllm_plugin_lowbit.formats.gguf.model import GgufModel
+
+    model = GgufModel(file)
+    if note := model.lossy_note():
+        logger.warning("lowbit: %s", note)
+    token_ids = tokenizer.token_ids(model)
+    config = {"model_type": model.family.model_type} if arguments.hf_config_path else model.config()
+    files = {"config.json": config | token_ids, "generation_config.json": token_ids}
+
+    def write_configs(folder: Path) -> None:
+        for name, content in files.items():
+            (folder / name).write_text(json.dumps(content))
+
+    arguments.model = _cached(files, write_configs)
+    if not arguments.tokenizer and not arguments.skip_tokenizer_init:
+        recipe = (Path(tokenizer.__file__).read_bytes(), version_of("transformers"))
+        arguments.tokenizer = _cached(
+            (recipe, _vocabulary_of(model)),
+            partial(tokenizer.save_tokenizer, model),
+        )
+    return {"quantization_config": {"quant_method": "gguf"}, "tie_word_embeddings": model.is_tied}
+
+
+def _vocabulary_of(model: "GgufModel") -> object:
+    keys = {
+        key: value for key, value in model.file.metadata.items() if key.startswith("tokenizer.")
+    }
+    return keys, model.architecture, model.settings.context, model.vocabulary_size
+
+
+def _redirect_torchao(arguments: EngineArgs, file: Path) -> dict[str, Any]:
+    has_own_head = TorchaoFile(file).has_own_head
+    folder = file.absolute().parent
+    if not arguments.hf_config_path and not (folder / "config.json").exists():
+        raise CheckpointError(
+            f"{file} has no config.json beside it. Name one with --hf-config-path."
+        )
+    arguments.model = arguments.hf_config_path or str(folder)
+    if not arguments.tokenizer and any((folder / name).exists() for name in TOKENIZER_FILES):
+        arguments.tokenizer = str(folder)
+    if not (arguments.tokenizer or arguments.hf_config_path or arguments.skip_tokenizer_init):
+        raise CheckpointError(f"{file} has no tokenizer beside it. Name one with --tokenizer.")
+    return {"quantization_config": QUANTIZATION_CONFIG} | (
+        {"tie_word_embeddings": False} if has_own_head else {}
+    )
+
+
+def _override(users: Callable, overrides: dict[str, Any], config: Any) -> Any:
+    config.update(overrides)
+    return users(config)
+
+
+def _cached(contents: object, write: Callable[[Path], object]) -> str:
+    """A folder that is named by all that goes into it, and appears whole or not at all."""
+    digest = hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
+    folder = Path(envs.VLLM_CACHE_ROOT) / "lowbit" / digest
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=folder.parent))
+        try:
+            write(draft)
+            draft.rename(folder)
+        except OSError:
+            if not folder.exists():  # Otherwise another process was first.
+                raise
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    return str(folder)
