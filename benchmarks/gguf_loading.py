@@ -40,9 +40,8 @@ def main() -> None:
         model = load_model(*arguments, **options)
         seconds, peak = time.perf_counter() - start, max(sizes) - sizes[0]
         is_done.set()
-        print(
-            f"{file.name}: {seconds:.1f} s, {peak / 1e6:.0f} MB for {file.stat().st_size / 1e6:.0f} MB"
-        )
+        size = file.stat().st_size
+        print(f"{file.name}: {seconds:.1f} s, {peak / 1e6:.0f} MB for {size / 1e6:.0f} MB")
         return model
 
     StrictLoader.load_model = measured

@@ -129,7 +129,8 @@ LOWBIT_DEVICE const uint8_t* weight_for(const Int4Product& product, int tile) {
 }
 
 template <DType kType, int kOctets, Scaling kScaling>
-__global__ void __launch_bounds__(kProductThreads, resident_blocks(kOctets)) w4a16_kernel(const Int4Product product) {
+__global__ void __launch_bounds__(kProductThreads, resident_blocks(kOctets))
+    w4a16_kernel(const Int4Product product) {
   constexpr int kStages = stage_count(kOctets);
   if (product.splits > 1) allow_next_launch();
   const Int4Weight& weight = product.weight;

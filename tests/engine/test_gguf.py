@@ -19,6 +19,7 @@ from tests.support.engine import (
     in_fork,
     load_model,
     measure_errors,
+    model_context,
     refusal,
     start,
 )
@@ -172,6 +173,17 @@ def test_a_named_config_wins(tmp_path):
     reference = write_gguf(tmp_path / "m.gguf", metadata={"llama.rope.freq_base": 5.0})
     edit_config(tmp_path / "source", tie_word_embeddings=True)  # But the file has its own head.
     assert_agrees(tmp_path / "m.gguf", reference, "exact", hf_config_path=str(tmp_path / "source"))
+
+
+def end_tokens(file, **options):
+    with model_context(file, **options) as config:
+        return config.model_config.try_get_generation_config()["eos_token_id"]
+
+
+def test_a_bare_named_config_keeps_the_files_end_tokens(tmp_path):
+    write_gguf(tmp_path / "m.gguf", metadata={"tokenizer.ggml.eot_token_id": 7})
+    (tmp_path / "source" / "generation_config.json").unlink()
+    assert in_fork(end_tokens, tmp_path / "m.gguf", hf_config_path=str(tmp_path / "source")) == [7]
 
 
 def vocabulary_size(file, **options):

@@ -14,7 +14,8 @@ from tests.support.gguf_files import convert, save, write_gguf
 from tests.support.models import write_model
 from vllm_plugin_lowbit.formats import CheckpointError
 from vllm_plugin_lowbit.formats.gguf.model import GgufModel
-from vllm_plugin_lowbit.formats.gguf.tokenizer import build_tokenizer, token_ids
+from vllm_plugin_lowbit.formats.gguf.tokenizer import build_tokenizer
+from vllm_plugin_lowbit.formats.gguf.vocabulary import token_ids
 
 VOCABULARY = {
     "tokenizer.ggml.model": "llama",
@@ -73,6 +74,11 @@ def floats(*shape):
         ),
         ({"tensors": {"rope_freqs.weight": floats(5)}}, "needs 16 positive factors"),
         ({"tensors": {"output.weight": (np.ones((200, 128), np.int8), "I8")}}, "has the type I8"),
+        (
+            {"metadata": {"llama.rope.scaling.yarn_attn_factor": 0.9}},
+            "cannot map.*--hf-config-path",
+        ),
+        ({"tensors": {"blk.0.ffn_gate.0.weight": floats(192, 128)}}, "obsolete"),
         ({"endianess": gguf.GGUFEndian.BIG}, "big-endian"),
     ],
 )
@@ -130,6 +136,28 @@ def test_llama_3s_factors_become_its_rule(tmp_path):
     rule |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
     write_gguf(tmp_path / "m.gguf", rope_parameters=rule, max_position_embeddings=16384)
     assert GgufModel(tmp_path / "m.gguf").config()["rope_parameters"] == pytest.approx(rule)
+
+
+@pytest.mark.parametrize(
+    ("context", "scaling"),
+    [(32768, {"rope_type": "default"}), (131072, {"rope_type": "linear", "factor": 8})],
+)
+def test_gemma_3_as_ollama_writes_it(tmp_path, context, scaling):
+    write_model(tmp_path, "gemma3_text", max_position_embeddings=context, vocab_size=9)
+    _, metadata, tensors, _ = convert(tmp_path, lambda name: "F16")
+    del metadata["gemma3.rope.freq_base"], metadata["gemma3.attention.layer_norm_rms_epsilon"]
+    metadata |= VOCABULARY | {"gemma3.rope.global.freq_base": 5e5}
+    save(
+        tmp_path / "m.gguf",
+        "gemma3",
+        metadata,
+        tensors | {"v.patch_embedding.weight": floats(2, 32)},
+    )
+    model = GgufModel(tmp_path / "m.gguf")
+    assert model.config()["rope_parameters"]["full_attention"] == {"rope_theta": 5e5} | scaling
+    assert model.config()["rms_norm_eps"] == 1e-6
+    assert build_tokenizer(model).encode("ab") == [1, 3, 4]
+    assert len(build_tokenizer(model)) == 9
 
 
 def mutations(data, header):

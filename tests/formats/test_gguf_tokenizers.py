@@ -9,7 +9,8 @@ from tests.support.gguf_files import byte_pair_metadata, convert, save
 from tests.support.models import write_model
 from vllm_plugin_lowbit.formats import CheckpointError
 from vllm_plugin_lowbit.formats.gguf.model import GgufModel
-from vllm_plugin_lowbit.formats.gguf.tokenizer import build_tokenizer, save_tokenizer, token_ids
+from vllm_plugin_lowbit.formats.gguf.tokenizer import build_tokenizer, save_tokenizer
+from vllm_plugin_lowbit.formats.gguf.vocabulary import token_ids
 
 TEXTS = [
     "Crème brûlée, naïve façade and e\u0301",
@@ -100,8 +101,24 @@ def test_the_end_of_a_turn_stops_even_if_the_file_names_another_end(open_with, s
     ]
 
 
+def test_markers_are_found_without_token_types(open_with, reloaded, smollm):
+    metadata = byte_pair_metadata(smollm, "smollm") | {
+        "tokenizer.ggml.token_type": None,
+        "tokenizer.ggml.eos_token_id": 0,
+    }
+    assert reloaded(metadata).apply_chat_template(CHAT) == smollm.apply_chat_template(CHAT)
+    assert token_ids(open_with(metadata))["eos_token_id"] == [0, 2]
+
+
+def test_without_scores_runs_of_spaces_merge_last(reloaded):
+    tokens = ["<unk>", "<s>", "</s>", "▁▁", "▁a", "▁", "a"]
+    ours = reloaded({"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": tokens})
+    assert ours.tokenize(" a") == ["▁", "▁a"]
+
+
 @pytest.mark.parametrize("adds_space", [True, False])
-def test_sentencepiece_has_the_ids_of_the_real_library(reloaded, adds_space):
+@pytest.mark.parametrize("has_scores", [True, False])
+def test_sentencepiece_has_the_ids_of_the_real_library(reloaded, adds_space, has_scores):
     file = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(topics["types"].splitlines() + TEXTS[:3] * 9),
@@ -119,16 +136,15 @@ def test_sentencepiece_has_the_ids_of_the_real_library(reloaded, adds_space):
     keys = {
         "model": "llama",
         "tokens": [original.id_to_piece(index) for index in ids],
-        "scores": [original.get_score(index) for index in ids],
+        "scores": [original.get_score(index) if has_scores else -1000.0 for index in ids],
         "token_type": [2, 3, 3] + [6 if original.is_byte(index) else 1 for index in ids[3:]],
-        "bos_token_id": 1,
         "add_space_prefix": adds_space,
     }
     ours = reloaded({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
-    for text in TEXTS:
+    for text in [*TEXTS, " the  type"]:
         assert ours.encode(text) == original.encode(text, add_bos=True)
         assert ours.decode(original.encode(text)) == text
-    assert ours.encode("</s>") == [1, 2]
+    assert ours.encode("</s>the") == [1, 2, *original.encode("the")]
 
 
 @pytest.mark.parametrize(

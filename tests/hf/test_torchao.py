@@ -154,6 +154,38 @@ def test_another_model_is_refused_even_if_not_strict(save, base, message):
         load(save(), base, strict=False)
 
 
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def test_layers_that_do_more_than_multiply_are_kept(tmp_path):
+    def unusual():
+        layers = nn.Sequential(Doubled(8, 8), nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8))
+        layers[1].register_forward_hook(lambda layer, inputs, out: -out)
+        layers[2].gain = nn.Parameter(torch.rand(8))
+        return layers
+
+    original, x = unusual(), torch.randn(3, 8)
+    model = load(save_torchao(tmp_path / "model.pt", original, list("0123")), unusual)
+    assert packed_layers(model) == ["3"]
+    assert torch.equal(model[2].gain, original[2].gain)
+    torch.testing.assert_close(model(x), original(x))
+
+
+def test_a_rounded_head_without_a_scale_leaves_its_tied_embedding_alone(tmp_path):
+    def layers(is_tied=True):
+        model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8), nn.Linear(8, 9))
+        model[2].weight = model[0].weight if is_tied else nn.Parameter(model[0].weight.clone())
+        return model
+
+    original, ids = layers(is_tied=False), torch.arange(9)
+    model = load(
+        save_torchao(tmp_path / "model.pt", original, ["1", "2"], act_scales={"1": 1.0}), layers
+    )
+    torch.testing.assert_close(model(ids), original(ids))
+
+
 class Toucher:
     def __init__(self, path):
         self.path = path

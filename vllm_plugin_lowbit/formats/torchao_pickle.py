@@ -58,7 +58,8 @@ def load_pickle(path: Path) -> Any:
             if foreign := serialization.get_unsafe_globals_in_checkpoint(path):
                 raise CheckpointError(
                     f"{path} names {', '.join(sorted(foreign)):.300}, which no torchao FP8 file "
-                    "needs. It was not opened, since that could run code."
+                    "needs. It was not opened, since that could run code. Save only tensors, "
+                    "floats, strings and plain dicts."
                 )
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except CheckpointError:

@@ -1,9 +1,10 @@
 """Loading a torchao static FP8 file into any PyTorch model."""
 
+import copy
 from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -33,7 +34,7 @@ def load_torchao_fp8_static_model(
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
     modules = dict(model.named_modules(remove_duplicate=False))
-    linears = {name: layer for name, layer in modules.items() if isinstance(layer, torch.nn.Linear)}
+    linears = {name: layer for name, layer in modules.items() if _is_plain_linear(layer)}
     quantized = {name: weight for name, weight in file.quantized.items() if name in linears}
     if not quantized:
         raise CheckpointError(
@@ -52,8 +53,30 @@ def load_torchao_fp8_static_model(
     }
     for name, layer in packed.items():
         model.set_submodule(name, layer)
+    _untie_those_that_differ(model, plain)
     model.load_state_dict(plain, strict=False)
     return model.to(device).eval()
+
+
+def _is_plain_linear(layer: torch.nn.Module) -> TypeGuard[torch.nn.Linear]:
+    """Whether replacing it loses nothing."""
+    return (
+        isinstance(layer, torch.nn.Linear)
+        and getattr(layer.forward, "__func__", None) is torch.nn.Linear.forward
+        and set(layer.state_dict(keep_vars=True)) <= {"weight", "bias"}
+        and not (layer._forward_hooks or layer._forward_pre_hooks)
+    )
+
+
+def _untie_those_that_differ(model: torch.nn.Module, stored: dict[str, Any]) -> None:
+    """A head that was rounded must not overwrite the embedding that it was tied to."""
+    first_values: dict[int, torch.Tensor] = {}
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if name in stored:
+            first = first_values.setdefault(id(parameter), stored[name])
+            if first is not stored[name] and not torch.equal(first, stored[name]):
+                owner, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(owner), attribute, copy.deepcopy(parameter))
 
 
 def _check_fit(

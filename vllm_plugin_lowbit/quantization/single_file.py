@@ -1,6 +1,7 @@
 """Pointing vLLM, which wants a folder, at a lone GGUF or torchao file."""
 
 import hashlib
+import inspect
 import json
 import re
 import shutil
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 HUB_NAME = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+):(?P<tag>[\w./-]+)")
 FILE_SUFFIXES = (".gguf", ".pt", ".pth")
+GENERATION = "generation_config.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model")
 
 logger = init_logger("vllm.lowbit")
@@ -71,23 +73,28 @@ def _find_file(arguments: EngineArgs) -> Path | None:
 
 
 def _redirect_gguf(arguments: EngineArgs, file: Path) -> dict[str, Any]:
-    from vllm_plugin_lowbit.formats.gguf import tokenizer
+    from vllm_plugin_lowbit.formats.gguf import tokenizer, vocabulary
     from vllm_plugin_lowbit.formats.gguf.model import GgufModel
 
     model = GgufModel(file)
     if note := model.lossy_note():
         logger.warning("lowbit: %s", note)
-    token_ids = tokenizer.token_ids(model)
+    token_ids = vocabulary.token_ids(model)
     config = {"model_type": model.family.model_type} if arguments.hf_config_path else model.config()
-    files = {"config.json": config | token_ids, "generation_config.json": token_ids}
+    files = {"config.json": config | token_ids, GENERATION: token_ids}
 
     def write_configs(folder: Path) -> None:
         for name, content in files.items():
             (folder / name).write_text(json.dumps(content))
 
     arguments.model = _cached(files, write_configs)
+    named = Path(arguments.hf_config_path or "")
+    is_bare = arguments.hf_config_path and named.is_dir() and not (named / GENERATION).exists()
+    if is_bare and arguments.generation_config == "auto":
+        arguments.generation_config = arguments.model  # For the file's end tokens.
     if not arguments.tokenizer and not arguments.skip_tokenizer_init:
-        recipe = (Path(tokenizer.__file__).read_bytes(), version_of("transformers"))
+        code = [inspect.getsource(module) for module in (tokenizer, vocabulary)]
+        recipe = (code, version_of("transformers"))
         arguments.tokenizer = _cached(
             (recipe, _vocabulary_of(model)),
             partial(tokenizer.save_tokenizer, model),

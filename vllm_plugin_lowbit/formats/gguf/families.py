@@ -109,6 +109,16 @@ def _gemma3(s: Settings, common: Config) -> Config:
     }
 
 
+def _gemma3_from_ollama(keys: Config) -> Config:
+    """Ollama names the RoPE bases otherwise, and leaves out the epsilon and the scaling."""
+    implied: Config = {"attention.layer_norm_rms_epsilon": 1e-6}
+    if "rope.freq_base" not in keys:
+        implied["rope.freq_base"] = keys.get("rope.global.freq_base", 1e6)
+        implied["rope.freq_base_swa"] = keys.get("rope.local.freq_base", 1e4)
+        implied["rope.scaling.factor"] = 8 if keys.get("context_length") == 131072 else 1
+    return implied
+
+
 def _phi3(s: Settings, common: Config) -> Config:
     return _window(s, common) | {
         "original_max_position_embeddings": s.original_context or s.context
@@ -122,6 +132,7 @@ class Family(NamedTuple):
     config: Callable[[Settings, Config], Config] = lambda settings, common: {}
     pairs_rotated_rows: bool = False  # q and k are reordered for a RoPE on neighbours.
     norm_offset: float = 0.0  # What was added to every norm's weight.
+    implied_keys: Callable[[Config], Config] = lambda keys: {}
 
 
 # By `general.architecture`, and whether there are experts. Most Mistrals are stored as `llama`.
@@ -149,6 +160,7 @@ FAMILIES = {
         ATTENTION | HEAD_NORMS | MLP | GEMMA_NORMS,
         _gemma3,
         norm_offset=1.0,
+        implied_keys=_gemma3_from_ollama,
     ),
     ("phi3", False): Family("phi3", "Phi3ForCausalLM", NORMS | OUTPUT | DOWN | PHI_FUSED, _phi3),
 }

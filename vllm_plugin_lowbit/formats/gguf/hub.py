@@ -27,8 +27,10 @@ def download(
             f"{repository} has {len(matching)} GGUF models that end in {tag!r}. After the colon, "
             f"give the end of one of: {', '.join(matching or models) or '(it has none)'}."
         )
+    whole = f"{matching[0]}.gguf"  # Some repositories hold it both whole and split.
+    files = [whole] if whole in models[matching[0]] else models[matching[0]]
     parts = [
         hf_hub_download(repository, file, revision=revision, token=token, cache_dir=cache)
-        for file in models[matching[0]]
+        for file in files
     ]
     return Path(parts[0])

@@ -1,7 +1,7 @@
 """A GGUF file as transformers would have stored it: a config, and tensors under its names."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,21 +13,27 @@ from vllm_plugin_lowbit.formats.gguf.container import Container, StoredTensor
 from vllm_plugin_lowbit.formats.gguf.families import FAMILIES
 from vllm_plugin_lowbit.formats.gguf.format import BLOCKS, TYPE
 from vllm_plugin_lowbit.formats.gguf.rope import FACTOR_TENSORS, rope_parameters
-from vllm_plugin_lowbit.formats.gguf.settings import Settings
+from vllm_plugin_lowbit.formats.gguf.settings import UNMAPPED, Settings
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+VISION = ("v.", "mm.")  # Ollama keeps these in the same file. Only text is served.
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 INT8_BYTES = 1 + 2 / 128  # A weight, with its share of a scale.
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
-def parse_metadata(model: type[Parsed], file: Container, prefix: str) -> Parsed:
+def parse_metadata(
+    model: type[Parsed],
+    file: Container,
+    prefix: str,
+    implied: Callable[[dict], dict] = lambda found: {},
+) -> Parsed:
     found = {
         key[len(prefix) :]: value for key, value in file.metadata.items() if key.startswith(prefix)
     }
     try:
-        return model.model_validate(found)
+        return model.model_validate(implied(found) | found)
     except ValidationError as error:
         first = error.errors()[0]
         key = f"{prefix}{first['loc'][0]}"
@@ -49,7 +55,9 @@ class GgufModel:
             what = f"the architecture {architecture!r:.100}{' with experts' * kind[1]}"
             raise self.file.error(f"has {what}", f"From GGUF, lowbit reads: {known}.")
         self.architecture, self.family = architecture, FAMILIES[kind]
-        self.settings = parse_metadata(Settings, self.file, f"{architecture}.")
+        self.settings = parse_metadata(
+            Settings, self.file, f"{architecture}.", self.family.implied_keys
+        )
         self.is_tied = HEAD not in self.file.tensors
         self.size = sum(tensor.data.nbytes for tensor in self.file.tensors.values())
         self._check_counts()
@@ -60,6 +68,11 @@ class GgufModel:
         return self.file.tensors[EMBEDDING].shape[0]
 
     def config(self) -> dict[str, Any]:
+        for name, harmless in UNMAPPED.items():
+            key = f"{self.architecture}.{name}"
+            if (value := self.file.metadata.get(key)) not in (None, *harmless):
+                fix = "Name the original model with --hf-config-path."
+                raise self.file.error(f"has {key} = {value!r:.100}, which lowbit cannot map", fix)
         settings = self.settings
         common = {
             "model_type": self.family.model_type,
@@ -134,6 +147,9 @@ class GgufModel:
         }
         if found := [problem for problem, holds in problems.items() if holds]:
             raise self.file.error(f"has {found[0]}")
+        if "blk.0.ffn_gate.0.weight" in self.file.tensors:
+            fix = "Use a file that was converted since April 2024."
+            raise self.file.error("stores each expert on its own, a layout that is obsolete", fix)
 
     def _place_tensors(self) -> dict[str, str]:
         """transformers' name for each of the file's, in the order of the model."""
@@ -159,7 +175,8 @@ class GgufModel:
         place("output_norm.weight", "model.norm.weight", table[1:])
         if not self.is_tied:
             place(HEAD, "lm_head.weight", table)
-        if unused := sorted(self.file.tensors.keys() - names.keys() - set(FACTOR_TENSORS)):
+        others = self.file.tensors.keys() - names.keys() - set(FACTOR_TENSORS)
+        if unused := sorted(name for name in others if not name.startswith(VISION)):
             fix = f"It is damaged, or a kind of {self.architecture} that lowbit does not support."
             raise self.file.error(f"has {unused[0]!r:.100}, which would be left unused", fix)
         return names

@@ -42,10 +42,6 @@ class Settings(BaseModel):
     yarn_fast: Positive = Field(32.0, alias="rope.scaling.yarn_beta_fast")
     yarn_slow: Positive = Field(1.0, alias="rope.scaling.yarn_beta_slow")
 
-    # These would change the results, and no family here takes them.
-    attention_temperature: Literal[0] = Field(0, alias="attention.temperature_scale")
-    yarn_log_multiplier: Literal[0] = Field(0, alias="rope.scaling.yarn_log_multiplier")
-
     @property
     def kv_heads(self) -> int:
         return self.stated_kv_heads or self.heads
@@ -53,3 +49,13 @@ class Settings(BaseModel):
     @property
     def head_size(self) -> int:
         return self.key_size or self.hidden // self.heads
+
+
+# Keys that change results but have no sure place in a config, and their values that change nothing.
+UNMAPPED = {
+    "attention.temperature_scale": (0,),
+    "rope.scaling.yarn_log_multiplier": (0,),
+    "rope.scaling.yarn_attn_factor": (),  # The factor itself, or a multiple of the usual one.
+    "rope.scaling.yarn_ext_factor": (-1, 1),
+    "rope.scaling.yarn_truncate": (True,),
+}

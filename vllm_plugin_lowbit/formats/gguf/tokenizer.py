@@ -1,10 +1,8 @@
 """The tokenizer, its special tokens and the chat template, from a GGUF file alone."""
 
 from pathlib import Path
-from typing import Literal
 
 from gguf import TokenType
-from pydantic import BaseModel, Field, NonNegativeInt
 from tokenizers import (
     AddedToken,
     Regex,
@@ -18,7 +16,8 @@ from tokenizers import (
 from transformers import PreTrainedTokenizerFast
 from transformers.integrations.gguf import gguf_tokenizer_mapping as converters
 
-from vllm_plugin_lowbit.formats.gguf.model import GgufModel, parse_metadata
+from vllm_plugin_lowbit.formats.gguf.model import GgufModel
+from vllm_plugin_lowbit.formats.gguf.vocabulary import Vocabulary, read_vocabulary
 
 USE_THE_FLAG = "Name the original model with --tokenizer."
 # Values of `tokenizer.ggml.pre` beside those that transformers has a pattern for.
@@ -34,71 +33,14 @@ SPLIT_DIGITS_FIRST = (
 )
 AS_LLAMA_3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken")
 NORMALIZED = ("qwen2", "deepseek-r1-qwen", "qwen35")
-# Many files name one end token, while their chat template ends a turn with another.
-TURN_ENDS = (
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<|endoftext|>",
-    "<end_of_turn>",
-)
-
-
-class Markers(BaseModel):
-    """Each alias follows `tokenizer.`, as in `Vocabulary`."""
-
-    tokens: list[str] = Field([], alias="ggml.tokens")
-    types: list[int] = Field([], alias="ggml.token_type")
-    bos: NonNegativeInt | None = Field(None, alias="ggml.bos_token_id")
-    eos: NonNegativeInt | None = Field(None, alias="ggml.eos_token_id")
-    eot: NonNegativeInt | None = Field(None, alias="ggml.eot_token_id")
-    eom: NonNegativeInt | None = Field(None, alias="ggml.eom_token_id")
-
-
-class Vocabulary(Markers):
-    model: Literal["gpt2", "llama"] = Field(alias="ggml.model")
-    pre: str = Field("default", alias="ggml.pre")
-    scores: list[float] = Field([], alias="ggml.scores")
-    merges: list[str] = Field([], alias="ggml.merges")
-    unknown: NonNegativeInt | None = Field(None, alias="ggml.unknown_token_id")
-    padding: NonNegativeInt | None = Field(None, alias="ggml.padding_token_id")
-    adds_bos: bool | None = Field(None, alias="ggml.add_bos_token")
-    adds_eos: bool = Field(False, alias="ggml.add_eos_token")
-    adds_space: bool = Field(True, alias="ggml.add_space_prefix")
-    chat_template: str | None = None
-
-    def token(self, index: int | None) -> str | None:
-        """Converters write an id past the end for "none"."""
-        return self.tokens[index] if index is not None and index < len(self.tokens) else None
-
-
-def token_ids(model: GgufModel) -> dict[str, int | list[int] | None]:
-    """For the model's config and its generation config."""
-    markers = parse_metadata(Markers, model.file, "tokenizer.")
-    added = (TokenType.CONTROL, TokenType.USER_DEFINED)
-    listed = enumerate(zip(markers.tokens, markers.types, strict=False))
-    named = [index for index, (token, kind) in listed if token in TURN_ENDS and kind in added]
-    bos, *ends = (
-        index if index is not None and index < model.vocabulary_size else None
-        for index in (markers.bos, markers.eos, markers.eot, markers.eom, *named)
-    )
-    return {
-        "bos_token_id": bos,
-        "eos_token_id": [end for end in dict.fromkeys(ends) if end is not None] or None,
-    }
+SPACE = "\u2581"
 
 
 def build_tokenizer(model: GgufModel) -> PreTrainedTokenizerFast:
     try:
-        vocabulary = parse_metadata(Vocabulary, model.file, "tokenizer.")
+        vocabulary = read_vocabulary(model)
     except ValueError as error:
         raise type(error)(f"{error} {USE_THE_FLAG}") from None
-    size = len(vocabulary.tokens)
-    if not 0 < size <= model.vocabulary_size or len(vocabulary.types) not in (0, size):
-        sizes = f"{size} tokens and {len(vocabulary.types)} token types"
-        raise model.file.error(f"has {sizes} for {model.vocabulary_size} embeddings", USE_THE_FLAG)
     try:
         if vocabulary.model == "gpt2":
             backend = _byte_pairs(vocabulary)
@@ -149,25 +91,32 @@ def _byte_pairs(vocabulary: Vocabulary) -> Tokenizer:
 
 
 def _sentence_pieces(vocabulary: Vocabulary, architecture: str) -> Tokenizer:
-    if len(vocabulary.scores) != len(vocabulary.tokens):
-        raise ValueError(
-            f"it has {len(vocabulary.scores)} scores for {len(vocabulary.tokens)} tokens"
-        )
-    described = {"tokens": vocabulary.tokens, "scores": vocabulary.scores}
-    converted = converters.select_tokenizer_builder(architecture, "llama")(
-        described
-    ).backend_tokenizer
-    # Without the markers that transformers' class adds, whether the vocabulary has them or not.
-    backend = Tokenizer(converted.model)
-    if vocabulary.adds_space:
-        backend.normalizer, backend.pre_tokenizer = converted.normalizer, converted.pre_tokenizer
-        backend.decoder = converted.decoder
-    else:
-        backend.normalizer = normalizers.Replace(" ", "\u2581")
-        backend.decoder = decoders.Sequence(
-            [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()]
-        )
+    described = {"tokens": vocabulary.tokens, "scores": _scores_of(vocabulary)}
+    if vocabulary.merges:
+        described["merges"] = vocabulary.merges
+    converted = converters.select_tokenizer_builder(architecture, "llama")(described)
+    # Only its merges: transformers' class adds markers, and puts no space after one as the
+    # SentencePiece library and llama.cpp do.
+    backend = Tokenizer(converted.backend_tokenizer.model)
+    adds_space = bool(vocabulary.adds_space)
+    backend.normalizer = normalizers.Sequence(
+        [*([normalizers.Prepend(SPACE)] if adds_space else []), normalizers.Replace(" ", SPACE)]
+    )
+    restoring = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*restoring, decoders.Strip(" ", left=int(adds_space))])
     return backend
+
+
+def _scores_of(vocabulary: Vocabulary) -> list[float]:
+    scored = zip(vocabulary.scores, vocabulary.types, strict=False)
+    if len({score for score, kind in scored if kind == TokenType.NORMAL}) > 1:
+        return vocabulary.scores
+    # A model that had no SentencePiece file gets one score for all. Its ids are in the order of
+    # merging, but for runs of spaces, which merge last.
+    last = len(vocabulary.tokens)
+    return [
+        -(index if token.strip(SPACE) else last) for index, token in enumerate(vocabulary.tokens)
+    ]
 
 
 def _add_markers(backend: Tokenizer, vocabulary: Vocabulary, architecture: str) -> None:

@@ -153,9 +153,7 @@ def can_append(first: Packed, second: Packed) -> bool:
     header = layouts.offsets_of(layout).codes
     return (
         (layout.first_row + layout.rows) % max(layouts.PANEL_ROWS, layout.block_rows) == 0
-        and other.first_row == 0
-        and layout[4:] == other[4:]
-        and layout.inputs == other.inputs
+        and layout._replace(rows=other.rows, first_row=0, padded_rows=other.padded_rows) == other
         and torch.equal(first_data[:header], second_data[:header])
     )
 

@@ -23,8 +23,7 @@ from vllm_plugin_lowbit.kernels.gpu.triton_kernels.routing import sort_routes
 DENSE_TOKENS = (1, 13, 29, tiling.SWAPPED_FP8_TOKENS + 3, tiling.CUBLAS_TOKENS + 1)
 TOKENS_WITH_BIAS = DENSE_TOKENS[2]
 MANY_ROUTED_TOKENS = 128
-# Of an output's typical size. Rounding to bf16 stays five times below, and one wrong group of a
-# hundred goes three times above.
+# Of an output's typical size. One wrong group in a hundred moves an output by about a tenth.
 TOLERANCE = 0.05
 
 _passed: dict[Case, set[str]] = {}
