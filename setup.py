@@ -46,6 +46,7 @@ def cpu_settings() -> dict[str, object]:
 
 
 def cuda_settings() -> dict[str, object]:
+    installed("torch", "lib/libtorch_cuda.so")  # Or a CPU-only torch fails minutes later.
     nvcc = installed("nvidia", "cu13/bin/nvcc")
     return {
         "CMAKE_CUDA_COMPILER": nvcc,

@@ -50,6 +50,12 @@ def test_linear_compiles_to_one_graph_for_any_batch():
         assert torch.equal(compiled(x, packed), kernels.linear(x, packed))
 
 
+def test_dequant_int4_compiles_to_one_graph():
+    arguments = sample_arguments()["dequant_int4"]
+    compiled = torch.compile(kernels.dequant_int4, backend="aot_eager", fullgraph=True)
+    assert torch.equal(compiled(*arguments), kernels.dequant_int4(*arguments))
+
+
 @pytest.mark.parametrize(
     ("name", "index", "spoil", "message"),
     [

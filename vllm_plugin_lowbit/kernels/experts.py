@@ -83,7 +83,8 @@ def dequant_int4(
         zeros: uint8 [E, N / 2, groups], two rows to a byte, low nibble first. None means 8.
         signed: Reads the nibbles as two's complement, with no zero point.
     """
-    backends.backend_for(qweight.device)
+    if not qweight.is_meta:  # With no packed weight, nothing else has loaded the backend.
+        backends.backend_for(qweight.device)
     zeros = None if zeros is None else zeros.contiguous()
     return torch.ops.lowbit.dequant_int4.default(
         qweight.contiguous(), scales.contiguous(), zeros, signed
