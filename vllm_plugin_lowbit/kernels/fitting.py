@@ -60,6 +60,13 @@ def _input_columns(weight: QuantizedWeight, code_columns: torch.Tensor) -> torch
     return None if code_columns[last] == last else code_columns
 
 
+def zero_points(
+    weight: QuantizedWeight, rows: torch.Tensor, columns: Columns
+) -> torch.Tensor | None:
+    """[rows, steps], unless one zero point serves the whole weight."""
+    return weight.zero.at(rows, columns.of_steps) if isinstance(weight.zero, Grid) else None
+
+
 class Factors(NamedTuple):
     """[rows, steps] grids, or None, by which a value is `(code - zero) * scales + minimums`."""
 

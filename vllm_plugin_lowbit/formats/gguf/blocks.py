@@ -140,8 +140,11 @@ def _mxfp4(exponent: torch.Tensor, codes: torch.Tensor) -> QuantizedWeight:
     return QuantizedWeight(_fields(codes, 4, 16), 4, E2M1, (scales,))
 
 
-def _floats(dtype: torch.dtype) -> Callable[[torch.Tensor], QuantizedWeight]:
-    return lambda values: QuantizedWeight(_aligned(values).view(dtype))
+def _floats(number: int, name: str) -> "BlockType":
+    dtype = FLOAT_TYPES[name]
+    return BlockType(
+        number, (dtype.itemsize,), lambda data: QuantizedWeight(_aligned(data).view(dtype))
+    )
 
 
 class BlockType(NamedTuple):
@@ -150,10 +153,11 @@ class BlockType(NamedTuple):
     read: Callable[..., QuantizedWeight]  # Takes each as [rows, blocks, bytes].
 
 
+FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 LOSSLESS = {
-    "F32": BlockType(0, (4,), _floats(torch.float32)),
-    "F16": BlockType(1, (2,), _floats(torch.float16)),
-    "BF16": BlockType(30, (2,), _floats(torch.bfloat16)),
+    "F32": _floats(0, "F32"),
+    "F16": _floats(1, "F16"),
+    "BF16": _floats(30, "BF16"),
     "Q4_0": BlockType(2, (2, 16), _q4_0),
     "Q4_1": BlockType(3, (2, 2, 16), _q4_1),
     "Q5_0": BlockType(6, (2, 4, 16), _q5_0),

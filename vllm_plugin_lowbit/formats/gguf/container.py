@@ -3,7 +3,6 @@
 import re
 import struct
 import warnings
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -91,7 +90,7 @@ class Container:
         self.files = parts_of(path)
         self.path = self.files[0]
         readers = list(map(_open, self.files))
-        self._fields = readers[0].fields
+        self.metadata = {name: _value_of(field) for name, field in readers[0].fields.items()}
         self.tensors: dict[str, StoredTensor] = {}
         for number, (file, reader) in enumerate(zip(self.files, readers, strict=True)):
             self._check_part(file, reader, number)
@@ -100,10 +99,6 @@ class Container:
         listed = self.metadata.get("split.tensors.count", len(self.tensors))
         if listed != len(self.tensors):
             raise self.error(f"lists {listed} tensors, but its parts hold {len(self.tensors)}")
-
-    @cached_property
-    def metadata(self) -> dict[str, Any]:
-        return {name: _value_of(field) for name, field in self._fields.items()}
 
     def error(self, problem: str, fix: str = "Download it again.") -> CheckpointError:
         return CheckpointError(f"{self.path} {problem}. {fix}")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from pydantic import BaseModel, ValidationError
 
-from vllm_plugin_lowbit.formats.gguf.blocks import LOSSLESS
+from vllm_plugin_lowbit.formats.gguf.blocks import FLOAT_TYPES, LOSSLESS
 from vllm_plugin_lowbit.formats.gguf.container import Container, StoredTensor
 from vllm_plugin_lowbit.formats.gguf.families import FAMILIES
 from vllm_plugin_lowbit.formats.gguf.format import BLOCKS, TYPE
@@ -17,7 +17,6 @@ from vllm_plugin_lowbit.formats.gguf.settings import UNMAPPED, Settings
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 VISION = ("v.", "mm.")  # Ollama keeps these in the same file. Only text is served.
-FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 INT8_BYTES = 1 + 2 / 128  # A weight, with its share of a scale.
 
 Parsed = TypeVar("Parsed", bound=BaseModel)

@@ -10,7 +10,7 @@ from vllm_plugin_lowbit.kernels import fitting
 from vllm_plugin_lowbit.kernels.cpu import layout as constants
 from vllm_plugin_lowbit.kernels.cpu.layout import Layout
 from vllm_plugin_lowbit.kernels.cpu.library import native
-from vllm_plugin_lowbit.weight import Grid, QuantizedWeight
+from vllm_plugin_lowbit.weight import QuantizedWeight
 
 
 def allocate(size: int, device: torch.device | None = None) -> torch.Tensor:
@@ -34,7 +34,7 @@ def pack_arguments(weight: QuantizedWeight) -> tuple:
     scales, minimums, outer, row_scales = fitting.two_levels(
         weight, rows, columns, constants.SLAB_COLUMNS
     ) or fitting.one_level(weight, rows, columns, constants.SCALE_TYPES)
-    zeros = weight.zero.at(rows, columns.of_steps) if isinstance(weight.zero, Grid) else None
+    zeros = fitting.zero_points(weight, rows, columns)
     integer_code = constants.INTEGER_CODE if values.table is None else constants.TABLE_CODE
     layout = Layout(
         rows=weight.out_features,

@@ -93,9 +93,8 @@ def _steps_for(weight: QuantizedWeight) -> Sequence[int]:
 def _planes_for(weight: QuantizedWeight) -> tuple[int, int]:
     if not weight.bits:
         return 0, 0
-    largest_zero = weight.zero.values.max() if isinstance(weight.zero, Grid) else abs(weight.zero)
-    is_odd = largest_zero > LARGEST_INT4_ZERO or (isinstance(weight.zero, int) and weight.zero < 0)
-    return PLANES[8 if is_odd else weight.bits]
+    largest_zero = weight.zero.values.max() if isinstance(weight.zero, Grid) else weight.zero
+    return PLANES[weight.bits if 0 <= largest_zero <= LARGEST_INT4_ZERO else 8]
 
 
 def _grids(
@@ -117,7 +116,7 @@ def _grids(
     grids = {
         "scales": scales,
         "minimums": minimums,
-        "zeros": weight.zero.at(rows, columns.of_steps) if isinstance(weight.zero, Grid) else None,
+        "zeros": fitting.zero_points(weight, rows, columns),
         "row_scales": None if row_scales is None else row_scales * values.unit,
         **dict(zip(("outer_scales", "outer_minimums"), outer, strict=False)),
     }
