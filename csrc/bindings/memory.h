@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include "bindings/tensors.h"
+#include "cpu/scratch.h"
 
 namespace lowbit {
 
@@ -21,15 +22,10 @@ inline Tensor new_tensor(std::initializer_list<int64_t> shape, ScalarType type) 
   return tensor;
 }
 
-// This thread's scratch memory, valid until its next call. Reuse saves a page fault a page.
+// This thread's scratch memory, valid until its next call.
 inline void* scratch(int64_t bytes) {
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-  thread_local std::vector<Line> lines;
-  const size_t count = ceil_div(bytes, sizeof(Line));
-  if (lines.size() < count) lines = std::vector<Line>(count);
-  return lines.data();
+  thread_local Scratch memory;
+  return memory.take(bytes);
 }
 
 }  // namespace lowbit

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/packed.h"
+#include "bindings/plan_builder.h"
 #include "bindings/runner/registry.h"
 #include "cpu/kernel_table.h"
 #include "cpu/thread_pool.h"
@@ -22,4 +23,5 @@ PYBIND11_MODULE(_cpu, m) {
         [](const LayoutFields& fields) { return as_layout(fields).header_bytes(); });
   m.def("runner_op_names", runner_op_names);
   m.def("define_runner_op", define_runner_op);
+  define_plan_builder(m);
 }

@@ -48,4 +48,10 @@ inline PackedWeight as_weight(const Tensor& packed, const LayoutFields& fields) 
   return {layout, packed_bytes(packed, layout)};
 }
 
+inline Rows as_bias(const OptionalTensor& bias, const Layout& layout) {
+  if (!bias) return {};
+  return {as_array<void>(*bias, "bias", bias->scalar_type(), layout.rows),
+          float_dtype(*bias, "bias")};
+}
+
 }  // namespace lowbit

@@ -72,15 +72,10 @@ Tensor linear_op(Tensor x, Tensor packed, LayoutFields fields, OptionalTensor bi
   const PackedWeight weight = as_weight(packed, fields);
   const Layout& layout = weight.layout;
   const Rows inputs = as_rows(x, "x", layout.inputs);
-  Rows bias_row;
-  if (bias) {
-    bias_row = {as_array<void>(*bias, "bias", bias->scalar_type(), layout.rows),
-                float_dtype(*bias, "bias")};
-  }
   const int64_t tokens = x.size(0);
   const bool int8 = quantize_activations && layout.is_integer();
   Tensor out = new_tensor({tokens, layout.rows}, x.scalar_type());
-  linear(weight, inputs, bias_row,
+  linear(weight, inputs, as_bias(bias, layout),
          {scratch(Activations::bytes(layout, tokens, int8)), tokens, int8},
          {out.data_ptr(), inputs.dtype, layout.rows});
   return out;

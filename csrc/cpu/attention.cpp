@@ -12,15 +12,23 @@ constexpr int kTokensPerWrite = 32;
 constexpr int kMinTileRows = 12;
 
 template <class Element>
-void scatter_key(const void* key, int size, char* to) {
+void scatter_key(const char* key, int size, char* to) {
   for (int i = 0; i < size; ++i) {
-    store(to + i * kKeyPanel * sizeof(Element), static_cast<const Element*>(key)[i]);
+    store(to + i * kKeyPanel * sizeof(Element), load<Element>(key + i * sizeof(Element)));
+  }
+}
+
+void copy_head(const Heads& from, int64_t token, int head, int size, DType dtype, void* to) {
+  if (from.tokens.dtype == dtype) {
+    std::memcpy(to, from.at(token, head), size * size_of(dtype));
+  } else {
+    kernels().from_float(static_cast<const float*>(from.at(token, head)), size, dtype, to);
   }
 }
 
 // Large tiles share each key among more rows; small ones keep every thread busy.
 int choose_tile_rows(const Attention& attention) {
-  const int64_t rows = int64_t{attention.query_starts[attention.sequences]} * attention.heads;
+  const int64_t rows = int64_t{attention.sequences.query_starts[attention.sequences.count]} * attention.heads;
   int tile_rows = kMaxTileRows;
   while (tile_rows > kMinTileRows && rows / tile_rows < 2 * thread_count()) tile_rows /= 2;
   return tile_rows;
@@ -38,10 +46,11 @@ void write_cache(const Heads& keys, const Heads& values, const int64_t* slots, i
       const int64_t block = slots[token] / cache.block_size;
       const int64_t offset = slots[token] % cache.block_size;
       for (int head = 0; head < cache.heads; ++head) {
-        if (!cache.is_latent)
-          scatter(keys.at(token, head), cache.key_size, cache.key(block, head, offset));
-        std::memcpy(cache.value(block, head, offset), values.at(token, head),
-                    cache.value_stride() * size_of(cache.dtype()));
+        copy_head(values, token, head, cache.value_stride(), cache.dtype(), cache.value(block, head, offset));
+        if (cache.is_latent) continue;
+        char key[kMaxHeadSize * sizeof(float)];
+        copy_head(keys, token, head, cache.key_size, cache.dtype(), key);
+        scatter(key, cache.key_size, cache.key(block, head, offset));
       }
     }
   });
@@ -50,17 +59,17 @@ void write_cache(const Heads& keys, const Heads& values, const int64_t* slots, i
 void attend(const Attention& attention) {
   const int tile_rows = choose_tile_rows(attention);
   const auto rows_before = [&](int64_t sequence) {
-    return int64_t{attention.query_starts[sequence]} * attention.group();
+    return int64_t{attention.sequences.query_starts[sequence]} * attention.group();
   };
   // Leaves each sequence room for all its tiles and at most one idle one, without a table.
   const auto tiles_before = [&](int64_t sequence) {
     return rows_before(sequence) / tile_rows + sequence;
   };
-  const int64_t tiles = tiles_before(attention.sequences);
+  const int64_t tiles = tiles_before(attention.sequences.count);
   parallel_for(tiles * attention.cache.heads, [&](int64_t task) {
     const int64_t tile = tiles - 1 - task % tiles;  // Late tiles see most keys: start them first.
     int64_t sequence = 0;
-    for (int64_t end = attention.sequences; end - sequence > 1;) {
+    for (int64_t end = attention.sequences.count; end - sequence > 1;) {
       const int64_t middle = (sequence + end) / 2;
       (tiles_before(middle) <= tile ? sequence : end) = middle;
     }

@@ -25,6 +25,7 @@ struct Heads {
 
 struct PagedCache {
   Heads pages;  // [block][head]
+  int64_t blocks;
   int heads;
   int block_size;  // A multiple of kKeyPanel.
   int key_size;
@@ -45,16 +46,24 @@ struct PagedCache {
   }
 };
 
+struct Sequences {
+  int64_t count;
+  const int32_t* query_starts;  // [count + 1]
+  const int32_t* lengths;       // [count], the queries' own tokens included.
+  const int32_t* block_table;
+  int64_t block_table_stride;
+
+  const int32_t* blocks(int64_t sequence) const {
+    return block_table + sequence * block_table_stride;
+  }
+};
+
 struct Attention {
   Heads query;
   Heads out;
+  Sequences sequences;
   int heads;
   PagedCache cache;
-  int64_t sequences;
-  const int32_t* query_starts;  // [sequences + 1]
-  const int32_t* lengths;       // [sequences], the queries' own tokens included.
-  const int32_t* block_table;   // [sequences][block_table_stride]
-  int64_t block_table_stride;
   float scale;
   float soft_cap;             // 0 for none.
   int64_t window;             // How many keys a query sees, its own included; 0 for all.
@@ -73,7 +82,7 @@ struct AttentionTile {
 };
 
 // A negative slot skips its token; the caller has checked the others. For a latent cache, pass
-// the keys as the values too.
+// the keys as the values too. Both are in the cache's dtype or in fp32.
 void write_cache(const Heads& keys, const Heads& values, const int64_t* slots, int64_t tokens,
                  const PagedCache& cache);
 

@@ -6,6 +6,7 @@
 
 #include "cpu/attention.h"
 #include "cpu/layout.h"
+#include "cpu/row_ops.h"
 
 namespace lowbit {
 
@@ -68,6 +69,7 @@ struct KernelTable {
   void (*activate)(Nonlinearity f, const float* gate, int64_t count, float* up);
 
   void (*attend)(const Attention& attention, const AttentionTile& tile);
+  void (*run_row)(const RowInstruction& instruction, const Frame& frame);
 };
 
 // The instruction sets that this CPU runs, slowest first.

@@ -40,11 +40,16 @@ void run_product_task(const PackedWeight& weight, const Activations& activations
                       tokens, bias, out});
 }
 
+void multiply(const PackedWeight& weight, const Activations& activations, const Rows& bias,
+              const Rows& out) {
+  parallel_for(product_tasks(weight.layout, activations.tokens),
+               [&](int64_t task) { run_product_task(weight, activations, bias, out, task); });
+}
+
 void linear(const PackedWeight& weight, const Rows& x, const Rows& bias,
             const Activations& activations, const Rows& out) {
   prepare_all(weight, x, activations);
-  parallel_for(product_tasks(weight.layout, activations.tokens),
-               [&](int64_t task) { run_product_task(weight, activations, bias, out, task); });
+  multiply(weight, activations, bias, out);
 }
 
 }  // namespace lowbit

@@ -41,6 +41,10 @@ class LowbitCpuPlatform(CpuPlatform):
         return True
 
     @classmethod
+    def use_custom_op_collectives(cls) -> bool:
+        return True  # As operators, the step plan can record them.
+
+    @classmethod
     def opaque_attention_op(cls) -> bool:
         return False
 

@@ -6,13 +6,13 @@ from typing import Any
 import psutil
 import torch
 from vllm.utils.torch_utils import set_random_seed
-from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 
 from vllm_plugin_lowbit import host
 from vllm_plugin_lowbit.kernels.cpu.library import native
 from vllm_plugin_lowbit.platform.cache_budget import GIB, cache_budget
+from vllm_plugin_lowbit.platform.runner import LowbitRunner
 from vllm_plugin_lowbit.platform.runner_ops import define_missing_runner_ops
 
 
@@ -32,8 +32,13 @@ class LowbitWorker(CPUWorker):
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
         set_random_seed(self.model_config.seed)
-        runner: Any = StandaloneCPUModelRunner(self.vllm_config, self.device)
+        runner: Any = LowbitRunner(self.vllm_config, self.device)
         self.model_runner = runner
+
+    def compile_or_warm_up_model(self) -> Any:
+        runner: Any = self.model_runner
+        runner.make_plan()
+        return super().compile_or_warm_up_model()
 
     def determine_available_memory(self) -> int:
         free = host.free_memory() // self._ranks_on_this_host()

@@ -70,9 +70,9 @@ class AttentionKernel {
     const Attention& a = attention_;
     const int64_t number = tile_.first_row + index;
     Row& row = rows_[index];
-    row.token = a.query_starts[tile_.sequence] + number / a.group();
+    row.token = a.sequences.query_starts[tile_.sequence] + number / a.group();
     row.head = tile_.cache_head * a.group() + number % a.group();
-    row.position = a.lengths[tile_.sequence] - (a.query_starts[tile_.sequence + 1] - row.token);
+    row.position = a.sequences.lengths[tile_.sequence] - (a.sequences.query_starts[tile_.sequence + 1] - row.token);
     row.first_visible = a.window ? std::max<int64_t>(0, row.position + 1 - a.window) : 0;
     // A sink is one more key, whose value is zero.
     row.peak = std::numeric_limits<float>::lowest();
@@ -81,7 +81,7 @@ class AttentionKernel {
       row.peak = a.sinks[row.head];
       row.totals[0] = 1.0f;
     }
-    to_float(a.query.at(row.token, row.head), Type, cache_.key_size,
+    to_float(a.query.at(row.token, row.head), a.query.tokens.dtype, cache_.key_size,
              queries_ + index * cache_.key_size);
     std::fill_n(outputs_ + index * output_stride_, output_stride_, 0.0f);
   }
@@ -90,7 +90,7 @@ class AttentionKernel {
   void locate_span(int32_t span, int begin, int end) {
     begin_ = begin;
     end_ = end;
-    const int32_t* blocks = attention_.block_table + tile_.sequence * attention_.block_table_stride;
+    const int32_t* blocks = attention_.sequences.blocks(tile_.sequence);
     for (int p = 0; p < kSpanPanels; ++p) {
       const int32_t first =
           span + std::clamp(p, begin / kKeyPanel, (end - 1) / kKeyPanel) * kKeyPanel;
@@ -197,7 +197,7 @@ class AttentionKernel {
     for (int i = 0; i < output_stride_; i += kLanes) {
       store(output + i, load<Floats>(output + i) * inverse);
     }
-    from_float(output, cache_.value_size, Type, attention_.out.at(row.token, row.head));
+    from_float(output, cache_.value_size, attention_.out.tokens.dtype, attention_.out.at(row.token, row.head));
   }
 
   const Attention& attention_;

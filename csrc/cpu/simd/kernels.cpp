@@ -4,10 +4,11 @@
 #include "cpu/simd/decode.h"
 #include "cpu/simd/nonlinearity.h"
 #include "cpu/simd/product.h"
+#include "cpu/simd/row_kernels.h"
 
 namespace lowbit::LOWBIT_ISA {
 
 extern const KernelTable table = {to_float, from_float, prepare, multiply,
-                                  decode,   activate,   attend};
+                                  decode,   activate,   attend, run_row};
 
 }  // namespace lowbit::LOWBIT_ISA

@@ -1,0 +1,1 @@
+"""The whole engine beside llama.cpp and its relatives. See docs/performance.md."""

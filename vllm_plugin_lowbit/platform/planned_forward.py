@@ -1,0 +1,118 @@
+"""Puts a step plan in the place of a vLLM model's forward pass."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from vllm.forward_context import get_forward_context
+from vllm.sequence import IntermediateTensors
+
+from vllm_plugin_lowbit.kernels.attention import Sequences
+from vllm_plugin_lowbit.platform.plan.cells import UnplannableError
+from vllm_plugin_lowbit.platform.plan.native import Plan
+from vllm_plugin_lowbit.platform.plan.recording import Recording, record
+
+# Two counts show up whatever depends on the count. Few models have a dimension of either size.
+TRIAL_TOKENS = (11, 13)
+# Of the median token's hidden state. It is loose because the eager pass rounds to 16 bits.
+MAX_TRIAL_ERROR = 0.2
+
+Trial = Callable[[int], AbstractContextManager[dict[str, Any]]]
+
+
+class PlannedForward:
+    """`trial(tokens)` sets up a step of that size, and yields the model's arguments."""
+
+    def __init__(self, model: torch.nn.Module, trial: Trial, max_tokens: int) -> None:
+        self.wanted: torch.Tensor | None = None  # The only tokens whose results the step will read.
+        self._model = model
+        self._eager = model.forward
+        self._layers: list[str] = []  # One of each group that shares a block table.
+        self._result_names: list[str] | None = None
+        # Every rank makes every pass, even after a failure: the others wait for it.
+        outcomes = [self._record(trial, tokens) for tokens in TRIAL_TOKENS]
+        with trial(TRIAL_TOKENS[0]) as arguments:
+            expected = self._flat_results(self._eager(**arguments))
+            try:
+                self.plan = Plan(_agreed(*outcomes), max(max_tokens, *TRIAL_TOKENS))
+            except UnplannableError:
+                self._eager(**arguments)
+                raise
+            _check_close(self._flat_results(self(**arguments)), expected)
+
+    def __call__(self, **arguments: Any) -> Any:
+        inputs = _tensors_by_name(arguments)
+        if inputs.keys() != self._input_names or get_forward_context().attn_metadata is None:
+            return self._eager(**arguments)
+        results = self.plan.run(list(inputs.values()), self._groups(), self.wanted)
+        if self._result_names is None:
+            return results[0]
+        return IntermediateTensors(dict(zip(self._result_names, results, strict=True)))
+
+    def _record(self, trial: Trial, tokens: int) -> Recording | UnplannableError:
+        with trial(tokens) as arguments:
+            inputs = _tensors_by_name(arguments)
+            self._input_names = inputs.keys()
+            self._layers = _one_layer_of_each_group()
+
+            def forward(*tensors: torch.Tensor) -> list[torch.Tensor]:
+                given = _with_tensors(arguments, dict(zip(inputs, tensors, strict=True)))
+                return self._flat_results(self._eager(**given))
+
+            try:
+                constants = _tensors_of(self._model)
+                return record(forward, list(inputs.values()), tokens, constants, self._groups())
+            except UnplannableError as reason:
+                return reason
+
+    def _groups(self) -> list[tuple[torch.Tensor, ...]]:
+        context: Any = get_forward_context()
+        batches = ((context.slot_mapping[name], context.attn_metadata[name]) for name in self._layers)
+        return [(slots, each.query_starts, each.lengths, each.block_table) for slots, each in batches]
+
+    def _flat_results(self, results: Any) -> list[torch.Tensor]:
+        if not isinstance(results, IntermediateTensors):
+            return [results]
+        self._result_names = list(results.tensors)
+        return list(results.tensors.values())
+
+
+def _tensors_by_name(arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
+    received = arguments["intermediate_tensors"]
+    named = arguments | ({} if received is None else received.tensors)
+    return {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
+
+
+def _with_tensors(arguments: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+    given = {name: tensors.get(name, value) for name, value in arguments.items()}
+    if (received := arguments["intermediate_tensors"]) is not None:
+        given["intermediate_tensors"] = IntermediateTensors({n: tensors[n] for n in received.tensors})
+    return given
+
+
+def _one_layer_of_each_group() -> list[str]:
+    batches: Any = get_forward_context().attn_metadata
+    return list({id(each): name for name, each in batches.items() if type(each) is Sequences}.values())
+
+
+def _tensors_of(model: torch.nn.Module) -> Iterator[torch.Tensor]:
+    yield from model.parameters()
+    yield from model.buffers()
+    for module in model.modules():
+        yield from (value for value in vars(module).values() if isinstance(value, torch.Tensor))
+
+
+def _agreed(first: Recording | UnplannableError, second: Recording | UnplannableError) -> Recording:
+    if isinstance(first, UnplannableError):
+        raise first
+    if isinstance(second, UnplannableError) or not first.matches(second):
+        raise UnplannableError("what it computes depends on the number of tokens")
+    return first
+
+
+def _check_close(results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
+    for result, eager in zip(results, expected, strict=True):
+        errors = (result.float() - eager.float()).norm(dim=-1) / eager.float().norm(dim=-1)
+        if errors.median() > MAX_TRIAL_ERROR:
+            raise UnplannableError("its plan gave another result than its own code")

@@ -1,0 +1,100 @@
+"""vLLM's CPU model runner, with the step plan."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from vllm.forward_context import set_forward_context
+from vllm.logger import init_logger
+from vllm.model_executor.models.interfaces import requires_raw_input_tokens
+from vllm.v1.worker.cpu.attn_utils import build_slot_mappings_by_layer
+from vllm.v1.worker.cpu.input_batch import InputBatch
+from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+
+from vllm_plugin_lowbit.platform.plan.cells import UnplannableError
+from vllm_plugin_lowbit.platform.planned_forward import TRIAL_TOKENS, PlannedForward
+
+logger = init_logger("vllm.lowbit")
+
+
+class LowbitRunner(StandaloneCPUModelRunner):
+    planned: PlannedForward | None = None
+
+    @torch.inference_mode()
+    def make_plan(self) -> None:
+        """Leaves the model as it is if it cannot have one. The KV cache must be unused."""
+        start = time.perf_counter()
+        try:
+            self._check_plannable()
+            self.planned = PlannedForward(self.model, self._trial, self.max_num_tokens)
+        except UnplannableError as reason:
+            logger.info("lowbit: this model runs without a step plan, because %s.", reason)
+            return
+        self.model.forward = self.planned
+        calls = Counter(self.planned.plan.host_calls)
+        logger.info(
+            "lowbit: the step plan took %.1f s to make. It leaves %s to PyTorch.",
+            time.perf_counter() - start,
+            ", ".join(f"{count} x {name}" for name, count in calls.items()) or "nothing",
+        )
+
+    def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
+        batch = super().prepare_inputs(*args, **kwargs)
+        if self.planned is not None:
+            skips = batch.num_tokens > batch.num_reqs and not self._reads_every_token(batch)
+            self.planned.wanted = batch.logits_indices if skips else None
+        return batch
+
+    def _reads_every_token(self, batch: InputBatch) -> bool:
+        scorer = self.prompt_logprobs_worker  # None where a later rank or a pooler takes them.
+        return scorer is None or bool(
+            scorer.token_id_scores or scorer.uses_prompt_logprobs[batch.idx_mapping_np].any()
+        )
+
+    def _check_plannable(self) -> None:
+        obstacles = {
+            "--enforce-eager is set": self.model_config.enforce_eager,
+            "it has LoRA adapters": self.lora_config is not None,
+            "it is split for data parallel": self.dp_size > 1,
+            "it has an encoder, or no KV cache": self.is_encoder_decoder or not self.kv_caches,
+            "its longest sequence is very short": self.max_model_len < max(TRIAL_TOKENS),
+        }
+        for obstacle, present in obstacles.items():
+            if present:
+                raise UnplannableError(obstacle)
+
+    @contextlib.contextmanager
+    def _trial(self, tokens: int) -> Iterator[dict[str, Any]]:
+        """A made-up prompt, set up as `execute_model` does."""
+        buffers = type(self.input_buffers)(max_num_reqs=1, max_num_tokens=tokens, device=self.device)
+        batch = InputBatch.make_dummy(1, tokens, buffers, is_padding=False)
+        batch.input_ids.random_(self.vocab_size, generator=torch.Generator().manual_seed(tokens))
+        batch.positions.copy_(torch.arange(tokens))
+        # Groups may share memory, so each takes a block of its own. Block 0 stands for no block.
+        blocks = torch.arange(1, len(self.kernel_block_sizes) + 1)
+        tables = tuple(blocks.int().view(-1, 1, 1))
+        slots = (blocks * torch.tensor(self.kernel_block_sizes))[:, None] + batch.positions
+        metadata = self.model_state.prepare_attn(
+            batch, tables, slots, self.attn_groups, self.kv_cache_config
+        )
+        slots_by_layer = build_slot_mappings_by_layer(slots, self.kv_cache_config)
+        with set_forward_context(metadata, self.vllm_config, tokens, slot_mapping=slots_by_layer):
+            yield self._trial_arguments(batch)
+
+    def _trial_arguments(self, batch: InputBatch) -> dict[str, Any]:
+        arguments: dict[str, Any] = dict.fromkeys(["input_ids", "inputs_embeds", "intermediate_tensors"])
+        tokens, first = batch.num_tokens, self.is_first_pp_rank
+        if not first:
+            empty = self.model.make_empty_intermediate_tensors(tokens, self.dtype, self.device)
+            arguments["intermediate_tensors"] = empty
+            for tensor in empty.tensors.values():
+                tensor.normal_(generator=torch.Generator().manual_seed(tokens))
+        elif self.uses_inputs_embeds:
+            arguments["inputs_embeds"] = self.model.embed_input_ids(batch.input_ids)
+        if requires_raw_input_tokens(self.model) or (first and not self.uses_inputs_embeds):
+            arguments["input_ids"] = batch.input_ids
+        positions = self.model_state.prepare_dummy_inputs(1, tokens).get("positions", batch.positions)
+        return arguments | {"positions": batch.positions.expand_as(positions).contiguous()}
