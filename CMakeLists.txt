@@ -22,6 +22,7 @@ add_compile_options(-Wall -Wextra -ffp-contract=off)
 pybind11_add_module(_cpu NO_EXTRAS
   csrc/bindings/attention_ops.cpp
   csrc/bindings/expert_ops.cpp
+  csrc/bindings/logit_ops.cpp
   csrc/bindings/module.cpp
   csrc/bindings/plan_builder.cpp
   csrc/bindings/runner/batch_ops.cpp

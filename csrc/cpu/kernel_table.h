@@ -18,10 +18,11 @@ constexpr int kBlockTokens = 192;
 // One token's inputs to one slab.
 struct alignas(kLineBytes) Int8Slab {
   int8_t codes[kSlabColumns];
-  struct {
-    float scale;
-    int32_t sum;  // Of the step's codes, which the weight's zero point multiplies.
-  } steps[kSlabColumns / kMinStep];
+  float scales[kMaxSlabSteps];
+  float sums[kMaxSlabSteps];  // Of each step's rounded values, which a weight's minimum multiplies.
+  // Where a step's dot product starts, to account for the zero point. If each row has its own, this
+  // is the sum of the codes, for them to multiply.
+  int32_t starts[kMaxSlabSteps];
 };
 
 struct alignas(kLineBytes) FloatSlab {
@@ -67,6 +68,9 @@ struct KernelTable {
 
   // up = f(gate) * up, or f(up) without a gate. Both have room up to a multiple of kPanelRows.
   void (*activate)(Nonlinearity f, const float* gate, int64_t count, float* up);
+
+  // to = exp(from - largest), where no value is above `largest`.
+  void (*exponentiate)(const float* from, int64_t count, float largest, float* to);
 
   void (*attend)(const Attention& attention, const AttentionTile& tile);
   void (*run_row)(const RowInstruction& instruction, const Frame& frame);

@@ -31,6 +31,7 @@ constexpr int kLineBytes = 64;
 constexpr int kTableEntries = 16;
 constexpr int kMinStep = 16;
 constexpr int kMaxStep = 128;
+constexpr int kMaxSlabSteps = kSlabColumns / kMinStep;
 constexpr int kOuterBytes = kPanelRows * 2;
 
 // The values of both enumerations are repeated in kernels/cpu/layout.py.

@@ -67,6 +67,8 @@ class LowbitCpuPlatform(CpuPlatform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_plugin_lowbit.platform.worker.LowbitWorker"
         vllm_config.scheduler_config.async_scheduling = False
+        # Nothing here is compiled on first use, and the warm-up's batch would take many seconds.
+        vllm_config.kernel_config.enable_jit_warmup = False
         vllm_config.compilation_config.cudagraph_capture_sizes = []
         vllm_config.profiler_config.torch_profiler_dump_cuda_time_total = False
         if model is not None and model.original_max_model_len is None:

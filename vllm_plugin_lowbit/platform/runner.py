@@ -12,16 +12,28 @@ from vllm.logger import init_logger
 from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm.v1.worker.cpu.attn_utils import build_slot_mappings_by_layer
 from vllm.v1.worker.cpu.input_batch import InputBatch
+from vllm.v1.worker.cpu.sampler import CPUSampler
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from vllm_plugin_lowbit.platform.plan.cells import UnplannableError
 from vllm_plugin_lowbit.platform.planned_forward import TRIAL_TOKENS, PlannedForward
+from vllm_plugin_lowbit.platform.sampler import LowbitSampler
+from vllm_plugin_lowbit.platform.cache_memory import HugePageZeros
 
 logger = init_logger("vllm.lowbit")
 
 
 class LowbitRunner(StandaloneCPUModelRunner):
     planned: PlannedForward | None = None
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        if type(self.sampler) is CPUSampler:
+            self.sampler.__class__ = LowbitSampler
+
+    def initialize_kv_cache(self, kv_cache_config: Any, *args: Any, **kwargs: Any) -> None:
+        kwargs["kv_cache_allocation_context"] = HugePageZeros()
+        super().initialize_kv_cache(kv_cache_config, *args, **kwargs)
 
     @torch.inference_mode()
     def make_plan(self) -> None:
@@ -32,6 +44,7 @@ class LowbitRunner(StandaloneCPUModelRunner):
             self.planned = PlannedForward(self.model, self._trial, self.max_num_tokens)
         except UnplannableError as reason:
             logger.info("lowbit: this model runs without a step plan, because %s.", reason)
+            self._dummy_run(1)  # So that a model that cannot run at all says so now.
             return
         self.model.forward = self.planned
         calls = Counter(self.planned.plan.host_calls)

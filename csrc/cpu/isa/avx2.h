@@ -29,6 +29,7 @@ inline float max_lane(Floats a) {
 
 inline __m128i load_low(const void* from) { return _mm_loadu_si64(from); }
 inline Ints load_u8(const void* from) { return Ints(_mm256_cvtepu8_epi32(load_low(from))); }
+inline Ints load_i8(const void* from) { return Ints(_mm256_cvtepi8_epi32(load_low(from))); }
 inline Ints load_u16(const void* from) { return Ints(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
 inline Floats from_f16(Halves a) { return _mm256_cvtph_ps(__m128i(a)); }
 

@@ -21,6 +21,7 @@ inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c
 inline float max_lane(Floats a) { return _mm512_reduce_max_ps(a); }
 
 inline Ints load_u8(const void* from) { return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
+inline Ints load_i8(const void* from) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
 inline Ints load_u16(const void* from) { return Ints(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
 inline Floats from_f16(Halves a) { return _mm512_cvtph_ps(__m256i(a)); }
 

@@ -62,6 +62,7 @@ inline Ints to_f16_bits(Floats a) {
 }
 
 inline Ints load_u8(const void* from) { return load_widened<uint8_t>(from); }
+inline Ints load_i8(const void* from) { return load_widened<int8_t>(from); }
 inline Ints load_u16(const void* from) { return load_widened<uint16_t>(from); }
 
 inline Halves paired_e4m3_as_f16(const uint8_t* pairs, bool second, int lane) {

@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "cpu/kernel_table.h"
-#include "cpu/simd/vector.h"
+#include "cpu/simd/codecs.h"
 
 namespace lowbit::LOWBIT_ISA {
 
@@ -31,44 +31,73 @@ inline void gather_inputs(const PackedWeight& weight, const void* row, DType dty
 
 // Symmetric int8 with one scale a step. An infinity or a NaN makes the scale NaN or infinite,
 // so it reaches the output as it would in floats.
-inline void quantize_slab(const float* values, int count, int step, Int8Slab& slab) {
+template <int Step>
+void quantize_slab(const float* values, int start_factor, Int8Slab& slab) {
   constexpr float kLargestCode = 127.0f;
   constexpr float kSmallestPeak = std::numeric_limits<float>::min() * 128;
-  for (int first = 0, index = 0; first < count; first += step, ++index) {
-    const int end = std::min(count, first + step);
-    Ints peak_bits{};  // As integers, NaNs sort above all magnitudes.
-    for (int i = first; i < end; i += kLanes) {
-      peak_bits = max(peak_bits, load<Ints>(values + i) & 0x7FFFFFFF);
+  constexpr int kSteps = kSlabColumns / Step, kAtOnce = std::min(kSteps, kLanes);
+  const auto larger = [](Ints a, Ints b) { return max(a, b); };
+  for (int first = 0; first < kSteps; first += kAtOnce) {
+    Ints peak_bits[kLanes] = {}, sums[kLanes] = {};  // As integers, NaNs sort above all magnitudes.
+    LOWBIT_UNROLL for (int s = 0; s < kAtOnce; ++s) {
+      LOWBIT_UNROLL for (int i = 0; i < Step; i += kLanes) {
+        peak_bits[s] = max(peak_bits[s], load<Ints>(values + (first + s) * Step + i) & 0x7FFFFFFF);
+      }
     }
-    const Floats peaks = Floats(peak_bits);
-    const float peak =
-        max_lane(peaks == peaks ? peaks : splat(std::numeric_limits<float>::infinity()));
-    const bool usable = peak >= kSmallestPeak && peak <= std::numeric_limits<float>::max();
-    const float inverse = kLargestCode / peak;
-    Ints sum{};
-    for (int i = first; i < end; i += kLanes) {
-      const Ints codes = usable ? round_to_ints(load<Floats>(values + i) * inverse) : Ints{};
-      store_i8(slab.codes + i, codes);
-      sum += codes;
+    const Floats peaks = Floats(fold_lanes(peak_bits, larger));
+    float inverses[kLanes];
+    store(inverses, peaks >= kSmallestPeak ? kLargestCode / peaks : Floats{});
+    LOWBIT_UNROLL for (int s = 0; s < kAtOnce; ++s) {
+      LOWBIT_UNROLL for (int i = 0; i < Step; i += kLanes) {
+        const int column = (first + s) * Step + i;
+        const Floats scaled = load<Floats>(values + column) * inverses[s];
+        const Ints codes = scaled == scaled ? round_to_ints(scaled) : Ints{};
+        store_i8(slab.codes + column, codes);
+        sums[s] += codes;
+      }
     }
-    slab.steps[index] = {peak / kLargestCode, sum_lanes(sum)};
+    const Ints totals = fold_lanes(sums, [](Ints a, Ints b) { return a + b; });
+    const Floats scales = peaks / kLargestCode;
+    store(slab.scales + first, scales);
+    store(slab.sums + first, scales * to_floats(totals));
+    store(slab.starts + first, totals * start_factor);
   }
+}
+
+// What Int8Slab::starts is, as a multiple of the sum of a step's codes.
+inline int start_factor(const Layout& layout) {
+  int factor = 1;
+  with_codec(layout, [&]<class Codec>(Codec) {
+    if constexpr (Codec::kInteger) {
+      if (!layout.has_zeros) factor = DotSum<Codec::kValueBits, kQuadsPerChunk>::kBias - layout.zero;
+    }
+  });
+  return factor;
 }
 
 inline void prepare(const PackedWeight& weight, const void* row, DType dtype,
                     const Activations& activations, int64_t token) {
-  for (int64_t first = 0; first < weight.layout.columns; first += kSlabColumns) {
-    const int count = std::min<int64_t>(kSlabColumns, weight.layout.columns - first);
+  const Layout& layout = weight.layout;
+  const int factor = start_factor(layout);
+  for (int64_t first = 0; first < layout.columns; first += kSlabColumns) {
+    const int count = std::min<int64_t>(kSlabColumns, layout.columns - first);
     const int64_t index = first / kSlabColumns * activations.tokens + token;
-    if (activations.int8) {
-      alignas(kLineBytes) float values[kSlabColumns];
-      gather_inputs(weight, row, dtype, first, count, values);
-      quantize_slab(values, count, weight.layout.step,
-                    static_cast<Int8Slab*>(activations.slabs)[index]);
-    } else {
+    if (!activations.int8) {
       gather_inputs(weight, row, dtype, first, count,
                     static_cast<FloatSlab*>(activations.slabs)[index].values);
+      continue;
     }
+    alignas(kLineBytes) float gathered[kSlabColumns];
+    const float* values = gathered;
+    if (dtype == DType::kF32 && !layout.has_column_map && first + kSlabColumns <= layout.inputs) {
+      values = static_cast<const float*>(row) + first;
+    } else {
+      gather_inputs(weight, row, dtype, first, count, gathered);
+      std::fill(gathered + count, gathered + kSlabColumns, 0.0f);
+    }
+    with_step(layout.step, [&](auto step) {
+      quantize_slab<step>(values, factor, static_cast<Int8Slab*>(activations.slabs)[index]);
+    });
   }
 }
 

@@ -36,6 +36,7 @@ class AttentionKernel {
     const int32_t end = rows_[tile_.rows - 1].position + 1;
     for (int32_t span = begin / kSpan * kSpan; span < end; span += kSpan) {
       locate_span(span, std::max(begin - span, 0), std::min(end - span, kSpan));
+      locate_next_span(span + kSpan, end);
       for (int row = 0; row < tile_.rows; row += kFloatTileTokens) {
         with_constant<kFloatTileTokens>(std::min(kFloatTileTokens, tile_.rows - row),
                                         [&](auto rows) {
@@ -101,6 +102,23 @@ class AttentionKernel {
     }
   }
 
+  // Pages are too short and too scattered for the hardware to prefetch them.
+  void locate_next_span(int32_t span, int32_t end) {
+    const int32_t* blocks = attention_.sequences.blocks(tile_.sequence);
+    for (int p = 0; p < kSpanPanels; ++p) {
+      const int32_t first = std::min(span + p * kKeyPanel, (end - 1) / kKeyPanel * kKeyPanel);
+      const int32_t block = blocks[first / cache_.block_size], offset = first % cache_.block_size;
+      next_values_[p] = cache_.value(block, tile_.cache_head, offset);
+      next_keys_[p] = cache_.is_latent ? next_values_[p] : cache_.key(block, tile_.cache_head, offset);
+    }
+  }
+
+  // Loads from this span, and asks for the same place in the next one.
+  static LOWBIT_INLINE Floats read(const char* from, const char* next, int element, int vector) {
+    if (vector * kLanes * kBytes % kLineBytes == 0) __builtin_prefetch(next + element * kBytes, 0, 2);
+    return load_floats<Type>(from + element * kBytes);
+  }
+
   // Once for all of the tile's rows, of which latent attention has one for every head.
   const char* transpose_latents(int panel) {
     const int size = cache_.key_size;
@@ -117,8 +135,8 @@ class AttentionKernel {
       if (panel * kKeyPanel < end_) {
         accumulate(sums, queries_ + first_row * cache_.key_size, cache_.key_size, cache_.key_size,
                    [&](int k, int v) {
-                     const int element = k * kKeyPanel + v % kPanelVectors * kLanes;
-                     return load_floats<Type>(keys_[panel + v / kPanelVectors] + element * kBytes);
+                     const int p = panel + v / kPanelVectors, part = v % kPanelVectors;
+                     return read(keys_[p], next_keys_[p], k * kKeyPanel + part * kLanes, part);
                    });
       }
       LOWBIT_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -178,9 +196,11 @@ class AttentionKernel {
     }
     for (int key = begin_, count; key < end_; key += count) {
       count = std::min(end_ - key, kKeyPanel - key % kKeyPanel);
-      const char* values = values_[key / kKeyPanel] + (key % kKeyPanel * size + column) * kBytes;
+      const int offset = (key % kKeyPanel * size + column) * kBytes;
+      const char* values = values_[key / kKeyPanel] + offset;
+      const char* next = next_values_[key / kKeyPanel] + offset;
       accumulate(sums, weights_[0] + key, kSpan, count, [&](int k, int v) {
-        return load_floats<Type>(values + (k * size + v * kLanes) * kBytes);
+        return read(values, next, k * size + v * kLanes, v);
       });
     }
     LOWBIT_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -207,6 +227,8 @@ class AttentionKernel {
   int begin_, end_;  // The keys of this span that any row of the tile sees.
   const char* keys_[kSpanPanels];
   const char* values_[kSpanPanels];
+  const char* next_keys_[kSpanPanels];
+  const char* next_values_[kSpanPanels];
   Row rows_[kMaxTileRows];
   alignas(kLineBytes) Element latent_keys_[kSpanPanels][kMaxHeadSize * kKeyPanel];
   alignas(kLineBytes) float weights_[kFloatTileTokens][kSpan];

@@ -70,8 +70,8 @@ LOWBIT_INLINE Floats load_scales(const uint8_t* step, ScaleType type, int lane) 
 }
 
 LOWBIT_INLINE Floats load_inner(const uint8_t* step, ScaleType type, int lane) {
+  if (type == ScaleType::kI8) return to_floats(load_i8(step + lane));
   const Ints bytes = load_u8(step + lane);
-  if (type == ScaleType::kI8) return to_floats((bytes ^ 128) - 128);
   return to_floats(type == ScaleType::kLowNibble ? bytes & 15 : bytes >> 4);
 }
 

@@ -9,6 +9,6 @@
 namespace lowbit::LOWBIT_ISA {
 
 extern const KernelTable table = {to_float, from_float, prepare, multiply,
-                                  decode,   activate,   attend, run_row};
+                                  decode,   activate,   exponentiate, attend, run_row};
 
 }  // namespace lowbit::LOWBIT_ISA

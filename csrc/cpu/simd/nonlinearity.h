@@ -1,4 +1,4 @@
-// The activation functions between an expert's projections.
+// Activation functions and exponentials.
 #pragma once
 
 #include "cpu/kernel_table.h"
@@ -38,6 +38,12 @@ inline void activate(Nonlinearity nonlinearity, const float* gate, int64_t count
     store(up + i,
           gate ? apply(nonlinearity, load<Floats>(gate + i)) * value : apply(nonlinearity, value));
   }
+}
+
+inline void exponentiate(const float* from, int64_t count, float largest, float* to) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(to + i, exp(load<Floats>(from + i) - largest));
+  for (; i < count; ++i) to[i] = exp(splat(from[i] - largest))[0];
 }
 
 }  // namespace lowbit::LOWBIT_ISA

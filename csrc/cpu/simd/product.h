@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "cpu/simd/one_token.h"
 #include "cpu/simd/slab_factors.h"
 #include "cpu/simd/tiles.h"
 
@@ -86,6 +87,7 @@ template <class Product, class Codec>
 void multiply_slab(const WeightSlab& stored, const typename Product::Slab* x, int tokens,
                    float* sums) {
   using Unpacked = typename Product::Unpacked;
+  stored.prefetch_after_steps();
   if (stored.minimum_type != ScaleType::kNone) add_minimums(stored, x, tokens, sums);
   FlatScales buffer;
   std::optional<WeightSlab> flat;
@@ -158,6 +160,11 @@ inline void multiply(const PackedWeight& weight, const Activations& activations,
   std::fill_n(sums, block.tokens * kBlockRows, 0.0f);
   with_codec(weight.layout, [&]<class Codec>(Codec) {
     if constexpr (Codec::kInteger) {
+      if (activations.int8 && activations.tokens == 1) {
+        return with_step(weight.layout.step, [&](auto step) {
+          OneToken<Codec, step>::run(weight, static_cast<const Int8Slab*>(activations.slabs), block, sums);
+        });
+      }
       if (activations.int8)
         return multiply_slabs<Int8Product, Codec>(weight, activations, block, sums);
     }

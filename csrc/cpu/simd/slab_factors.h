@@ -5,8 +5,6 @@
 
 namespace lowbit::LOWBIT_ISA {
 
-constexpr int kMaxSlabSteps = kSlabColumns / kMinStep;
-
 // The scales of a slab's first `panels`, as the steps of a weight with one level of fp32.
 class FlatScales {
  public:
@@ -32,14 +30,13 @@ class FlatScales {
 };
 
 LOWBIT_INLINE Floats minimums_at(const WeightSlab& slab, int index, int panel, int lane) {
-  const uint8_t* step = slab.steps[panel] + index * slab.step_bytes;
-  if (slab.minimum_type != ScaleType::kHighNibble) step += kPanelRows * bytes_of(slab.scale_type);
+  const uint8_t* step = slab.steps[panel] + slab.minimums_offset(index);
   if (!is_inner(slab.minimum_type)) return load_scales(step, slab.minimum_type, lane);
   return load_inner(step, slab.minimum_type, lane) * slab.outer(1, panel, lane);
 }
 
 LOWBIT_INLINE float input_sum(const Int8Slab& x, const WeightSlab&, int index) {
-  return x.steps[index].scale * float(x.steps[index].sum);
+  return x.sums[index];
 }
 
 LOWBIT_INLINE float input_sum(const FloatSlab& x, const WeightSlab& slab, int index) {

@@ -24,6 +24,13 @@ LOWBIT_INLINE void with_constant(int count, const Body& body) {
 }
 
 template <class Body>
+LOWBIT_INLINE void with_step(int step, const Body& body) {
+  with_constant<4>(__builtin_ctz(step / kMinStep) + 1, [&](auto number) {
+    body(std::integral_constant<int, kMinStep << (number - 1)>{});
+  });
+}
+
+template <class Body>
 LOWBIT_INLINE void with_dtype(DType dtype, const Body& body) {
   switch (dtype) {
     case DType::kF32: return body(std::integral_constant<DType, DType::kF32>{});
@@ -50,6 +57,28 @@ inline Ints lane_numbers() {
   Ints numbers{};
   LOWBIT_UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
   return numbers;
+}
+
+template <int First, int... Lane>
+LOWBIT_INLINE Ints every_other(Ints a, Ints b, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (First + 2 * Lane)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(First + 2 * Lane)...});
+#endif
+}
+
+// Lane i of the result combines all the lanes of vectors[i].
+template <int Count = kLanes, class Combine>
+LOWBIT_INLINE Ints fold_lanes(const Ints* vectors, const Combine& combine) {
+  if constexpr (Count == 1) {
+    return vectors[0];
+  } else {
+    constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+    const Ints a = fold_lanes<Count / 2>(vectors, combine);
+    const Ints b = fold_lanes<Count / 2>(vectors + Count / 2, combine);
+    return combine(every_other<0>(a, b, lanes), every_other<1>(a, b, lanes));
+  }
 }
 
 // Adding 1.5 * 2^23 leaves the nearest integer in the low bits. For magnitudes below 2^22.

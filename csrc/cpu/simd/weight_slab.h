@@ -6,6 +6,14 @@
 
 namespace lowbit::LOWBIT_ISA {
 
+// Asks for what a stream will read a little after these bytes, into the second-level cache.
+LOWBIT_INLINE void prefetch_after(const uint8_t* from, int bytes) {
+  constexpr int kDistance = 3072;
+  for (int byte = 0; byte < bytes; byte += kLineBytes) {
+    __builtin_prefetch(from + kDistance + byte, 0, 2);
+  }
+}
+
 struct WeightSlab {
   const uint8_t* codes[kBlockPanels];
   const uint8_t* steps[kBlockPanels];
@@ -50,12 +58,24 @@ struct WeightSlab {
     }
   }
 
+  // The tiles prefetch as they read codes. This covers what lies between them.
+  void prefetch_after_steps(int panels = kBlockPanels) const {
+    for (int p = 0; p < panels; ++p) {
+      prefetch_after(steps[p] - kLineBytes, codes[p] - steps[p] + kLineBytes);
+    }
+  }
+
   // Vectors are numbered through the whole block.
   static constexpr int panel_of(int vector) { return vector / kPanelVectors; }
   static constexpr int lane_of(int vector) { return vector % kPanelVectors * kLanes; }
 
   LOWBIT_INLINE Floats scales(int index, int panel, int lane) const {
     return load_scales(steps[panel] + index * step_bytes, scale_type, lane);
+  }
+
+  int minimums_offset(int index) const {
+    const bool shares_bytes = minimum_type == ScaleType::kHighNibble;
+    return index * step_bytes + (shares_bytes ? 0 : kPanelRows * bytes_of(scale_type));
   }
 
   LOWBIT_INLINE Floats outer(int level, int panel, int lane) const {

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_map_only
 
+from vllm_plugin_lowbit import kernels
+from vllm_plugin_lowbit.weight import QuantizedWeight
 from vllm_plugin_lowbit.platform.plan.cells import Cells, UnplannableError
 from vllm_plugin_lowbit.platform.plan.host import HostCall, Port
 from vllm_plugin_lowbit.platform.plan.program import Op, Program
@@ -26,6 +28,7 @@ FUNCTIONS = {
     for name in ("tanh", "sigmoid", "silu", "rsqrt", "sqrt", "exp", "log", "cos", "sin")
 }
 ARITHMETIC = {"add": Op.ADD, "sub": Op.SUBTRACT, "mul": Op.MULTIPLY, "div": Op.DIVIDE}
+MAX_REPACKED = 1 << 22
 COLLECTIVES = {"vllm::all_reduce", "vllm::all_gather"}
 
 
@@ -164,10 +167,16 @@ class Lowering:
         rows = self._aten_index_select(table, 0, ids.view(-1))
         return None if rows is None else rows.view(*ids.shape, -1)
 
-    def _lowbit_linear(self, x: Tensor, packed: Tensor, layout: list[int], *settings: Any) -> Any:
+    def _aten_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        """A router that vLLM kept for itself is small enough to hold a second time, packed."""
+        if x.dim() != 2 or weight.numel() > MAX_REPACKED or self.cells.is_traced(weight):
+            return None
+        return self._lowbit_linear(x, *kernels.pack(QuantizedWeight(weight.detach())), bias, False)
+
+    def _lowbit_linear(self, x: Tensor, packed: Tensor, layout: Any, *settings: Any) -> Any:
         return self._step("linear", [x], [layout[0]], *self._fixed(packed, layout, *settings))[0]
 
-    def _lowbit_embedding(self, ids: Tensor, packed: Tensor, layout: list[int], _: Any) -> Tensor:
+    def _lowbit_embedding(self, ids: Tensor, packed: Tensor, layout: Any, _: Any) -> Tensor:
         return self._step("embedding", [ids.view(-1)], [layout[1]], packed, layout)[0]
 
     def _lowbit_moe(self, x: Tensor, weights: Tensor, ids: Tensor, *experts: Any) -> Tensor:

@@ -1,0 +1,19 @@
+"""Where the KV cache lives."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from vllm_plugin_lowbit.kernels.cpu.packing import allocate
+
+
+class HugePageZeros(TorchFunctionMode):
+    """Makes vLLM's zeroed buffers of huge pages, which take no memory or time until they are used."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_buffer = func is torch.zeros and kwargs.get("dtype") == torch.int8 and len(args) == 1
+        if is_buffer and isinstance(args[0], int) and args[0] > 0:
+            return allocate(args[0]).view(torch.int8)
+        return func(*args, **kwargs)

@@ -1,0 +1,26 @@
+"""vLLM's CPU sampler, with top-k and top-p that do not sort the vocabulary."""
+
+from typing import Any
+
+import torch
+from vllm.v1.worker.cpu.sampler import CPUSampler
+
+
+class LowbitSampler(CPUSampler):
+    def _sample_random(
+        self,
+        processed_logits: torch.Tensor,
+        expanded_idx_mapping: torch.Tensor,
+        idx_mapping_np: Any,
+        pos: torch.Tensor,
+        top_k: torch.Tensor | None,
+        top_p: torch.Tensor | None,
+        has_topp_only_rows: bool,
+        use_fused_sampler: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if top_k is not None or top_p is not None:
+            processed_logits = processed_logits.float()
+            torch.ops.lowbit.keep_top_.default(processed_logits, top_k, top_p)
+        return super()._sample_random(
+            processed_logits, expanded_idx_mapping, idx_mapping_np, pos, None, None, False, use_fused_sampler
+        )
