@@ -50,7 +50,8 @@ function(add_instruction_set name)
   target_compile_definitions(${name} PRIVATE
     LOWBIT_ISA=${name} LOWBIT_ISA_HEADER="cpu/isa/${name}.h")
   # GCC's own intrinsics start from undefined vectors on purpose.
-  target_compile_options(${name} PRIVATE ${ARGN} $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  target_compile_options(${name} PRIVATE ${ARGN}
+    "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
   target_link_libraries(_cpu PRIVATE $<TARGET_OBJECTS:${name}>)
   add_dependencies(_cpu ${name})
 endfunction()
@@ -58,7 +59,10 @@ endfunction()
 add_instruction_set(generic)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx_vnni -mavx2 -mavxvnni -mfma -mf16c)
   add_instruction_set(avx512_vnni -mavx512f -mavx512bw -mavx512vl -mavx512vnni -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  add_instruction_set(neon_dot -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _cpu LIBRARY DESTINATION .)

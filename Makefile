@@ -7,7 +7,7 @@ GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 PLUGIN_STAMP := .venv/.plugin$(LOWBIT_CUDA)
 INSTALL := UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode
 NATIVE_SOURCES := $(shell find csrc -type f)
-FORMATTED := $(filter %.h %.cpp %.cu %.cuh,$(NATIVE_SOURCES) $(shell find tests/emulator))
+FORMATTED := $(filter %.h %.cpp %.cu %.cuh,$(NATIVE_SOURCES) $(shell find tests benchmarks))
 
 export VLLM_NO_USAGE_STATS = 1
 export DO_NOT_TRACK = 1

@@ -51,7 +51,8 @@ class ExpertLayer {
         down_(down_data, down_table, down_layouts, experts_),
         nonlinearity_(Nonlinearity(nonlinearity)),
         quantize_activations_(quantize_activations) {
-    require(gate_data.has_value() == gate_table.has_value(), "the gate needs its data and its table");
+    require(gate_data.has_value() == gate_table.has_value(),
+            "the gate needs its data and its table");
     require(0 <= nonlinearity && nonlinearity <= int(Nonlinearity::kReluSquared),
             "unknown nonlinearity");
     if (gate_data) gate_.emplace(*gate_data, *gate_table, gate_layouts, experts_);
@@ -80,12 +81,13 @@ class ExpertLayer {
   }
 
  private:
-static void check_shapes(const Expert& expert, int64_t id, int64_t hidden) {
-  const Layout &gate = expert.gate.layout, &up = expert.up.layout, &down = expert.down.layout;
-  const bool gate_fits = !expert.gate.data || (gate.inputs == hidden && gate.rows == up.rows);
-  require(gate_fits && up.inputs == hidden && down.inputs == up.rows && down.rows == hidden,
-          "the projections of expert ", id, " do not fit each other and a hidden size of ", hidden);
-}
+  static void check_shapes(const Expert& expert, int64_t id, int64_t hidden) {
+    const Layout &gate = expert.gate.layout, &up = expert.up.layout, &down = expert.down.layout;
+    const bool gate_fits = !expert.gate.data || (gate.inputs == hidden && gate.rows == up.rows);
+    require(gate_fits && up.inputs == hidden && down.inputs == up.rows && down.rows == hidden,
+            "the projections of expert ", id, " do not fit each other and a hidden size of ",
+            hidden);
+  }
 
   int64_t experts_;
   std::optional<Stack> gate_;

@@ -34,7 +34,8 @@ class PlanBuilder {
   }
 
   // A run has two inputs. Bits 0 and 1 of its `repeats` say which of them are single values.
-  void rows(Addresses in, Addresses out, int op, std::vector<int> counts, std::vector<int> repeats) {
+  void rows(Addresses in, Addresses out, int op, std::vector<int> counts,
+            std::vector<int> repeats) {
     require(0 <= op && op <= int(RowOp::kLargest), "unknown row operation");
     std::vector<Run> runs;
     int64_t results = 0;
@@ -111,7 +112,8 @@ class PlanBuilder {
 
   // Each group has its slots, query starts, lengths and block table in `groups`, unless the segment
   // has no attention.
-  void run(int64_t segment, const Tensor& arena, int64_t tokens, const std::vector<Tensor>& groups) {
+  void run(int64_t segment, const Tensor& arena, int64_t tokens,
+           const std::vector<Tensor>& groups) {
     require(0 <= segment && segment < plan_.segments(), "the plan has no segment ", segment);
     const Rows rows = as_rows(arena, "arena", sizes_[int(Space::kKept)]);
     require(rows.dtype == DType::kF32 && 0 <= tokens && tokens <= arena.size(0),

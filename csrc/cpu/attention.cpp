@@ -28,7 +28,8 @@ void copy_head(const Heads& from, int64_t token, int head, int size, DType dtype
 
 // Large tiles share each key among more rows; small ones keep every thread busy.
 int choose_tile_rows(const Attention& attention) {
-  const int64_t rows = int64_t{attention.sequences.query_starts[attention.sequences.count]} * attention.heads;
+  const int64_t rows =
+      int64_t{attention.sequences.query_starts[attention.sequences.count]} * attention.heads;
   int tile_rows = kMaxTileRows;
   while (tile_rows > kMinTileRows && rows / tile_rows < 2 * thread_count()) tile_rows /= 2;
   return tile_rows;
@@ -46,7 +47,8 @@ void write_cache(const Heads& keys, const Heads& values, const int64_t* slots, i
       const int64_t block = slots[token] / cache.block_size;
       const int64_t offset = slots[token] % cache.block_size;
       for (int head = 0; head < cache.heads; ++head) {
-        copy_head(values, token, head, cache.value_stride(), cache.dtype(), cache.value(block, head, offset));
+        copy_head(values, token, head, cache.value_stride(), cache.dtype(),
+                  cache.value(block, head, offset));
         if (cache.is_latent) continue;
         char key[kMaxHeadSize * sizeof(float)];
         copy_head(keys, token, head, cache.key_size, cache.dtype(), key);

@@ -2,12 +2,20 @@
 
 #include <stdexcept>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 namespace lowbit {
 
 // clang-format off
 namespace generic { extern const KernelTable table; }
 namespace avx2 { extern const KernelTable table; }
+namespace avx_vnni { extern const KernelTable table; }
 namespace avx512_vnni { extern const KernelTable table; }
+namespace neon_dot { extern const KernelTable table; }
 // clang-format on
 
 namespace {
@@ -24,10 +32,15 @@ std::vector<Isa> detect() {
   // Every processor with these two has F16C, which older compilers cannot ask about.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
   found.push_back({"avx2", &avx2::table});
+  if (unsigned a, b, c, d; __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & bit_AVXVNNI) {
+    found.push_back({"avx_vnni", &avx_vnni::table});
+  }
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
     found.push_back({"avx512_vnni", &avx512_vnni::table});
   }
+#elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back({"neon_dot", &neon_dot::table});
 #endif
   return found;
 }

@@ -44,7 +44,8 @@ void Plan::add_rows(RowInstruction instruction) {
 void Plan::add_linear(const PackedWeight& weight, const Rows& bias, bool int8, Place x, Place out) {
   activation_bytes_ = std::max(activation_bytes_, Activations::bytes(weight.layout, 1, int8));
   add([=](PlanBatch& batch, const Frame& frame, int64_t token) {
-    kernels().prepare(weight, frame[x], DType::kF32, {batch.activations, batch.tokens, int8}, token);
+    kernels().prepare(weight, frame[x], DType::kF32, {batch.activations, batch.tokens, int8},
+                      token);
   });
   add([=](PlanBatch& batch) {
     multiply(weight, {batch.activations, batch.tokens, int8}, bias, batch.kept(out));
@@ -81,8 +82,9 @@ void Plan::add_top_k(int count, int k, Place x, Place values, Place indices) {
 
 void Plan::add_cache_write(const PagedCache& cache, int group, Place keys, Place values) {
   add([=](PlanBatch& batch, const Frame& frame, int64_t token) {
-    write_cache(as_heads({frame[keys]}, cache.key_size), as_heads({frame[values]}, cache.value_size),
-                batch.groups[group].slots + token, 1, cache);
+    write_cache(as_heads({frame[keys]}, cache.key_size),
+                as_heads({frame[values]}, cache.value_size), batch.groups[group].slots + token, 1,
+                cache);
   });
 }
 

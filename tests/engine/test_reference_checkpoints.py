@@ -51,6 +51,11 @@ def test_logits(name, mode):
     assert_shared_agrees(name, mode, lowbit={"weights": "keep"})
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_logits_without_the_step_plan(name):
+    assert_shared_agrees(name, "exact", lowbit={"weights": "keep"}, enforce_eager=True)
+
+
 @pytest.mark.parametrize(
     ("name", "flag"),
     [

@@ -19,6 +19,7 @@ OPTIONS = {
     "max_num_seqs": 2,
     "max_num_batched_tokens": 64,
     "kv_cache_memory_bytes": 64 << 20,
+    "enforce_eager": GPUS == 0,  # The step plan knows only the CPU's kernels.
 }
 HAS_LATENT_ATTENTION = ("ct-w4a16-g32-kimi-moe", "fp8-block-deepseek-v3")  # Not in fp32 on a GPU.
 

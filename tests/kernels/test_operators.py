@@ -27,6 +27,7 @@ def sample_arguments():
         "dequantize": (data, layout, torch.bfloat16),
         "embedding": (torch.tensor([3, 19]), data, layout, torch.float32),
         "linear": (torch.randn(3, 64), data, layout, torch.randn(20), True),
+        "keep_top_": (torch.randn(2, 9), torch.tensor([3, 9], dtype=torch.int32), torch.rand(2)),
         "write_cache": (batch.cache, keys, keys, torch.tensor([5, 17])),
         "paged_attention": (torch.zeros(8, 4, 64), query, batch.cache, *sequences, *options),
     }
@@ -76,6 +77,7 @@ def test_dequant_int4_compiles_to_one_graph():
         ("dequant_int4", 1, lambda scales: scales[:, :3], "scales must be"),
         ("dequant_int4", 2, lambda zeros: zeros.repeat(1, 2, 1), "zeros must be"),
         ("dequant_int4", 3, lambda signed: True, "no zero point"),
+        ("keep_top_", 1, lambda k: k - 3, "top_k must be positive"),
         ("write_cache", 3, lambda slots: slots + 60, "outside a cache"),
         ("write_cache", 1, lambda keys: keys.half(), "the cache's dtype"),
         ("paged_attention", 3, lambda starts: starts + 1, "query_starts must run from 0"),

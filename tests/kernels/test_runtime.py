@@ -50,7 +50,7 @@ def test_the_affinity_mask_and_lowbit_isa_are_obeyed():
 
 def test_lowbit_isa_is_a_cap():
     assert best_instruction_set("avx512_vnni") == native.supported_isas()[-1]
-    with pytest.raises(ValueError, match=r"'sse9'. Choose one of: generic, avx2"):
+    with pytest.raises(ValueError, match=r"'sse9'. Choose one of: generic, .*avx2"):
         best_instruction_set("sse9")
 
 

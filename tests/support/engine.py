@@ -42,6 +42,10 @@ def start(model, lowbit=None, **options):
     return LLM(str(model), **defaults | options)
 
 
+def runner_of(llm):
+    return llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.worker.model_runner
+
+
 @contextlib.contextmanager
 def model_context(model, **options):
     """What a worker sets up before it builds a model. Yields vLLM's config."""

@@ -9,7 +9,7 @@ from vllm_plugin_lowbit.kernels.cpu.packing import allocate
 
 
 class HugePageZeros(TorchFunctionMode):
-    """Makes vLLM's zeroed buffers of huge pages, which take no memory or time until they are used."""
+    """Makes vLLM's zeroed buffers of huge pages, which cost nothing until they are used."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -68,8 +68,12 @@ class PlannedForward:
 
     def _groups(self) -> list[tuple[torch.Tensor, ...]]:
         context: Any = get_forward_context()
-        batches = ((context.slot_mapping[name], context.attn_metadata[name]) for name in self._layers)
-        return [(slots, each.query_starts, each.lengths, each.block_table) for slots, each in batches]
+        batches = (
+            (context.slot_mapping[name], context.attn_metadata[name]) for name in self._layers
+        )
+        return [
+            (slots, each.query_starts, each.lengths, each.block_table) for slots, each in batches
+        ]
 
     def _flat_results(self, results: Any) -> list[torch.Tensor]:
         if not isinstance(results, IntermediateTensors):
@@ -87,13 +91,17 @@ def _tensors_by_name(arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
 def _with_tensors(arguments: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
     given = {name: tensors.get(name, value) for name, value in arguments.items()}
     if (received := arguments["intermediate_tensors"]) is not None:
-        given["intermediate_tensors"] = IntermediateTensors({n: tensors[n] for n in received.tensors})
+        given["intermediate_tensors"] = IntermediateTensors(
+            {n: tensors[n] for n in received.tensors}
+        )
     return given
 
 
 def _one_layer_of_each_group() -> list[str]:
     batches: Any = get_forward_context().attn_metadata
-    return list({id(each): name for name, each in batches.items() if type(each) is Sequences}.values())
+    return list(
+        {id(each): name for name, each in batches.items() if type(each) is Sequences}.values()
+    )
 
 
 def _tensors_of(model: torch.nn.Module) -> Iterator[torch.Tensor]:

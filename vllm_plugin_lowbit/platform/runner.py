@@ -15,10 +15,10 @@ from vllm.v1.worker.cpu.input_batch import InputBatch
 from vllm.v1.worker.cpu.sampler import CPUSampler
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
+from vllm_plugin_lowbit.platform.cache_memory import HugePageZeros
 from vllm_plugin_lowbit.platform.plan.cells import UnplannableError
 from vllm_plugin_lowbit.platform.planned_forward import TRIAL_TOKENS, PlannedForward
 from vllm_plugin_lowbit.platform.sampler import LowbitSampler
-from vllm_plugin_lowbit.platform.cache_memory import HugePageZeros
 
 logger = init_logger("vllm.lowbit")
 
@@ -82,7 +82,9 @@ class LowbitRunner(StandaloneCPUModelRunner):
     @contextlib.contextmanager
     def _trial(self, tokens: int) -> Iterator[dict[str, Any]]:
         """A made-up prompt, set up as `execute_model` does."""
-        buffers = type(self.input_buffers)(max_num_reqs=1, max_num_tokens=tokens, device=self.device)
+        buffers = type(self.input_buffers)(
+            max_num_reqs=1, max_num_tokens=tokens, device=self.device
+        )
         batch = InputBatch.make_dummy(1, tokens, buffers, is_padding=False)
         batch.input_ids.random_(self.vocab_size, generator=torch.Generator().manual_seed(tokens))
         batch.positions.copy_(torch.arange(tokens))
@@ -98,7 +100,9 @@ class LowbitRunner(StandaloneCPUModelRunner):
             yield self._trial_arguments(batch)
 
     def _trial_arguments(self, batch: InputBatch) -> dict[str, Any]:
-        arguments: dict[str, Any] = dict.fromkeys(["input_ids", "inputs_embeds", "intermediate_tensors"])
+        arguments: dict[str, Any] = dict.fromkeys(
+            ["input_ids", "inputs_embeds", "intermediate_tensors"]
+        )
         tokens, first = batch.num_tokens, self.is_first_pp_rank
         if not first:
             empty = self.model.make_empty_intermediate_tensors(tokens, self.dtype, self.device)
@@ -109,5 +113,7 @@ class LowbitRunner(StandaloneCPUModelRunner):
             arguments["inputs_embeds"] = self.model.embed_input_ids(batch.input_ids)
         if requires_raw_input_tokens(self.model) or (first and not self.uses_inputs_embeds):
             arguments["input_ids"] = batch.input_ids
-        positions = self.model_state.prepare_dummy_inputs(1, tokens).get("positions", batch.positions)
+        positions = self.model_state.prepare_dummy_inputs(1, tokens).get(
+            "positions", batch.positions
+        )
         return arguments | {"positions": batch.positions.expand_as(positions).contiguous()}

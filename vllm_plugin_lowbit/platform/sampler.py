@@ -22,5 +22,12 @@ class LowbitSampler(CPUSampler):
             processed_logits = processed_logits.float()
             torch.ops.lowbit.keep_top_.default(processed_logits, top_k, top_p)
         return super()._sample_random(
-            processed_logits, expanded_idx_mapping, idx_mapping_np, pos, None, None, False, use_fused_sampler
+            processed_logits,
+            expanded_idx_mapping,
+            idx_mapping_np,
+            pos,
+            None,
+            None,
+            False,
+            use_fused_sampler,
         )

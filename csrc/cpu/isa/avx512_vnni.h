@@ -10,12 +10,14 @@ namespace lowbit::avx512_vnni {
 constexpr int kLanes = 16;
 #include "cpu/isa/lanes.h"
 
-// Integer tiles need registers to spare for unpacking and scaling: 16 sums ran faster than 24.
-constexpr int kInt8TileTokens = 8;
+// Twelve integer sums and their twelve totals leave registers for unpacking and scaling.
+constexpr int kInt8TileTokens = 6;
 constexpr int kFloatTileTokens = 6;
-constexpr int int8_tile_panels(int tokens) { return tokens <= 4 ? 4 : 2; }
+constexpr int int8_tile_panels(int tokens) { return tokens <= 3 ? 4 : 2; }
 constexpr int float_tile_panels(int /*tokens*/) { return 4; }
-constexpr int kInt8UnpackFromTokens = 128;
+constexpr int kInt8UnpackFromTokens = 48;
+constexpr int kOneTokenPanels = 4;
+constexpr bool kOneTokenPrefetches = true;  // Worth up to a third on Zen 4.
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline float max_lane(Floats a) { return _mm512_reduce_max_ps(a); }
@@ -49,9 +51,16 @@ struct DotSum {
   static constexpr int kBias = 0;
   Ints total;
 
-  // The intrinsic makes GCC copy the sum to another register and back.
+  // The intrinsic makes GCC copy the sum to another register and back. With the member itself
+  // as the operand, it keeps all the sums in memory.
   void add(Ints codes, Ints inputs, int /*quad*/) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(codes), "v"(inputs));
+#if defined(__AVX512VNNI__)
+    Ints sum = total;
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(inputs));
+    total = sum;
+#else  // Emulated, for the tests.
+    total = Ints(_mm512_dpbusd_epi32(__m512i(total), __m512i(codes), __m512i(inputs)));
+#endif
   }
 };
 

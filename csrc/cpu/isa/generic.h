@@ -16,6 +16,8 @@ constexpr int kFloatTileTokens = 3;
 constexpr int int8_tile_panels(int /*tokens*/) { return 1; }
 constexpr int float_tile_panels(int /*tokens*/) { return 1; }
 constexpr int kInt8UnpackFromTokens = 4;
+constexpr int kOneTokenPanels = 1;
+constexpr bool kOneTokenPrefetches = false;
 
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 inline float max_lane(Floats a) { return std::max({a[0], a[1], a[2], a[3]}); }

@@ -69,7 +69,8 @@ inline int start_factor(const Layout& layout) {
   int factor = 1;
   with_codec(layout, [&]<class Codec>(Codec) {
     if constexpr (Codec::kInteger) {
-      if (!layout.has_zeros) factor = DotSum<Codec::kValueBits, kQuadsPerChunk>::kBias - layout.zero;
+      if (!layout.has_zeros)
+        factor = DotSum<Codec::kValueBits, kQuadsPerChunk>::kBias - layout.zero;
     }
   });
   return factor;

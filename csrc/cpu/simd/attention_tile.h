@@ -73,7 +73,8 @@ class AttentionKernel {
     Row& row = rows_[index];
     row.token = a.sequences.query_starts[tile_.sequence] + number / a.group();
     row.head = tile_.cache_head * a.group() + number % a.group();
-    row.position = a.sequences.lengths[tile_.sequence] - (a.sequences.query_starts[tile_.sequence + 1] - row.token);
+    row.position = a.sequences.lengths[tile_.sequence] -
+                   (a.sequences.query_starts[tile_.sequence + 1] - row.token);
     row.first_visible = a.window ? std::max<int64_t>(0, row.position + 1 - a.window) : 0;
     // A sink is one more key, whose value is zero.
     row.peak = std::numeric_limits<float>::lowest();
@@ -109,13 +110,15 @@ class AttentionKernel {
       const int32_t first = std::min(span + p * kKeyPanel, (end - 1) / kKeyPanel * kKeyPanel);
       const int32_t block = blocks[first / cache_.block_size], offset = first % cache_.block_size;
       next_values_[p] = cache_.value(block, tile_.cache_head, offset);
-      next_keys_[p] = cache_.is_latent ? next_values_[p] : cache_.key(block, tile_.cache_head, offset);
+      next_keys_[p] =
+          cache_.is_latent ? next_values_[p] : cache_.key(block, tile_.cache_head, offset);
     }
   }
 
   // Loads from this span, and asks for the same place in the next one.
   static LOWBIT_INLINE Floats read(const char* from, const char* next, int element, int vector) {
-    if (vector * kLanes * kBytes % kLineBytes == 0) __builtin_prefetch(next + element * kBytes, 0, 2);
+    if (vector * kLanes * kBytes % kLineBytes == 0)
+      __builtin_prefetch(next + element * kBytes, 0, 2);
     return load_floats<Type>(from + element * kBytes);
   }
 
@@ -199,9 +202,8 @@ class AttentionKernel {
       const int offset = (key % kKeyPanel * size + column) * kBytes;
       const char* values = values_[key / kKeyPanel] + offset;
       const char* next = next_values_[key / kKeyPanel] + offset;
-      accumulate(sums, weights_[0] + key, kSpan, count, [&](int k, int v) {
-        return read(values, next, k * size + v * kLanes, v);
-      });
+      accumulate(sums, weights_[0] + key, kSpan, count,
+                 [&](int k, int v) { return read(values, next, k * size + v * kLanes, v); });
     }
     LOWBIT_UNROLL for (int r = 0; r < Rows; ++r) {
       LOWBIT_UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -217,7 +219,8 @@ class AttentionKernel {
     for (int i = 0; i < output_stride_; i += kLanes) {
       store(output + i, load<Floats>(output + i) * inverse);
     }
-    from_float(output, cache_.value_size, attention_.out.tokens.dtype, attention_.out.at(row.token, row.head));
+    from_float(output, cache_.value_size, attention_.out.tokens.dtype,
+               attention_.out.at(row.token, row.head));
   }
 
   const Attention& attention_;

@@ -9,7 +9,6 @@ namespace lowbit::LOWBIT_ISA {
 template <int StoredBits, int ValueBits = StoredBits, bool Table = false>
 struct IntegerCodec {
   static constexpr bool kInteger = true;
-  static constexpr bool kIsUnpacked = StoredBits > ValueBits && !Table;
   static constexpr int kValueBits = ValueBits;
   static constexpr int kColumnBytes = kPanelRows * StoredBits / 8;
   static constexpr int kChunkBytes = kChunkColumns * kColumnBytes;
@@ -73,6 +72,19 @@ LOWBIT_INLINE Floats load_inner(const uint8_t* step, ScaleType type, int lane) {
   if (type == ScaleType::kI8) return to_floats(load_i8(step + lane));
   const Ints bytes = load_u8(step + lane);
   return to_floats(type == ScaleType::kLowNibble ? bytes & 15 : bytes >> 4);
+}
+
+// `outer` counts only where the type is an inner level.
+LOWBIT_INLINE Floats load_factors(const uint8_t* step, ScaleType type, int lane, Floats outer) {
+  return is_inner(type) ? load_inner(step, type, lane) * outer : load_scales(step, type, lane);
+}
+
+// Calls body(type). The commonest types get code of their own, if the body is inlined.
+template <class Body>
+LOWBIT_INLINE void with_common_type(ScaleType type, const Body& body) {
+  if (type == ScaleType::kF16) return body(ScaleType::kF16);
+  if (type == ScaleType::kI8) return body(ScaleType::kI8);
+  body(type);
 }
 
 // Calls body(Codec{}) with the codec that reads this layout.

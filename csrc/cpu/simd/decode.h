@@ -10,12 +10,11 @@ inline void decode(const PackedWeight& weight, int64_t panel, int64_t index, flo
   slab.skip(index);
   slab.columns = std::min<int64_t>(kSlabColumns, weight.layout.columns - index * kSlabColumns);
   with_codec(weight.layout, [&]<class Codec>(Codec) { unpack_floats<Codec>(slab, 0, values); });
-  FlatScales buffer;
-  const WeightSlab flat = is_inner(slab.scale_type) ? buffer.flatten(slab, 1) : slab;
+  const FlatScales flat(slab, 1);
   for (int lane = 0; lane < kPanelRows; lane += kLanes) {
     const Floats row_scales = load<Floats>(weight.row_scales(panel) + lane * sizeof(float));
     for (int first = 0; first < slab.columns; first += kMinStep) {
-      const Floats scales = flat.scales(slab.steps_in(first), 0, lane);
+      const Floats scales = flat.at(slab.steps_in(first), lane / kLanes);
       // Adding -0 changes nothing, not even the sign of a zero.
       const Floats minimums = slab.minimum_type == ScaleType::kNone
                                   ? -Floats{}

@@ -9,39 +9,39 @@ template <class Sum, int Tokens, int Vectors>
 LOWBIT_INLINE void start_dots(Sum (&dots)[Tokens][Vectors], const WeightSlab& slab, int panel,
                               int index, const Int8Slab* x) {
   if (slab.has_zeros) {
-    LOWBIT_UNROLL for (int v = 0; v < Vectors; ++v) {
+    repeat<Vectors>([&](int v) {
       const Ints offsets =
           Sum::kBias - slab.stored_zeros(index, panel + slab.panel_of(v), slab.lane_of(v));
-      LOWBIT_UNROLL for (int t = 0; t < Tokens; ++t) {
-        dots[t][v].total = multiply_shorts(offsets, x[t].starts[index]);
-      }
-    }
+      repeat<Tokens>(
+          [&](int t) { dots[t][v].total = multiply_shorts(offsets, x[t].starts[index]); });
+    });
   } else {
-    LOWBIT_UNROLL for (int t = 0; t < Tokens; ++t) {
+    repeat<Tokens>([&](int t) {
       const Ints start = splat(x[t].starts[index]);
-      LOWBIT_UNROLL for (int v = 0; v < Vectors; ++v) dots[t][v].total = start;
-    }
+      repeat<Vectors>([&](int v) { dots[t][v].total = start; });
+    });
   }
 }
 
 // Adds Quads quads, from FirstQuad on, of the chunk that starts at `column`.
-template <class Codec, int FirstQuad, int Quads, class Sum, int Tokens, int Vectors>
+template <class Codec, int FirstQuad, int Quads, bool Prefetches, class Sum, int Tokens,
+          int Vectors>
 LOWBIT_INLINE void add_chunk(Sum (&dots)[Tokens][Vectors], const WeightSlab& slab, int panel,
                              int column, const Int8Slab* x) {
   const uint8_t* chunks[Vectors / kPanelVectors];
   LOWBIT_UNROLL for (int p = 0; p < Vectors / kPanelVectors; ++p) {
     chunks[p] = slab.codes[panel + p] + column * Codec::kColumnBytes;
-    if (FirstQuad == 0 && !Codec::kIsUnpacked) prefetch_after(chunks[p], Codec::kChunkBytes);
+    if (FirstQuad == 0 && Prefetches) prefetch_after(chunks[p], Codec::kChunkBytes);
   }
   LOWBIT_UNROLL for (int q = FirstQuad; q < FirstQuad + Quads; ++q) {
     Ints codes[Vectors];
-    LOWBIT_UNROLL for (int v = 0; v < Vectors; ++v) {
+    repeat<Vectors>([&](int v) {
       codes[v] = Codec::quad(chunks[slab.panel_of(v)], q, slab.lane_of(v), slab.table);
-    }
-    LOWBIT_UNROLL for (int t = 0; t < Tokens; ++t) {
+    });
+    repeat<Tokens>([&](int t) {
       const Ints inputs = splat(load<int32_t>(x[t].codes + column + q * 4));
-      LOWBIT_UNROLL for (int v = 0; v < Vectors; ++v) dots[t][v].add(codes[v], inputs, q);
-    }
+      repeat<Vectors>([&](int v) { dots[t][v].add(codes[v], inputs, q); });
+    });
   }
 }
 

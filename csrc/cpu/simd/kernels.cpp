@@ -8,7 +8,7 @@
 
 namespace lowbit::LOWBIT_ISA {
 
-extern const KernelTable table = {to_float, from_float, prepare, multiply,
-                                  decode,   activate,   exponentiate, attend, run_row};
+extern const KernelTable table = {to_float, from_float,   prepare, multiply, decode,
+                                  activate, exponentiate, attend,  run_row};
 
 }  // namespace lowbit::LOWBIT_ISA

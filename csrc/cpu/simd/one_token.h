@@ -9,15 +9,16 @@ namespace lowbit::LOWBIT_ISA {
 template <class Codec, int Step>
 class OneToken {
  public:
-  static void run(const PackedWeight& weight, const Int8Slab* inputs, const ProductBlock& block,
-                  float* sums) {
+  __attribute__((noinline, flatten)) static void run(const PackedWeight& weight,
+                                                     const Int8Slab* inputs,
+                                                     const ProductBlock& block, float* sums) {
     for (int panel = 0; panel < kBlockPanels; panel += kPanels) {
       WeightSlab slab(weight, block.first_panel + panel * block.panel_stride, block.panel_stride);
       Floats totals[kVectors] = {};
       const Int8Slab* x = inputs;
       for (int64_t left = weight.layout.columns; left > 0; left -= kSlabColumns, ++x) {
         slab.columns = std::min<int64_t>(left, kSlabColumns);
-        slab.prefetch_after_steps(kPanels);
+        if (kOneTokenPrefetches) slab.prefetch_after_steps(kPanels);
         if (slab.minimum_type != ScaleType::kNone) add_minimums(slab, *x, totals);
         add_codes(slab, *x, totals);
         slab.skip(1);
@@ -27,33 +28,29 @@ class OneToken {
   }
 
  private:
-  static constexpr int kPanels = int8_tile_panels(1), kVectors = kPanels * kPanelVectors;
+  static constexpr int kPanels = kOneTokenPanels, kVectors = kPanels * kPanelVectors;
   static constexpr int kQuads = std::min(Step / 4, kQuadsPerChunk);
   using Sum = DotSum<Codec::kValueBits, kQuads>;
   using Vectors = Floats[kVectors];
 
   static LOWBIT_INLINE void load_outer(const WeightSlab& slab, int level, ScaleType inner_type,
                                        Vectors& outer) {
-    LOWBIT_UNROLL for (int v = 0; v < kVectors; ++v) {
+    repeat<kVectors>([&](int v) {
       outer[v] =
           is_inner(inner_type) ? slab.outer(level, slab.panel_of(v), slab.lane_of(v)) : Floats{};
-    }
+    });
   }
 
-  // Calls use(v, factors) for each vector. Two types are common enough to have code of their own.
+  // Calls use(v, factors) for each vector.
   template <class Use>
   static LOWBIT_INLINE void for_each_factor(const WeightSlab& slab, int offset, ScaleType stored,
                                             const Vectors& outer, const Use& use) {
-    const auto each = [&](ScaleType type) __attribute__((always_inline)) {
-      LOWBIT_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const uint8_t* from = slab.steps[slab.panel_of(v)] + offset;
-        use(v, is_inner(type) ? load_inner(from, type, slab.lane_of(v)) * outer[v]
-                              : load_scales(from, type, slab.lane_of(v)));
-      }
-    };
-    if (stored == ScaleType::kF16) return each(ScaleType::kF16);
-    if (stored == ScaleType::kI8) return each(ScaleType::kI8);
-    each(stored);
+    with_common_type(stored, [&](ScaleType type) {
+      repeat<kVectors>([&](int v) {
+        use(v,
+            load_factors(slab.steps[slab.panel_of(v)] + offset, type, slab.lane_of(v), outer[v]));
+      });
+    });
   }
 
   static LOWBIT_INLINE void add_minimums(const WeightSlab& slab, const Int8Slab& x,
@@ -85,12 +82,13 @@ class OneToken {
     Sum dots[1][kVectors];
     start_dots(dots, slab, 0, index, &x);
     do {
-      add_chunk<Codec, FirstQuad, kQuads>(dots, slab, 0, column, &x);
+      add_chunk<Codec, FirstQuad, kQuads, kOneTokenPrefetches>(dots, slab, 0, column, &x);
       column += kChunkColumns;
     } while (Step > kChunkColumns && column < end);
-    for_each_factor(slab, index * slab.step_bytes, slab.scale_type, outer, [&](int v, Floats scales) {
-      totals[v] = fma(to_floats(dots[0][v].total), scales * x.scales[index], totals[v]);
-    });
+    for_each_factor(
+        slab, index * slab.step_bytes, slab.scale_type, outer, [&](int v, Floats scales) {
+          totals[v] = fma(to_floats(dots[0][v].total), scales * x.scales[index], totals[v]);
+        });
   }
 };
 

@@ -2,25 +2,47 @@
 // unpacked once into the cache.
 #pragma once
 
-#include <optional>
-
 #include "cpu/simd/one_token.h"
-#include "cpu/simd/slab_factors.h"
 #include "cpu/simd/tiles.h"
 
 namespace lowbit::LOWBIT_ISA {
 
+template <class Tile, class Slab>
+__attribute__((noinline, flatten)) void run_tile(const WeightSlab& slab, const FlatScales& scales,
+                                                 const Slab* x, float* sums) {
+  _Pragma("GCC unroll 1") for (int panel = 0; panel < kBlockPanels; panel += Tile::kPanels) {
+    Tile::run(slab, scales, panel, x, sums);
+  }
+}
+
+// A product gives `run`, for a few tokens on the stored codes, and `run_unpacked`.
 template <class Codec>
 struct Int8Product {
   using Slab = Int8Slab;
   using Unpacked = IntegerCodec<8, Codec::kValueBits>;
-  template <class From, int Tokens>
-  using Tile = Int8Tile<From, Tokens>;
   static constexpr int kTileTokens = kInt8TileTokens;
-  static constexpr int kUnpackFromTokens = kInt8UnpackFromTokens;
+  // Whole bytes gain less from the tile for many tokens, which does not prefetch them.
+  static constexpr int kUnpackFromTokens =
+      kInt8UnpackFromTokens * (std::is_same_v<Codec, Unpacked> ? 2 : 1);
 
   static void unpack(const WeightSlab& slab, int panel, uint8_t* to) {
     unpack_bytes<Codec>(slab, panel, to);
+  }
+
+  static void run(const WeightSlab& slab, const FlatScales& scales, const Slab* x, int tokens,
+                  float* sums) {
+    with_constant<kTileTokens>(
+        tokens, [&](auto count) { run_tile<Int8Tile<Codec, count>>(slab, scales, x, sums); });
+  }
+
+  // Returns false if it has no tile for so few tokens.
+  static bool run_unpacked(const WeightSlab& slab, const FlatScales& scales, const Slab* x,
+                           int tokens, float* sums) {
+    if (tokens < kTileTokens) return false;
+    with_step(slab.step, [&](auto step) {
+      run_tile<Int8Tile<Unpacked, kTileTokens, step>>(slab, scales, x, sums);
+    });
+    return true;
   }
 };
 
@@ -28,83 +50,88 @@ template <class Codec>
 struct FloatProduct {
   using Slab = FloatSlab;
   using Unpacked = FloatCodec<Code::kF32>;
-  template <class From, int Tokens>
-  using Tile = FloatTile<From, Tokens>;
   static constexpr int kTileTokens = kFloatTileTokens;
   static constexpr int kUnpackFromTokens = Codec::kInteger ? 0 : 4 * kTileTokens;
 
   static void unpack(const WeightSlab& slab, int panel, uint8_t* to) {
     unpack_floats<Codec>(slab, panel, reinterpret_cast<float*>(to));
   }
+
+  static void run(const WeightSlab& slab, const FlatScales& scales, const Slab* x, int tokens,
+                  float* sums) {
+    if constexpr (!Codec::kInteger) {
+      with_constant<kTileTokens>(
+          tokens, [&](auto count) { run_tile<FloatTile<Codec, count>>(slab, scales, x, sums); });
+    }
+  }
+
+  static bool run_unpacked(const WeightSlab& slab, const FlatScales& scales, const Slab* x,
+                           int tokens, float* sums) {
+    FloatProduct<Unpacked>::run(slab, scales, x, tokens, sums);
+    return true;
+  }
 };
 
-// Asks for the slab after this one a little at a time, so that the tiles never wait for it.
-class NextSlabPrefetch {
+// Asks for what a block needs next a little at a time, so that the tiles never wait for it.
+class Lookahead {
  public:
-  NextSlabPrefetch(const WeightSlab& slab, int portions)
-      : slab_(slab), portion_(round_up(ceil_div(slab.bytes, portions), kLineBytes)) {}
+  Lookahead(const WeightSlab& slab, const ProductBlock& block, bool is_last_slab, int tiles)
+      : slab_(slab),
+        block_(block),
+        is_last_slab_(is_last_slab),
+        portion_(round_up(ceil_div(slab.bytes, tiles), kLineBytes)) {}
 
-  void some() {
+  void before_tile(int token, int count) {
     for (const int end = std::min(slab_.bytes, done_ + portion_); done_ < end;
          done_ += kLineBytes) {
       for (const uint8_t* start : slab_.steps)
         __builtin_prefetch(start + slab_.bytes + done_, 0, 2);
     }
+    for (int t = token; is_last_slab_ && t < token + count; ++t) {
+      for (int p = 0; p < kBlockPanels; ++p) {
+        const int64_t row = (block_.first_panel + p * block_.panel_stride) * kPanelRows;
+        __builtin_prefetch(block_.out.at(block_.first_token + t, row), 1, 2);
+      }
+    }
   }
 
  private:
   const WeightSlab& slab_;
+  const ProductBlock& block_;
+  const bool is_last_slab_;
   const int portion_;
   int done_ = 0;
 };
 
-template <class Tile, class Slab>
-__attribute__((noinline)) void run_tile(const WeightSlab& slab, const Slab* x, float* sums) {
-  for (int panel = 0; panel < kBlockPanels; panel += Tile::kPanels) Tile::run(slab, panel, x, sums);
-}
-
-// `slab` holds codes that Codec reads: those of `stored`, or their unpacked copy.
 template <class Product, class Codec>
-void run_tiles(const WeightSlab& slab, const WeightSlab& stored, const typename Product::Slab* x,
-               int tokens, float* sums) {
-  const auto run = [&](int token, int count) {
-    with_constant<Product::kTileTokens>(count, [&](auto constant) {
-      run_tile<typename Product::template Tile<Codec, constant>>(slab, x + token,
-                                                                 sums + token * kBlockRows);
-    });
-  };
-  if (tokens <= Product::kTileTokens) return run(0, tokens);
-  int tiles = ceil_div(tokens, Product::kTileTokens);
-  NextSlabPrefetch prefetch(stored, tiles);
-  for (int token = 0, count; tiles > 0; --tiles, token += count) {
-    count = ceil_div(tokens - token, tiles);  // Even tiles: a short one runs slowly.
-    prefetch.some();
-    run(token, count);
-  }
-}
-
-template <class Product, class Codec>
-void multiply_slab(const WeightSlab& stored, const typename Product::Slab* x, int tokens,
-                   float* sums) {
+void multiply_slab(const WeightSlab& slab, const ProductBlock& block, bool is_last,
+                   const typename Product::Slab* x, float* sums) {
   using Unpacked = typename Product::Unpacked;
-  stored.prefetch_after_steps();
-  if (stored.minimum_type != ScaleType::kNone) add_minimums(stored, x, tokens, sums);
-  FlatScales buffer;
-  std::optional<WeightSlab> flat;
-  const WeightSlab& slab =
-      is_inner(stored.scale_type) ? flat.emplace(buffer.flatten(stored)) : stored;
-  if constexpr (Product::kUnpackFromTokens > 0) {
-    if (tokens < Product::kUnpackFromTokens || std::is_same_v<Codec, Unpacked>) {
-      return run_tiles<Product, Codec>(slab, stored, x, tokens, sums);
-    }
-  }
+  const int tokens = block.tokens;
+  if (tokens > 1 || kOneTokenPrefetches) slab.prefetch_after_steps();
+  if (slab.minimum_type != ScaleType::kNone) add_minimums(slab, x, tokens, sums);
+  const FlatScales scales(slab);
+  const bool unpacks = tokens >= Product::kUnpackFromTokens;
   alignas(kLineBytes) uint8_t codes[kBlockPanels][kSlabColumns * Unpacked::kColumnBytes];
   WeightSlab unpacked = slab;
-  for (int panel = 0; panel < kBlockPanels; ++panel) {
+  for (int panel = 0; unpacks && !std::is_same_v<Codec, Unpacked> && panel < kBlockPanels;
+       ++panel) {
     Product::unpack(slab, panel, codes[panel]);
     unpacked.codes[panel] = codes[panel];
   }
-  run_tiles<Product, Unpacked>(unpacked, stored, x, tokens, sums);
+  int tiles = ceil_div(tokens, Product::kTileTokens);
+  const bool looks_ahead = tiles > 1;
+  Lookahead lookahead(slab, block, is_last, tiles);
+  for (int token = 0, count; tiles > 0; --tiles, token += count) {
+    // Every tile on the stored codes unpacks them again, so a short one runs slowly.
+    count =
+        unpacks ? std::min(tokens - token, Product::kTileTokens) : ceil_div(tokens - token, tiles);
+    if (looks_ahead) lookahead.before_tile(token, count);
+    float* own_sums = sums + token * kBlockRows;
+    if (!unpacks || !Product::run_unpacked(unpacked, scales, x + token, count, own_sums)) {
+      Product::run(slab, scales, x + token, count, own_sums);
+    }
+  }
 }
 
 template <template <class> class ProductOf, class Codec>
@@ -115,7 +142,7 @@ void multiply_slabs(const PackedWeight& weight, const Activations& activations,
   WeightSlab slab(weight, block.first_panel, block.panel_stride);
   for (int64_t left = weight.layout.columns; left > 0; left -= kSlabColumns) {
     slab.columns = std::min<int64_t>(left, kSlabColumns);
-    multiply_slab<Product, Codec>(slab, x, block.tokens, sums);
+    multiply_slab<Product, Codec>(slab, block, left <= kSlabColumns, x, sums);
     slab.skip(1);
     x += activations.tokens;
   }
@@ -162,7 +189,8 @@ inline void multiply(const PackedWeight& weight, const Activations& activations,
     if constexpr (Codec::kInteger) {
       if (activations.int8 && activations.tokens == 1) {
         return with_step(weight.layout.step, [&](auto step) {
-          OneToken<Codec, step>::run(weight, static_cast<const Int8Slab*>(activations.slabs), block, sums);
+          OneToken<Codec, step>::run(weight, static_cast<const Int8Slab*>(activations.slabs), block,
+                                     sums);
         });
       }
       if (activations.int8)

@@ -43,7 +43,8 @@ void reduce(const RowInstruction& instruction, const Frame& frame, float neutral
     const float* values = frame[run.left.place];
     Floats total = splat(neutral);
     for (int i = 0; i < run.count; i += kLanes) {
-      const Floats next = lane_numbers() < run.count - i ? load<Floats>(values + i) : splat(neutral);
+      const Floats next =
+          lane_numbers() < run.count - i ? load<Floats>(values + i) : splat(neutral);
       total = combine(total, next);
     }
     *out++ = finish(total);

@@ -1,38 +1,36 @@
-// Two-level scales and minimums. They are worked out once a slab, so the tiles know of neither.
+// Scales and minimums. They are worked out once a slab, so the tiles know none of their types.
 #pragma once
 
 #include "cpu/simd/weight_slab.h"
 
 namespace lowbit::LOWBIT_ISA {
 
-// The scales of a slab's first `panels`, as the steps of a weight with one level of fp32.
+// The scales of a slab's first `panels`, in fp32.
 class FlatScales {
  public:
-  WeightSlab flatten(const WeightSlab& slab, int panels = kBlockPanels) {
-    WeightSlab flat = slab;
-    flat.scale_type = ScaleType::kF32;
-    flat.step_bytes = sizeof(scales_[0][0]);
-    for (int p = 0; p < panels; ++p) {
-      flat.steps[p] = reinterpret_cast<const uint8_t*>(scales_[p]);
-      for (int lane = 0; lane < kPanelRows; lane += kLanes) {
-        const Floats outer = slab.outer(0, p, lane);
-        for (int index = 0; index < slab.step_count(); ++index) {
-          const uint8_t* step = slab.steps[p] + index * slab.step_bytes;
-          store(scales_[p][index] + lane, load_inner(step, slab.scale_type, lane) * outer);
+  explicit FlatScales(const WeightSlab& slab, int panels = kBlockPanels) {
+    with_common_type(slab.scale_type, [&](ScaleType type) __attribute__((always_inline)) {
+      for (int v = 0; v < panels * kPanelVectors; ++v) {
+        const int panel = slab.panel_of(v), lane = slab.lane_of(v), steps = slab.step_count();
+        const Floats outer = is_inner(type) ? slab.outer(0, panel, lane) : Floats{};
+        const uint8_t* step = slab.steps[panel];
+        for (int index = 0; index < steps; ++index, step += slab.step_bytes) {
+          scales_[index][v] = load_factors(step, type, lane, outer);
         }
       }
-    }
-    return flat;
+    });
   }
 
+  Floats at(int index, int vector) const { return scales_[index][vector]; }
+
  private:
-  alignas(kLineBytes) float scales_[kBlockPanels][kMaxSlabSteps][kPanelRows];
+  Floats scales_[kMaxSlabSteps][kBlockRows / kLanes];
 };
 
 LOWBIT_INLINE Floats minimums_at(const WeightSlab& slab, int index, int panel, int lane) {
   const uint8_t* step = slab.steps[panel] + slab.minimums_offset(index);
-  if (!is_inner(slab.minimum_type)) return load_scales(step, slab.minimum_type, lane);
-  return load_inner(step, slab.minimum_type, lane) * slab.outer(1, panel, lane);
+  const Floats outer = is_inner(slab.minimum_type) ? slab.outer(1, panel, lane) : Floats{};
+  return load_factors(step, slab.minimum_type, lane, outer);
 }
 
 LOWBIT_INLINE float input_sum(const Int8Slab& x, const WeightSlab&, int index) {

@@ -5,48 +5,59 @@
 #pragma once
 
 #include "cpu/simd/dots.h"
+#include "cpu/simd/slab_factors.h"
 
 namespace lowbit::LOWBIT_ISA {
 
-template <class Codec, int Tokens>
+// With a Step it is the tile for many tokens, whose codes are in the cache already. It has no
+// register to spare for a step that varies.
+template <class Codec, int Tokens, int Step = 0>
 struct Int8Tile {
   static constexpr int kPanels = int8_tile_panels(Tokens);
   static constexpr int kVectors = kPanels * kPanelVectors;
 
-  static void run(const WeightSlab& slab, int panel, const Int8Slab* x, float* sums) {
-    if (slab.step >= kChunkColumns) {
-      for (int column = 0, index = 0; column < slab.columns; column += slab.step, ++index) {
-        const int end = std::min(slab.columns, column + slab.step);
-        add_step<0, kQuadsPerChunk>(slab, panel, index, column, end, x, sums);
+  static LOWBIT_INLINE void run(const WeightSlab& slab, const FlatScales& scales, int panel,
+                                const Int8Slab* x, float* sums) {
+    sums += panel * kPanelRows;
+    Floats totals[Tokens][kVectors];
+    repeat<Tokens>([&](int t) {
+      repeat<kVectors>(
+          [&](int v) { totals[t][v] = load<Floats>(sums + t * kBlockRows + v * kLanes); });
+    });
+    const int step = Step ? Step : slab.step, columns = slab.columns;
+    for (int column = 0, index = 0; column < columns; column += std::max(step, kChunkColumns)) {
+      const int end = step <= kChunkColumns ? column : std::min(columns, column + step);
+      if (step >= kChunkColumns) {
+        add_step<0, kQuadsPerChunk>(slab, scales, panel, index++, column, end, x, totals);
+      } else {
+        constexpr int kHalf = kQuadsPerChunk / 2;
+        add_step<0, kHalf>(slab, scales, panel, index++, column, end, x, totals);
+        add_step<kHalf, kHalf>(slab, scales, panel, index++, column, end, x, totals);
       }
-      return;
     }
-    constexpr int kHalf = kQuadsPerChunk / 2;
-    for (int column = 0, index = 0; column < slab.columns; column += kChunkColumns, index += 2) {
-      add_step<0, kHalf>(slab, panel, index, column, column + 1, x, sums);
-      add_step<kHalf, kHalf>(slab, panel, index + 1, column, column + 1, x, sums);
-    }
+    repeat<Tokens>([&](int t) {
+      repeat<kVectors>([&](int v) { store(sums + t * kBlockRows + v * kLanes, totals[t][v]); });
+    });
   }
 
  private:
-  // Takes Quads quads, from FirstQuad on, of each chunk that starts in [column, end).
+  // Takes Quads quads, from FirstQuad on, of the chunk at `column` and of any others before `end`.
   template <int FirstQuad, int Quads>
-  static LOWBIT_INLINE void add_step(const WeightSlab& slab, int panel, int index, int column,
-                                     int end, const Int8Slab* x, float* sums) {
+  static LOWBIT_INLINE void add_step(const WeightSlab& slab, const FlatScales& scales, int panel,
+                                     int index, int column, int end, const Int8Slab* x,
+                                     Floats (&totals)[Tokens][kVectors]) {
     DotSum<Codec::kValueBits, Quads> dots[Tokens][kVectors];
     start_dots(dots, slab, panel, index, x);
     do {
-      add_chunk<Codec, FirstQuad, Quads>(dots, slab, panel, column, x);
+      add_chunk<Codec, FirstQuad, Quads, Step == 0>(dots, slab, panel, column, x);
       column += kChunkColumns;
     } while (column < end);
-    LOWBIT_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Floats scales = slab.scales(index, panel + slab.panel_of(v), slab.lane_of(v));
-      LOWBIT_UNROLL for (int t = 0; t < Tokens; ++t) {
-        float* sum = sums + t * kBlockRows + panel * kPanelRows + v * kLanes;
-        store(sum, fma(to_floats(dots[t][v].total), scales * x[t].scales[index],
-                       load<Floats>(sum)));
-      }
-    }
+    repeat<kVectors>([&](int v) {
+      const Floats factors = scales.at(index, panel * kPanelVectors + v);
+      repeat<Tokens>([&](int t) {
+        totals[t][v] = fma(to_floats(dots[t][v].total), factors * x[t].scales[index], totals[t][v]);
+      });
+    });
   }
 };
 
@@ -54,8 +65,10 @@ template <class Codec, int Tokens>
 struct FloatTile {
   static constexpr int kPanels = float_tile_panels(Tokens);
   static constexpr int kVectors = kPanels * kPanelVectors;
+  static constexpr bool kPrefetches = Codec::kBytes < 4 && (Tokens > 1 || kOneTokenPrefetches);
 
-  static void run(const WeightSlab& slab, int panel, const FloatSlab* x, float* sums) {
+  static LOWBIT_INLINE void run(const WeightSlab& slab, const FlatScales& scales, int panel,
+                                const FloatSlab* x, float* sums) {
     for (int column = 0, index = 0; column < slab.columns; column += slab.step, ++index) {
       Floats dots[Tokens][kVectors] = {};
       const int end = std::min(slab.columns, column + slab.step);
@@ -64,17 +77,18 @@ struct FloatTile {
       for (int first = column; first < end; first += run) {
         accumulate(dots, x->values + first, kSlabColumns, run, [&](int k, int v) {
           const uint8_t* codes = slab.codes[panel + slab.panel_of(v)] + first * Codec::kColumnBytes;
-          if (Codec::kBytes < 4 && slab.lane_of(v) == 0 && k * Codec::kColumnBytes % kLineBytes == 0) {
-            prefetch_after(codes + k * Codec::kColumnBytes, kLineBytes);
+          const int byte = k * Codec::kColumnBytes;
+          if (kPrefetches && slab.lane_of(v) == 0 && byte % kLineBytes == 0) {
+            prefetch_after(codes + byte, kLineBytes);
           }
           return Codec::column(codes, k, slab.lane_of(v));
         });
       }
       LOWBIT_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Floats scales = slab.scales(index, panel + slab.panel_of(v), slab.lane_of(v));
+        const Floats factors = scales.at(index, panel * kPanelVectors + v) * slab.unit;
         LOWBIT_UNROLL for (int t = 0; t < Tokens; ++t) {
           float* sum = sums + t * kBlockRows + panel * kPanelRows + v * kLanes;
-          store(sum, fma(dots[t][v], scales * slab.unit, load<Floats>(sum)));
+          store(sum, fma(dots[t][v], factors, load<Floats>(sum)));
         }
       }
     }

@@ -16,6 +16,16 @@ namespace lowbit::LOWBIT_ISA {
 
 constexpr int kPanelVectors = kPanelRows / kLanes;
 
+// Calls body(0) to body(Count - 1). GCC unrolls a loop too late to keep an array that it indexes in
+// registers across a branch.
+template <int Count, class Body>
+LOWBIT_INLINE void repeat(const Body& body) {
+  if constexpr (Count > 0) {
+    repeat<Count - 1>(body);
+    body(Count - 1);
+  }
+}
+
 // Calls body(std::integral_constant<int, count>) for a count from 1 to Max.
 template <int Max, class Body>
 LOWBIT_INLINE void with_constant(int count, const Body& body) {

@@ -69,10 +69,6 @@ struct WeightSlab {
   static constexpr int panel_of(int vector) { return vector / kPanelVectors; }
   static constexpr int lane_of(int vector) { return vector % kPanelVectors * kLanes; }
 
-  LOWBIT_INLINE Floats scales(int index, int panel, int lane) const {
-    return load_scales(steps[panel] + index * step_bytes, scale_type, lane);
-  }
-
   int minimums_offset(int index) const {
     const bool shares_bytes = minimum_type == ScaleType::kHighNibble;
     return index * step_bytes + (shares_bytes ? 0 : kPanelRows * bytes_of(scale_type));

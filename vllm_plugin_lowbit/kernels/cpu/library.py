@@ -14,7 +14,7 @@ except ImportError as error:
         "start from another folder, since the sources there hide the installed package."
     ) from error
 
-INSTRUCTION_SETS = ("generic", "avx2", "avx512_vnni")
+INSTRUCTION_SETS = ("generic", "neon_dot", "avx2", "avx_vnni", "avx512_vnni")
 
 
 def best_instruction_set(cap: str | None) -> str:

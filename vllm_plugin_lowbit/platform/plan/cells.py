@@ -54,7 +54,9 @@ class Cells:
             raise UnplannableError("it reads a tensor that is neither an input nor the model's own")
 
     def of(self, operand: torch.Tensor | float) -> torch.Tensor:
-        operand = torch.as_tensor(operand, dtype=None if torch.is_tensor(operand) else torch.float32)
+        operand = torch.as_tensor(
+            operand, dtype=None if torch.is_tensor(operand) else torch.float32
+        )
         if not self.is_traced(operand):
             return ~(operand.float().view(torch.int32).long() & 0xFFFFFFFF)
         whole = self._cells[_memory_of(operand)]

@@ -11,10 +11,10 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.weight import QuantizedWeight
 from vllm_plugin_lowbit.platform.plan.cells import Cells, UnplannableError
 from vllm_plugin_lowbit.platform.plan.host import HostCall, Port
 from vllm_plugin_lowbit.platform.plan.program import Op, Program
+from vllm_plugin_lowbit.weight import QuantizedWeight
 
 Tensor = torch.Tensor
 Operand = Tensor | float
@@ -52,9 +52,9 @@ class Lowering:
             if name == "copy":
                 return self._cast(args[1], result).expand(result.shape)
             first = result[0] if isinstance(result, tuple) else result
-            if getattr(first, "dtype", None) in FLOATS and (rule := self._aten_rule(name)):
-                if (lowered := rule(*args, **kwargs)) is not None:
-                    return lowered
+            rule = self._aten_rule(name) if getattr(first, "dtype", None) in FLOATS else None
+            if rule and (lowered := rule(*args, **kwargs)) is not None:
+                return lowered
         return self._on_host(func, args, kwargs, result)
 
     def port(self, tensor: Tensor) -> tuple[int, Port]:

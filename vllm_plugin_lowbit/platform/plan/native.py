@@ -32,7 +32,9 @@ class Plan:
         self._outputs = list(zip(recording.outputs, self._offsets(program.outputs), strict=True))
         # After the last step that lets tokens meet, those that nobody asks for can be dropped.
         kinds = [step.kind for step in program.steps]
-        tail = max((i + 1 for i, kind in enumerate(kinds) if kind in ("attention", "host")), default=0)
+        tail = max(
+            (i + 1 for i, kind in enumerate(kinds) if kind in ("attention", "host")), default=0
+        )
         tail = len(kinds) if "cache_write" in kinds[tail:] else tail
         self._body: list[int | _HostStep] = []
         for step in program.steps[:tail]:
@@ -77,7 +79,9 @@ class Plan:
 
     def _add(self, step: Step) -> None:
         if step.kind == "host":
-            call = _HostStep(step.settings[0], self._offsets(step.inputs), *self._offsets(step.outputs))
+            call = _HostStep(
+                step.settings[0], self._offsets(step.inputs), *self._offsets(step.outputs)
+            )
             self._body += [self._native.end_segment(), call]
             return
         inputs, outputs = (

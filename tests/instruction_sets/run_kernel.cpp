@@ -1,0 +1,98 @@
+// Runs one kernel without torch, and prints the instruction set. The arguments are the kernel's
+// name, then numbers and files of raw elements. Results are written into those files.
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include <cstdio>
+#include <filesystem>
+
+#include "cpu/dequantize.h"
+#include "cpu/linear.h"
+#include "cpu/scratch.h"
+
+namespace lowbit {
+
+#if defined(ONLY_ISA)
+#define QUOTED(name) #name
+#define NAME_OF(macro) QUOTED(macro)
+namespace ONLY_ISA {
+extern const KernelTable table;
+}
+const KernelTable& kernels() { return ONLY_ISA::table; }
+std::string active_isa() { return NAME_OF(ONLY_ISA); }
+#endif
+
+namespace {
+
+char** next_argument;
+
+template <class Number = int>
+Number number() {
+  return Number(std::stod(*next_argument++));
+}
+
+template <class Element = float>
+Element* file() {
+  const char* path = *next_argument++;
+  return static_cast<Element*>(mmap(nullptr, std::filesystem::file_size(path),
+                                    PROT_READ | PROT_WRITE, MAP_SHARED, open(path, O_RDWR), 0));
+}
+
+// Unlike a call's arguments, the elements of a list in braces are evaluated in order.
+Rows rows() { return {file(), DType(number()), number()}; }
+Heads heads() { return {rows(), number()}; }
+
+PackedWeight weight() {
+  return {{number(), number(), number(), Code(number()), number(), number(), ScaleType(number()),
+           number<bool>(), number(), number<bool>(), ScaleType(number())},
+          file<uint8_t>()};
+}
+
+void run_linear() {
+  const PackedWeight packed = weight();
+  const Rows x = rows(), bias = rows(), out = rows();
+  const int tokens = number();
+  const bool int8 = number<bool>() && packed.layout.is_integer();
+  Scratch scratch;
+  void* slabs = scratch.take(Activations::bytes(packed.layout, tokens, int8));
+  linear(packed, x, bias, {slabs, tokens, int8}, out);
+}
+
+void run_dequantize() {
+  const PackedWeight packed = weight();
+  dequantize(packed, rows());
+}
+
+void run_attention() {
+  attend({.query = heads(),
+          .out = heads(),
+          .sequences = {number(), file<int32_t>(), file<int32_t>(), file<int32_t>(), number()},
+          .heads = number(),
+          .cache = {heads(), number(), number(), number(), number(), number(), false},
+          .scale = number<float>(),
+          .soft_cap = number<float>(),
+          .window = number(),
+          .alibi_slopes = file(),
+          .sinks = file()});
+}
+
+void run_row() {
+  const auto start_of = [](int space) { return Place{Space(space), 0}; };
+  const RowInstruction instruction{
+      RowOp(number()), start_of(2), {{number(), {start_of(0), false}, {start_of(1), false}}}};
+  kernels().run_row(instruction, {{file(), file(), file()}});
+}
+
+}  // namespace
+}  // namespace lowbit
+
+int main(int, char** arguments) {
+  using namespace lowbit;
+  const std::string kernel = arguments[1];
+  next_argument = arguments + 2;
+  if (kernel == "linear") run_linear();
+  if (kernel == "dequantize") run_dequantize();
+  if (kernel == "attention") run_attention();
+  if (kernel == "row") run_row();
+  std::puts(active_isa().c_str());
+}

@@ -1,0 +1,113 @@
+"""Each emulated instruction set against this machine's generic path."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.support.attention import make_batch
+from tests.support.weights import SCHEMES, integers
+from vllm_plugin_lowbit import kernels
+from vllm_plugin_lowbit.kernels.cpu.library import native
+from vllm_plugin_lowbit.platform.plan.program import SLACK, Op
+from vllm_plugin_lowbit.weight import Grid
+
+every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+ROW_FUNCTIONS = {
+    Op.COPY: torch.clone,
+    Op.SILU: functional.silu,
+    Op.GELU: functional.gelu,
+    Op.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
+    Op.LARGEST: torch.max,
+}
+
+
+@pytest.fixture(autouse=True)
+def _generic():
+    before = native.active_isa()
+    native.select_isa("generic")
+    yield
+    native.select_isa(before)
+
+
+def rows(tensor):
+    return tensor, tensor.dtype, tensor.stride(0)
+
+
+def heads(tensor):
+    return *rows(tensor), tensor.stride(1)
+
+
+def weight_arguments(packed):
+    data, layout = packed
+    return *map(int, layout), data
+
+
+def assert_nearly_equal(actual, expected):
+    """The generic path does not fuse a multiplication with its addition."""
+    rounding = torch.finfo(expected.dtype).eps
+    torch.testing.assert_close(actual, expected, rtol=rounding, atol=4e-6 * expected.abs().max())
+
+
+def assert_same_product(run_kernel, weight, x, activations="auto"):
+    packed, bias = kernels.pack(weight), torch.linspace(-1, 1, weight.out_features)
+    out = x.new_full((len(x), len(bias)), torch.nan)
+    operands = *rows(x), *rows(bias), *rows(out)
+    run_kernel("linear", *weight_arguments(packed), *operands, len(x), int(activations == "auto"))
+    assert_nearly_equal(out, kernels.linear(x, packed, bias, activations=activations))
+    return out
+
+
+@pytest.mark.parametrize("activations", ["auto", "float"])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_linear_in_every_tile_shape(run_kernel, scheme, activations):
+    weight, x = SCHEMES[scheme](37, 328), torch.randn(131, 328)
+    whole = assert_same_product(run_kernel, weight, x, activations)
+    for tokens in range(1, 9) if scheme in ("int4", "int8", "bf16") else (1, 7):
+        assert torch.equal(
+            assert_same_product(run_kernel, weight, x[:tokens], activations), whole[:tokens]
+        )
+
+
+@pytest.mark.parametrize("bits", [4, 7, 8])
+@pytest.mark.parametrize("largest", [True, False])
+def test_extreme_codes(run_kernel, bits, largest):
+    top = (1 << bits) - 1
+    codes = torch.full((16, 256), top * largest, dtype=torch.uint8)
+    zeros = Grid(torch.full((16, 2), top * (not largest), dtype=torch.uint8), 1, 128)
+    weight = replace(integers(16, 256, bits, 128), codes=codes, zero=zeros)
+    assert_same_product(run_kernel, weight, torch.tensor([[1.0], [-1.0]]).repeat(1, 256))
+
+
+@every_dtype
+def test_conversions(run_kernel, dtype):
+    weight = integers(37, 203)
+    assert_same_product(run_kernel, weight, torch.randn(3, 203).to(dtype))
+    packed, out = kernels.pack(weight), torch.zeros(37, 203, dtype=dtype)
+    run_kernel("dequantize", *weight_arguments(packed), *rows(out))
+    assert torch.equal(out, kernels.dequantize(packed, dtype))
+
+
+@every_dtype
+def test_attention(run_kernel, dtype):
+    batch, spans = make_batch([150, 70], size=80, dtype=dtype), [(120, 150), (69, 70)]
+    options = {"scale": 0.2, "soft_cap": 5.0, "window": 90}
+    options |= {"alibi_slopes": torch.rand(4) / 10, "sinks": torch.randn(4)}
+    query = torch.cat([each[a:b] for each, (a, b) in zip(batch.queries, spans, strict=True)])
+    out, cache = torch.zeros_like(query), batch.cache
+    sequences = len(spans), *vars(batch.sequences(spans)).values(), batch.block_table.stride(0)
+    pages = *heads(cache), *cache.shape[:3], 80, 80
+    run_kernel("attention", *heads(query), *heads(out), *sequences, 4, *pages, *options.values())
+    assert_nearly_equal(out, batch.run(spans, **options))
+
+
+@pytest.mark.parametrize("op", Op, ids=lambda op: op.name)
+def test_row_operations(run_kernel, op):
+    count = 37
+    left, right, out = torch.randn(3, count + SLACK).mul(3).unbind()
+    function = ROW_FUNCTIONS.get(op) or getattr(torch, op.name.lower())
+    operands = (left, right) if Op.ADD <= op <= Op.MINIMUM else (left,)
+    expected = function(*(operand[:count] for operand in operands)).view(-1)
+    run_kernel("row", int(op), count, left, right, out)
+    torch.testing.assert_close(out[: len(expected)], expected, equal_nan=True)
