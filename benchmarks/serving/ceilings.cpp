@@ -12,7 +12,7 @@
 namespace lowbit::LOWBIT_ISA {
 
 constexpr int64_t kBytes = 1 << 30;
-constexpr int kPasses = 8, kSums = kLanes == 8 ? 6 : 12;
+constexpr int kPasses = 4, kSums = kLanes == 8 ? 6 : 12;
 constexpr int64_t kChunks = 10'000'000;
 
 template <class Work>
@@ -27,16 +27,20 @@ double seconds_on(int threads, const Work& work) {
 
 void consume(Ints value) { asm volatile("" : : "m"(value)); }
 
-template <int Streams>
+template <int Streams, int PrefetchBytes = 0>
 double bytes_a_second(const char* memory, int threads) {
   // An odd number of lines, or the streams would fight over cache sets.
-  const int64_t length = (kBytes / threads / Streams / kLineBytes - 1 | 1) * kLineBytes;
+  const int64_t length = ((kBytes / threads / Streams / kLineBytes - 1) | 1) * kLineBytes;
   const double seconds = seconds_on(threads, [&](int thread) {
     Ints sum{};
     for (int pass = 0; pass < kPasses; ++pass) {
       const char* first = memory + thread * Streams * length;
-      for (int64_t i = 0; i < length; i += sizeof(Ints)) {
-        LOWBIT_UNROLL for (int s = 0; s < Streams; ++s) sum ^= load<Ints>(first + s * length + i);
+      for (int64_t i = 0; i < length; i += kLineBytes) {
+        LOWBIT_UNROLL for (int s = 0; s < Streams; ++s) {
+          const char* line = first + s * length + i;
+          if (PrefetchBytes) __builtin_prefetch(line + PrefetchBytes, 0, 2);
+          sum ^= load<Ints>(line);
+        }
       }
       consume(sum);
     }
@@ -74,8 +78,9 @@ int main(int, char** arguments) {
   char* memory = static_cast<char*>(std::aligned_alloc(2 << 20, kBytes));
   madvise(memory, kBytes, MADV_HUGEPAGE);
   std::memset(memory, 1, kBytes);
-  const double bandwidth = std::max({bytes_a_second<1>(memory, threads),
-                                     bytes_a_second<4>(memory, threads),
-                                     bytes_a_second<8>(memory, threads)});
+  const double bandwidth = std::max(
+      {bytes_a_second<2>(memory, threads), bytes_a_second<6>(memory, threads),
+       bytes_a_second<4>(memory, threads), bytes_a_second<8>(memory, threads),
+       bytes_a_second<4, 3072>(memory, threads), bytes_a_second<8, 1024>(memory, threads)});
   std::printf("%g %g\n", bandwidth, operations_a_second(threads));
 }

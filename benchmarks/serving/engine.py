@@ -1,0 +1,41 @@
+"""vLLM with lowbit and no other flag, scheduler, sampler and detokenizer included."""
+
+import itertools
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from vllm import LLM, SamplingParams
+from vllm.inputs import tokens_input
+
+from benchmarks.serving.workloads import Workload, decode_rate
+
+# Requests reach the engine one by one, so the first may be a few steps ahead of the last.
+SPARE_STEPS = 3
+
+
+class Engine:
+    name = "lowbit"
+
+    def __init__(self, model: Path) -> None:
+        self._engine = LLM(str(model), quantization="lowbit").llm_engine
+        self._numbers = itertools.count()
+        self.measure(Workload("warm-up", 32, steps=4))
+
+    def close(self) -> None:
+        self._engine.engine_core.shutdown()
+
+    def measure(self, workload: Workload) -> float:
+        steps = workload.steps and workload.steps + SPARE_STEPS
+        settings = SamplingParams(temperature=0, ignore_eos=True, max_tokens=1 + steps)
+        # A timed prompt must be new, or the prefix cache would answer.
+        prompts = workload.prompts(0 if steps else next(self._numbers))
+        start = time.perf_counter()
+        for tokens in prompts:
+            self._engine.add_request(str(next(self._numbers)), tokens_input(tokens), settings)
+        progress = defaultdict(list)
+        while self._engine.has_unfinished_requests():
+            outputs, now = self._engine.step(), time.perf_counter()
+            for output in outputs:
+                progress[output.request_id].append((now, len(output.outputs[0].token_ids)))
+        return decode_rate(list(progress.values())) if steps else workload.prompt / (now - start)
