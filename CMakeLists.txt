@@ -20,6 +20,7 @@ include_directories(csrc)
 add_compile_options(-Wall -Wextra -ffp-contract=off)
 
 pybind11_add_module(_cpu NO_EXTRAS
+  csrc/bindings/adapter_ops.cpp
   csrc/bindings/attention_ops.cpp
   csrc/bindings/expert_ops.cpp
   csrc/bindings/logit_ops.cpp

@@ -6,6 +6,7 @@
 
 #include <pybind11/stl.h>
 
+#include "bindings/adapters.h"
 #include "bindings/attention.h"
 #include "bindings/experts.h"
 #include "cpu/plan.h"
@@ -70,6 +71,16 @@ class PlanBuilder {
                      place(out.at(0), columns));
   }
 
+  void adapter_product(Addresses in, Addresses out, Kept stacked) {
+    const AdapterFactor factor = as_factor(tensor(stacked));
+    const Place x = place(in.at(0), factor.columns), slot = place(in.at(1), 1);
+    const Place product = place(out.at(0), factor.rows);
+    plan_.add([=](PlanBatch& batch, const Frame& frame, int64_t) {
+      if (!(*frame[slot] < factor.slots)) return void(batch.has_bad_index = true);
+      factor.multiply(*frame[slot], frame[x], frame[product]);
+    });
+  }
+
   void top_k(Addresses in, Addresses out, int count, int k) {
     plan_.add_top_k(count, k, place(in.at(0), count), place(out.at(0), k), place(out.at(1), k));
   }
@@ -127,7 +138,8 @@ class PlanBuilder {
     }
     PlanBatch batch{rows, tokens, checked};
     plan_.run(segment, batch);
-    require(!batch.has_bad_index, "a token id or a position is outside the model's table of them");
+    require(!batch.has_bad_index,
+            "a token id, a position or an adapter is outside the model's table of them");
   }
 
  private:
@@ -182,6 +194,7 @@ void define_plan_builder(pybind11::module_& module) {
       .def("linear", &PlanBuilder::linear)
       .def("embedding", &PlanBuilder::embedding)
       .def("lookup", &PlanBuilder::lookup)
+      .def("adapter_product", &PlanBuilder::adapter_product)
       .def("top_k", &PlanBuilder::top_k)
       .def("cache_write", &PlanBuilder::cache_write)
       .def("attention", &PlanBuilder::attention)

@@ -53,7 +53,15 @@ void dequantize(const PackedWeight& weight, const Rows& out) {
 }
 
 void embedding(const PackedWeight& weight, const int64_t* ids, int64_t count, const Rows& out) {
-  parallel_for(count, [&](int64_t i) { write_rows(weight, ids[i], 1, out, i); });
+  // A panel is decoded whole, so consecutive rows of it are written together.
+  parallel_for(ceil_div(count, kPanelRows), [&](int64_t task) {
+    const int64_t end = std::min(count, (task + 1) * kPanelRows);
+    for (int64_t i = task * kPanelRows, run; i < end; i += run) {
+      run = 1;
+      while (i + run < end && ids[i + run] == ids[i] + run && ids[i + run] % kPanelRows) ++run;
+      write_rows(weight, ids[i], run, out, i);
+    }
+  });
 }
 
 }  // namespace lowbit

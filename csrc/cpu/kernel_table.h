@@ -63,6 +63,9 @@ struct KernelTable {
   void (*multiply)(const PackedWeight& weight, const Activations& activations,
                    const ProductBlock& block);
 
+  // out = matrix @ x, where the matrix has as many columns as its stride.
+  void (*multiply_plain)(const Rows& matrix, int64_t rows, const float* x, float* out);
+
   // Writes the values of one slab as [column][kPanelRows].
   void (*decode)(const PackedWeight& weight, int64_t panel, int64_t slab, float* values);
 

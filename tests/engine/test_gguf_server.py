@@ -1,27 +1,15 @@
 """A real chat model as one GGUF file, alone in a folder, over HTTP."""
 
-from pathlib import Path
-
 import pytest
-from huggingface_hub import snapshot_download
-from transformers import AutoTokenizer
 
-from tests.support.gguf_files import byte_pair_metadata, convert, save
+from tests.support.chat_model import write_chat_model
 from tests.support.server import serve
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q8_0"])
 def test_it_answers_and_stops_at_the_end_of_its_turn(tmp_path, kind):
-    source = Path(snapshot_download(MODEL, allow_patterns=["config.json", "model.safetensors"]))
-    original, file = AutoTokenizer.from_pretrained(MODEL), tmp_path / "alone" / "model.gguf"
-    _, metadata, tensors, _ = convert(source, lambda name: "Q8_0" if "embd" in name else kind)
-    file.parent.mkdir()
-    # As in many files, the end token that it names is not the one that ends a turn.
-    vocabulary = byte_pair_metadata(original, "smollm") | {"tokenizer.ggml.eos_token_id": 0}
-    save(file, "llama", metadata | vocabulary, tensors)
-
+    file = tmp_path / "alone" / "model.gguf"
+    original = write_chat_model(file, kind)
     messages = [{"role": "user", "content": "What is the capital of France? Café ☕ 巴黎"}]
     with serve(file, tmp_path / "log") as client:
         answer = client.chat.completions.create(

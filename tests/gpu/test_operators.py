@@ -24,6 +24,7 @@ def sample_arguments(device):
     routing = (torch.rand(3, 1, device=device), torch.tensor([[0], [1], [0]], device=device))
     return {
         "linear": [x, data, layout, bias, True],
+        "linear_grad_input": [x[:, :20], data, layout],
         "dequantize": [data, layout, torch.float16],
         "embedding": [torch.tensor([3, 19], device=device), data, layout, torch.float32],
         "moe": [x / 8, *routing, *stack, *stack, *stack, 0, True],
@@ -32,7 +33,9 @@ def sample_arguments(device):
     }
 
 
-@pytest.mark.parametrize("name", ["linear", "dequantize", "embedding", "moe", "dequant_int4"])
+@pytest.mark.parametrize(
+    "name", ["linear", "linear_grad_input", "dequantize", "embedding", "moe", "dequant_int4"]
+)
 def test_opcheck(name, device, monkeypatch):
     monkeypatch.undo()  # Poisoning would be traced.
     arguments = [list(a) if isinstance(a, tuple) else a for a in sample_arguments(device)[name]]

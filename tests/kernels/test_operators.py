@@ -9,6 +9,10 @@ from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.kernels.cpu import packing
 
 
+def trainable(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
 def sample_arguments():
     weight = integers(20, 64, shuffled=True)
     data, layout = kernels.pack(weight)
@@ -26,7 +30,9 @@ def sample_arguments():
         "pack": packing.pack_arguments(weight),
         "dequantize": (data, layout, torch.bfloat16),
         "embedding": (torch.tensor([3, 19]), data, layout, torch.float32),
-        "linear": (torch.randn(3, 64), data, layout, torch.randn(20), True),
+        "linear": (trainable(3, 64), data, layout, trainable(20), True),
+        "linear_grad_input": (trainable(3, 20), data, layout),
+        "adapter_product": (torch.randn(3, 64), torch.randn(2, 1, 8, 64), torch.tensor([1, -1, 0])),
         "keep_top_": (torch.randn(2, 9), torch.tensor([3, 9], dtype=torch.int32), torch.rand(2)),
         "write_cache": (batch.cache, keys, keys, torch.tensor([5, 17])),
         "paged_attention": (torch.zeros(8, 4, 64), query, batch.cache, *sequences, *options),
@@ -66,6 +72,9 @@ def test_dequant_int4_compiles_to_one_graph():
         ("linear", 2, lambda layout: layout._replace(step=48), "do not fit together"),
         ("linear", 2, lambda layout: layout._replace(code=9), "code is 9"),
         ("linear", 3, lambda bias: bias[:19], "bias must have 20 elements"),
+        ("linear_grad_input", 0, lambda grad: grad[:, :19], "matrix of 20 columns"),
+        ("adapter_product", 2, lambda slots: slots + 1, "slot 2 is outside a stack of 2"),
+        ("adapter_product", 1, lambda stacked: stacked[..., :32], "must be contiguous"),
         ("embedding", 0, lambda ids: ids + 1, "id 20 is outside"),
         ("embedding", 0, lambda ids: ids - 4, "id -1 is outside"),
         ("pack", 3, lambda columns: columns + 1, "past the last column"),

@@ -16,7 +16,8 @@ WIDTH, RECORDED_TOKENS = 48, 11
 GAINS = torch.linspace(-1, 2, WIDTH)
 TABLE = torch.linspace(-3, 3, 30 * WIDTH).sin().view(30, WIDTH)
 STATE = torch.zeros(WIDTH)
-FOREIGN = torch.ones(WIDTH)
+FOREIGN, FOREIGN_SLOTS = torch.ones(WIDTH), torch.zeros(RECORDED_TOKENS, dtype=torch.int64)
+ADAPTERS = TABLE.view(2, 1, -1, WIDTH)
 
 
 def inputs(tokens):
@@ -129,6 +130,10 @@ def test_random_programs_never_reuse_memory_that_is_live(seed):
     [
         (lambda x, _: x + STATE.add_(1), "keeps state"),
         (lambda x, _: x * FOREIGN, "neither an input nor the model's own"),
+        (
+            lambda x, _: torch.ops.lowbit.adapter_product(x, ADAPTERS, FOREIGN_SLOTS),
+            "neither an input",
+        ),
         (lambda x, _: x + torch.rand(WIDTH), "random numbers"),
         (lambda x, ids: x * ids[0].item(), "it calls"),
         (lambda x, ids: x * ids.tolist()[0], "tolist"),

@@ -72,13 +72,14 @@ def load_model(model, **options):
         return get_model(vllm_config=config)
 
 
-def generate(llm, prompts, **sampling):
+def generate(llm, prompts, adapters=None, **sampling):
     from vllm import SamplingParams
 
     settings = SamplingParams(
         **{"temperature": 0, "ignore_eos": True, "detokenize": False} | sampling
     )
-    return llm.generate([{"prompt_token_ids": p} for p in prompts], settings, use_tqdm=False)
+    requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+    return llm.generate(requests, settings, lora_request=adapters, use_tqdm=False)
 
 
 def as_tensor(logprobs):

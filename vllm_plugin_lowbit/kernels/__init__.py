@@ -1,5 +1,6 @@
 """Packing a `QuantizedWeight` for a device, and computing with the result."""
 
+import vllm_plugin_lowbit.kernels.gradients  # noqa: F401
 from vllm_plugin_lowbit.kernels.checking import self_check
 from vllm_plugin_lowbit.kernels.dense import dequantize, embedding, linear
 from vllm_plugin_lowbit.kernels.experts import PackedExperts, dequant_int4, moe, stack

@@ -37,6 +37,21 @@ def stack(experts: Sequence[PackedWeight | None]) -> PackedExperts:
     return PackedExperts(data, torch.tensor(table, device=device), sum(layouts, ()))
 
 
+def unstack(experts: PackedExperts) -> list[PackedWeight | None]:
+    """Views of what `stack` was given."""
+    table = experts.table.tolist()
+    starts = [start for start, _ in table if start >= 0]
+    ends = dict(zip(starts, [*starts[1:], None], strict=True))
+    size = len(experts.layouts) // (max(index for _, index in table) + 1)
+    layouts = [
+        tuple(experts.layouts[at : at + size]) for at in range(0, len(experts.layouts), size)
+    ]
+    return [
+        None if start < 0 else PackedWeight(experts.data[start : ends[start]], layouts[index])
+        for start, index in table
+    ]
+
+
 def moe(
     x: torch.Tensor,
     gate: PackedExperts | None,

@@ -15,6 +15,7 @@ _SCHEMAS = {
     "dequantize": "Tensor packed, int[] layout, ScalarType dtype",
     "embedding": "Tensor ids, Tensor packed, int[] layout, ScalarType dtype",
     "linear": "Tensor x, Tensor packed, int[] layout, Tensor? bias, bool quantize_activations",
+    "linear_grad_input": "Tensor grad, Tensor packed, int[] layout",
     "moe": f"Tensor x, Tensor topk_weights, Tensor topk_ids, {_EXPERTS}, int nonlinearity, "
     "bool quantize_activations",
     "dequant_int4": "Tensor qweight, Tensor scales, Tensor? zeros, bool signed",
@@ -44,6 +45,13 @@ def _linear(
     quantize_activations: bool,
 ) -> torch.Tensor:
     return x.new_empty((x.shape[0], layout[0]))
+
+
+@torch.library.register_fake("lowbit::linear_grad_input")
+def _linear_grad_input(
+    grad: torch.Tensor, packed: torch.Tensor, layout: Sequence[int]
+) -> torch.Tensor:
+    return grad.new_empty((grad.shape[0], layout[1]))
 
 
 @torch.library.register_fake("lowbit::moe")

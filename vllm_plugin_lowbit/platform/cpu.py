@@ -45,6 +45,10 @@ class LowbitCpuPlatform(CpuPlatform):
         return True  # As operators, the step plan can record them.
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm_plugin_lowbit.platform.adapters.LowbitPunicaWrapper"
+
+    @classmethod
     def opaque_attention_op(cls) -> bool:
         return False
 

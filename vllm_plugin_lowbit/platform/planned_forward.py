@@ -1,7 +1,7 @@
 """Puts a step plan in the place of a vLLM model's forward pass."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from vllm_plugin_lowbit.platform.plan.recording import Recording, record
 TRIAL_TOKENS = (11, 13)
 # Of the median token's hidden state. It is loose because the eager pass rounds to 16 bits.
 MAX_TRIAL_ERROR = 0.2
+ADAPTER_SLOTS = "adapter_slots"  # The one input that is no argument of the model.
 
 Trial = Callable[[int], AbstractContextManager[dict[str, Any]]]
 
@@ -24,7 +25,11 @@ Trial = Callable[[int], AbstractContextManager[dict[str, Any]]]
 class PlannedForward:
     """`trial(tokens)` sets up a step of that size, and yields the model's arguments."""
 
-    def __init__(self, model: torch.nn.Module, trial: Trial, max_tokens: int) -> None:
+    def __init__(
+        self, model: Any, trial: Trial, max_tokens: int, adapters: Any, embeds_eagerly: bool
+    ) -> None:
+        self._adapters = adapters  # A LowbitPunicaWrapper under --enable-lora, or None.
+        self._embeds_eagerly = embeds_eagerly
         self.wanted: torch.Tensor | None = None  # The only tokens whose results the step will read.
         self._model = model
         self._eager = model.forward
@@ -42,29 +47,46 @@ class PlannedForward:
             _check_close(self._flat_results(self(**arguments)), expected)
 
     def __call__(self, **arguments: Any) -> Any:
-        inputs = _tensors_by_name(arguments)
+        arguments = self._embedded(arguments)
+        inputs = self._inputs(arguments)
         if inputs.keys() != self._input_names or get_forward_context().attn_metadata is None:
             return self._eager(**arguments)
-        results = self.plan.run(list(inputs.values()), self._groups(), self.wanted)
+        ordered = [inputs[name] for name in self._input_names]
+        results = self.plan.run(ordered, self._groups(), self.wanted)
         if self._result_names is None:
             return results[0]
         return IntermediateTensors(dict(zip(self._result_names, results, strict=True)))
 
     def _record(self, trial: Trial, tokens: int) -> Recording | UnplannableError:
-        with trial(tokens) as arguments:
-            inputs = _tensors_by_name(arguments)
+        with trial(tokens) as given:
+            arguments = self._embedded(given)
+            inputs = self._inputs(arguments)
             self._input_names = inputs.keys()
             self._layers = _one_layer_of_each_group()
 
             def forward(*tensors: torch.Tensor) -> list[torch.Tensor]:
-                given = _with_tensors(arguments, dict(zip(inputs, tensors, strict=True)))
-                return self._flat_results(self._eager(**given))
+                named = dict(zip(inputs, tensors, strict=True))
+                slots = named.get(ADAPTER_SLOTS)
+                with nullcontext() if slots is None else self._adapters.reading(slots):
+                    return self._flat_results(self._eager(**_with_tensors(arguments, named)))
 
             try:
                 constants = _tensors_of(self._model)
                 return record(forward, list(inputs.values()), tokens, constants, self._groups())
             except UnplannableError as reason:
                 return reason
+
+    def _embedded(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        is_embedded = any(
+            arguments[key] is not None for key in ("inputs_embeds", "intermediate_tensors")
+        )
+        if is_embedded or not self._embeds_eagerly:
+            return arguments
+        return arguments | {"inputs_embeds": self._model.embed_input_ids(arguments["input_ids"])}
+
+    def _inputs(self, arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
+        slots = {ADAPTER_SLOTS: self._adapters.token_lora_indices} if self._adapters else {}
+        return _tensors_by_name(arguments) | slots
 
     def _groups(self) -> list[tuple[torch.Tensor, ...]]:
         context: Any = get_forward_context()

@@ -41,7 +41,10 @@ class LowbitRunner(StandaloneCPUModelRunner):
         start = time.perf_counter()
         try:
             self._check_plannable()
-            self.planned = PlannedForward(self.model, self._trial, self.max_num_tokens)
+            (adapters,) = self._adapter_wrappers() or [None]
+            self.planned = PlannedForward(
+                self.model, self._trial, self.max_num_tokens, adapters, self._computes_with_ids()
+            )
         except UnplannableError as reason:
             logger.info("lowbit: this model runs without a step plan, because %s.", reason)
             self._dummy_run(1)  # So that a model that cannot run at all says so now.
@@ -67,10 +70,19 @@ class LowbitRunner(StandaloneCPUModelRunner):
             scorer.token_id_scores or scorer.uses_prompt_logprobs[batch.idx_mapping_np].any()
         )
 
+    def _computes_with_ids(self) -> bool:
+        """An embedding that is split or adapted does integer arithmetic, which a plan cannot."""
+        adapts = self.lora_config is not None and self.lora_config.enable_embedding_modules
+        return adapts or self.parallel_config.tensor_parallel_size > 1
+
+    def _adapter_wrappers(self) -> list[Any]:
+        manager: Any = getattr(self.model, "lora_manager", None)
+        return [] if manager is None else list(manager.punica_wrapper_mapping.values())
+
     def _check_plannable(self) -> None:
         obstacles = {
             "--enforce-eager is set": self.model_config.enforce_eager,
-            "it has LoRA adapters": self.lora_config is not None,
+            "its towers have adapters of their own": len(self._adapter_wrappers()) > 1,
             "it is split for data parallel": self.dp_size > 1,
             "it has an encoder, or no KV cache": self.is_encoder_decoder or not self.kv_caches,
             "its longest sequence is very short": self.max_model_len < max(TRIAL_TOKENS),
@@ -88,6 +100,8 @@ class LowbitRunner(StandaloneCPUModelRunner):
         batch = InputBatch.make_dummy(1, tokens, buffers, is_padding=False)
         batch.input_ids.random_(self.vocab_size, generator=torch.Generator().manual_seed(tokens))
         batch.positions.copy_(torch.arange(tokens))
+        if self.lora_config is not None:
+            self._set_active_loras((0,), (0,) * tokens, set())
         # Groups may share memory, so each takes a block of its own. Block 0 stands for no block.
         blocks = torch.arange(1, len(self.kernel_block_sizes) + 1)
         tables = tuple(blocks.int().view(-1, 1, 1))
@@ -104,13 +118,14 @@ class LowbitRunner(StandaloneCPUModelRunner):
             ["input_ids", "inputs_embeds", "intermediate_tensors"]
         )
         tokens, first = batch.num_tokens, self.is_first_pp_rank
+        model: Any = self.model
         if not first:
-            empty = self.model.make_empty_intermediate_tensors(tokens, self.dtype, self.device)
+            empty = model.make_empty_intermediate_tensors(tokens, self.dtype, self.device)
             arguments["intermediate_tensors"] = empty
             for tensor in empty.tensors.values():
                 tensor.normal_(generator=torch.Generator().manual_seed(tokens))
         elif self.uses_inputs_embeds:
-            arguments["inputs_embeds"] = self.model.embed_input_ids(batch.input_ids)
+            arguments["inputs_embeds"] = model.embed_input_ids(batch.input_ids)
         if requires_raw_input_tokens(self.model) or (first and not self.uses_inputs_embeds):
             arguments["input_ids"] = batch.input_ids
         positions = self.model_state.prepare_dummy_inputs(1, tokens).get(

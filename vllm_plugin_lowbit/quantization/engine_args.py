@@ -1,4 +1,4 @@
-"""The plugin's one patch to vLLM: no hook sees the whole engine config on every platform."""
+"""A patch to vLLM, since no hook sees the whole engine config on every platform."""
 
 import functools
 from pathlib import Path

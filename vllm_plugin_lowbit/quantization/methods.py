@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
@@ -24,6 +25,10 @@ def method_for(
     layer: torch.nn.Module, prefix: str, config: "LowbitConfig"
 ) -> QuantizeMethodBase | None:
     source = WeightSource(config.format, config.options)
+    if get_current_vllm_config().lora_config is not None:
+        from vllm_plugin_lowbit.quantization.adapters import patch_lora_manager
+
+        patch_lora_manager()
     if isinstance(layer, LinearBase):
         method = (
             IndexerKeyMethod if is_fp8_indexer_key(config.format, prefix) else LowbitLinearMethod

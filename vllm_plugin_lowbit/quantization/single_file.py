@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 import json
-import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from vllm.logger import init_logger
 
 from vllm_plugin_lowbit.formats import CheckpointError
 from vllm_plugin_lowbit.formats.files import is_gguf
+from vllm_plugin_lowbit.formats.locating import find_lone_file
 from vllm_plugin_lowbit.formats.torchao import QUANTIZATION_CONFIG, TorchaoFile
 from vllm_plugin_lowbit.installation import version_of
 from vllm_plugin_lowbit.quantization.loader import WEIGHTS_FILES
@@ -24,8 +24,6 @@ from vllm_plugin_lowbit.quantization.loader import WEIGHTS_FILES
 if TYPE_CHECKING:
     from vllm_plugin_lowbit.formats.gguf.model import GgufModel
 
-HUB_NAME = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+):(?P<tag>[\w./-]+)")
-FILE_SUFFIXES = (".gguf", ".pt", ".pth")
 GENERATION = "generation_config.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model")
 
@@ -34,9 +32,13 @@ logger = init_logger("vllm.lowbit")
 
 def redirect_single_file(arguments: EngineArgs) -> None:
     """Changes nothing unless the model is such a file."""
-    file = _find_file(arguments)
+    file = find_lone_file(
+        arguments.model, arguments.revision, arguments.hf_token, arguments.download_dir
+    )
     if file is None:
         return
+    if file != Path(arguments.model).expanduser():
+        arguments.revision = None  # It would be asked of --tokenizer and --hf-config-path too.
     arguments.served_model_name = arguments.served_model_name or arguments.model
     overrides = (_redirect_gguf if is_gguf(file) else _redirect_torchao)(arguments, file)
     given = arguments.hf_overrides
@@ -47,29 +49,6 @@ def redirect_single_file(arguments: EngineArgs) -> None:
         # By model, since a draft model is loaded with the same config.
         files = {WEIGHTS_FILES: {arguments.model: str(file.absolute())}}
         arguments.model_loader_extra_config = {**arguments.model_loader_extra_config, **files}
-
-
-def _find_file(arguments: EngineArgs) -> Path | None:
-    path = Path(arguments.model).expanduser()
-    if path.is_file():
-        return path
-    if not path.exists() and (name := HUB_NAME.fullmatch(arguments.model)):
-        from vllm_plugin_lowbit.formats.gguf.hub import download
-
-        options = (arguments.revision, arguments.hf_token, arguments.download_dir)
-        arguments.revision = None  # It would be asked of --tokenizer and --hf-config-path too.
-        return download(name["repository"], name["tag"], *options)
-    if not path.exists() and path.suffix in FILE_SUFFIXES:
-        raise CheckpointError(f"{path} does not exist.")
-    if (
-        path.is_dir()
-        and not (path / "config.json").exists()
-        and (files := sorted(path.glob("*.gguf")))
-    ):
-        raise CheckpointError(
-            f"{path} has no config.json. To serve a GGUF, name the file: {files[0]}"
-        )
-    return None
 
 
 def _redirect_gguf(arguments: EngineArgs, file: Path) -> dict[str, Any]:

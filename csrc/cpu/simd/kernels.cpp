@@ -3,12 +3,13 @@
 #include "cpu/simd/attention_tile.h"
 #include "cpu/simd/decode.h"
 #include "cpu/simd/nonlinearity.h"
+#include "cpu/simd/plain_product.h"
 #include "cpu/simd/product.h"
 #include "cpu/simd/row_kernels.h"
 
 namespace lowbit::LOWBIT_ISA {
 
-extern const KernelTable table = {to_float, from_float,   prepare, multiply, decode,
-                                  activate, exponentiate, attend,  run_row};
+extern const KernelTable table = {to_float, from_float, prepare,      multiply, multiply_plain,
+                                  decode,   activate,   exponentiate, attend,   run_row};
 
 }  // namespace lowbit::LOWBIT_ISA

@@ -5,10 +5,18 @@ from collections.abc import Sequence
 import torch
 
 from vllm_plugin_lowbit.kernels.cpu import library
+from vllm_plugin_lowbit.kernels.cpu.backward import linear_grad_input
 from vllm_plugin_lowbit.kernels.cpu.layout import INTEGER_CODE, TABLE_CODE, Layout
 from vllm_plugin_lowbit.kernels.cpu.packing import allocate, append, can_append, pack
 
 __all__ = ["allocate", "append", "can_append", "check_dense", "check_experts", "describe", "pack"]
+
+torch.library.impl("lowbit::linear_grad_input", "CPU", linear_grad_input)
+
+
+@torch.library.register_fake("lowbit::adapter_product")
+def _adapter_product(x: torch.Tensor, stacked: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+    return x.new_empty((x.shape[0], stacked.shape[2]), dtype=torch.float32)
 
 
 def check_dense(data: torch.Tensor, layout: Layout, dtype: torch.dtype, quantize: bool) -> set[str]:

@@ -36,6 +36,15 @@ def linear(
     return table.choose(case, len(x)).run(x, packed, layout, bias)
 
 
+def linear_grad_input(
+    grad: torch.Tensor, packed: torch.Tensor, fields: Sequence[int]
+) -> torch.Tensor:
+    _require(grad.shape[1:] == (fields[0],), f"grad must be a matrix of {fields[0]} columns")
+    # With `out`, autocast leaves the dtype alone.
+    out = grad.new_empty(len(grad), fields[1])
+    return torch.mm(grad, dequantize(packed, fields, grad.dtype), out=out)
+
+
 def dequantize(packed: torch.Tensor, fields: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     _require_float(dtype, "dtype")
     return dequantization.input_columns(packed, _layout_of(packed, fields), dtype)
@@ -116,6 +125,7 @@ def _require(holds: bool, message: str) -> None:
 
 OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
     "linear": linear,
+    "linear_grad_input": linear_grad_input,
     "dequantize": dequantize,
     "embedding": embedding,
     "moe": moe,
@@ -135,7 +145,7 @@ def _on_its_device(operator: Callable[..., torch.Tensor]) -> Callable[..., torch
     def run(*arguments: Any) -> torch.Tensor:
         devices = {value.device for value in arguments if isinstance(value, torch.Tensor)}
         _require(len(devices) == 1, "all tensors must be on one GPU")
-        # Triton launches on the current device. No operator has a gradient, whatever runs inside.
+        # Triton launches on the current device. Autograd must not follow what runs inside.
         with torch.cuda.device_of(arguments[0]), torch.no_grad():
             return operator(*arguments)
 

@@ -89,6 +89,8 @@ class Lowering:
 
     def _step(self, kind: str, inputs: list[Tensor], counts: list[int], *settings: Any) -> list:
         """Adds a step on tensors with tokens first, and returns [tokens, count] cells."""
+        for tensor in inputs:
+            self.cells.check_known(tensor)
         addresses = [self._address(self.cells.of(tensor)) for tensor in inputs]
         outputs = self.program.add(kind, addresses, counts, *settings)
         shapes = (torch.Size([self.cells.tokens, count]) for count in counts)
@@ -178,6 +180,11 @@ class Lowering:
 
     def _lowbit_embedding(self, ids: Tensor, packed: Tensor, layout: Any, _: Any) -> Tensor:
         return self._step("embedding", [ids.view(-1)], [layout[1]], packed, layout)[0]
+
+    def _lowbit_adapter_product(self, x: Tensor, stacked: Tensor, slots: Tensor) -> Tensor:
+        return self._step("adapter_product", [x, slots], [stacked.shape[2]], *self._fixed(stacked))[
+            0
+        ]
 
     def _lowbit_moe(self, x: Tensor, weights: Tensor, ids: Tensor, *experts: Any) -> Tensor:
         sizes = x.shape[1], ids.shape[1]

@@ -6,7 +6,7 @@ from enum import IntEnum
 from vllm_plugin_lowbit.platform.plan.program import SLACK, Program
 
 # The others write whole batches. A linear step still reads its inputs token by token.
-TOKEN_STEPS = {"rows", "embedding", "lookup", "top_k", "cache_write"}
+TOKEN_STEPS = {"rows", "embedding", "lookup", "adapter_product", "top_k", "cache_write"}
 
 
 class Space(IntEnum):

@@ -1,0 +1,143 @@
+"""Adapters that PEFT saved, in the engine, against the model that trained them."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support import engine
+from tests.support.adapters import write_adapter
+from tests.support.engine import MODES, as_tensor, error, in_fork, shared_checkpoint
+from tests.support.models import AWQ, write_model
+
+LORA = {"enable_lora": True, "max_loras": 2, "max_model_len": 64}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+
+
+def request_for(folder, number):
+    from vllm.lora.request import LoRARequest
+
+    return folder and LoRARequest(str(folder), number, str(folder))
+
+
+def run(llm, tokens, requests):
+    """For each request in one batch, the logprobs of the prompt and of two decode steps."""
+    wanted = {"max_tokens": 3, "logprobs": -1, "prompt_logprobs": -1}
+    outputs = engine.generate(llm, [tokens] * len(requests), requests, **wanted)
+    return [as_tensor([*o.prompt_logprobs[1:], *o.outputs[0].logprobs]).numpy() for o in outputs]
+
+
+def serve_together_and_alone(model, folders, tokens, **options):
+    llm = engine.start(model, **LORA | options)
+    requests = [request_for(folder, number) for number, folder in enumerate(folders, 1)]
+    is_split = llm.llm_engine.vllm_config.parallel_config.world_size > 1
+    try:
+        alone = [run(llm, tokens, [request])[0] for request in requests]
+        has_plan = llm.collective_rpc(lambda worker: worker.model_runner.planned is not None)
+        return run(llm, tokens, requests), alone, all(has_plan)
+    finally:
+        if is_split:
+            llm.llm_engine.engine_core.shutdown()
+
+
+def assert_served_as_trained(name, tmp_path, mode="exact", ranks=(16, 3), targets=None, **options):
+    """Returns whether the model had a step plan."""
+    model, reference = shared_checkpoint(name)
+    tokens, folders = reference["input_ids"], [tmp_path / str(rank) for rank in ranks]
+    settings = {"target_modules": targets} if targets else {}
+    expected = [reference["logits"]] + [
+        write_adapter(model, folder, tokens, r=rank, **settings)
+        for folder, rank in zip(folders, ranks, strict=True)
+    ]
+    settings, limit = MODES[mode]
+    together, alone, has_plan = in_fork(
+        serve_together_and_alone, model, [None, *folders], tokens.tolist(), **settings | options
+    )
+    assert min(error(adapted, expected[0]) for adapted in expected[1:]) > 2 * limit
+    for batched, single, logits in zip(together, alone, expected, strict=True):
+        assert error(torch.from_numpy(batched[: len(tokens)]), logits) < limit
+        torch.testing.assert_close(batched, single, rtol=0, atol=0 if has_plan else 1e-4)
+    return has_plan
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "awq-qwen2-g64",
+        "awq-qwen3moe-g128",
+        "awq-mixtral-g64",
+        "ct-w4a16-asym-g128",
+        "fp8-block-qwen3",
+        "gguf-q4_k_m",
+        "gptq-4bit-g64-descact",
+        "torchao018-e4m3",
+    ],
+)
+def test_the_base_and_two_adapters_in_one_batch_inside_the_plan(name, tmp_path):
+    assert assert_served_as_trained(name, tmp_path)
+
+
+def test_default_options_and_more_adapters_than_slots(tmp_path):
+    assert assert_served_as_trained("gguf-q4_0", tmp_path, "default", ranks=(1, 2, 4))
+
+
+def test_latent_attention_without_a_plan(tmp_path):
+    targets = r".*\.(q_a_proj|q_b_proj|o_proj|shared_experts\.\w+_proj)"
+    assert not assert_served_as_trained("fp8-block-deepseek-v3", tmp_path, targets=targets)
+
+
+def next_logprobs(model, folder, tokens):
+    """vLLM gives no prompt logprobs under an adapter on the head."""
+    llm = engine.start(model, **engine.EXACT | LORA, enable_lora_embedding_modules=True)
+    requests = [request_for(folder, 1), None]
+    outputs = engine.generate(llm, [tokens] * 2, requests, max_tokens=1, logprobs=-1)
+    return [as_tensor(output.outputs[0].logprobs).numpy() for output in outputs]
+
+
+def test_an_adapter_on_a_packed_head_and_embedding(tmp_path):
+    model, reference = shared_checkpoint("gguf-q4_0")
+    tokens = reference["input_ids"]
+    adapted = write_adapter(model, tmp_path, tokens, target_modules=["lm_head", "embed_tokens"])
+    served = in_fork(next_logprobs, model, tmp_path, tokens.tolist())
+    for logprobs, logits in zip(served, (adapted, reference["logits"]), strict=True):
+        assert error(torch.from_numpy(logprobs), logits[-1:]) < MODES["exact"][1]
+
+
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        ("gptq-4bit-g64-descact", "tensor_parallel_size"),
+        ("awq-qwen3moe-g128", "tensor_parallel_size"),
+        ("awq-qwen2-g64", "pipeline_parallel_size"),
+    ],
+)
+def test_two_ranks(name, split, tmp_path):
+    assert assert_served_as_trained(name, tmp_path, **{split: 2})
+
+
+def messages_on_loading(model, folders):
+    llm, messages = engine.start(model, **LORA), []
+    for number, folder in enumerate(folders, 1):
+        with pytest.raises(ValueError, match="The adapter changes") as problem:
+            llm.llm_engine.add_lora(request_for(folder, number))
+        messages.append(str(problem.value))
+    assert llm.llm_engine.list_loras() == set()
+    return messages
+
+
+def test_adapters_that_would_be_ignored_are_refused_by_name(tmp_path):
+    tokens = write_model(tmp_path, "qwen3_moe", AWQ, **EXPERTS)["input_ids"]
+    renamings = {
+        "experts": ("self_attn.q_proj", "mlp.experts.1.up_proj"),
+        "none": ("model.layers", "model.blocks"),
+        "some": ("layers.1", "layers.7"),
+    }
+    for name, renaming in renamings.items():
+        write_adapter(tmp_path, tmp_path / name, tokens, target_modules=["q_proj"])
+        file = tmp_path / name / "adapter_model.safetensors"
+        save_file({key.replace(*renaming): t.clone() for key, t in load_file(file).items()}, file)
+    experts, none, some = in_fork(messages_on_loading, tmp_path, [tmp_path / n for n in renamings])
+    assert "mlp.experts.1.up_proj, but lowbit serves no adapters on routed experts" in experts
+    assert "model.blocks.0.self_attn.q_proj, which matches no layer" in none
+    assert "model.layers.7.self_attn.q_proj, which matches no layer" in some
+    refusal = engine.refusal(tmp_path, **LORA, lora_target_modules=["experts"])
+    assert "no adapters on routed experts" in refusal

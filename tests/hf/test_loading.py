@@ -1,0 +1,134 @@
+"""`hf.load_model`: the right logits from every checkpoint, or an error that names the cause."""
+
+import copy
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.engine.test_architectures import FAMILIES
+from tests.engine.test_gguf import FAMILIES as GGUF_FAMILIES
+from tests.engine.test_reference_checkpoints import NAMES
+from tests.support.engine import MODES, error, shared_checkpoint
+from tests.support.gguf_files import write_gguf
+from tests.support.models import AWQ, edit_config, edit_tensors, write_model
+from tests.support.weights import integers
+from vllm_plugin_lowbit import hf
+from vllm_plugin_lowbit.formats import CheckpointError
+from vllm_plugin_lowbit.hf.packed_module import PackedModule
+
+Q = "model.layers.0.self_attn.q_proj"
+
+
+def assert_agrees(path, reference, mode="exact"):
+    model = hf.load_model(path, activations="float" if mode == "exact" else "auto")
+    with torch.no_grad():
+        logits = model(reference["input_ids"][None]).logits[0]
+    assert error(logits, reference["logits"]) < MODES[mode][1]
+    return model
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", NAMES)
+def test_reference_checkpoints(name, mode):
+    model = assert_agrees(*shared_checkpoint(name), mode)
+    assert model.dtype == torch.float32
+    is_packed = any(isinstance(layer, PackedModule) for layer in model.modules())
+    assert is_packed == (not name.startswith("plain"))
+    assert not [name for name, _ in model.named_parameters() if ".experts." in name]
+
+
+@pytest.mark.parametrize("case", FAMILIES)
+def test_other_families(tmp_path, case):
+    family, format_, settings = FAMILIES[case]
+    assert_agrees(tmp_path, write_model(tmp_path, family, format_, **settings))
+
+
+@pytest.mark.parametrize("family", ["llama 3", "qwen3-moe", "gemma3", "phi3, long rope"])
+def test_a_tied_gguf_keeps_one_packed_table_and_generates(tmp_path, family):
+    family, settings = GGUF_FAMILIES[family]
+    reference = write_gguf(tmp_path / "m.gguf", family, tie_word_embeddings=True, **settings)
+    model = assert_agrees(tmp_path / "m.gguf", reference)
+    model.tie_weights()
+    assert model.lm_head.data is model.get_input_embeddings().data
+    assert all(each.dim() == 1 or ".gate." in name for name, each in model.named_parameters())
+    tokens = copy.deepcopy(model).generate(reference["input_ids"][None], max_new_tokens=2)
+    assert tokens[0, len(reference["input_ids"])] == reference["logits"][-1].argmax()
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(tmp_path, shift):
+    write_model(tmp_path, "llama", AWQ, tie_word_embeddings=True)
+    edit_tensors(
+        tmp_path, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"] + shift})
+    )
+    model = hf.load_model(tmp_path)
+    model.tie_weights()
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == (shift == 0)
+
+
+def test_shards_an_old_config_and_leftovers(tmp_path):
+    reference = write_model(tmp_path, "llama", AWQ)
+    edit_config(tmp_path, quantization_config=None)
+    (tmp_path / "quant_config.json").write_text(json.dumps(AWQ[0]))
+    tensors = load_file((tmp_path / "model.safetensors").rename(tmp_path / "stale.safetensors"))
+    tensors |= {f"{Q}.bias": torch.zeros(128), "model.layers.0.self_attn.k_scale": torch.ones(1)}
+    places = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(tensors)}
+    for file in set(places.values()):
+        save_file(
+            {name: tensors[name] for name in tensors if places[name] == file}, tmp_path / file
+        )
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert_agrees(tmp_path, reference)
+    (tmp_path / "part-1.safetensors").unlink()
+    with pytest.raises(CheckpointError, match=r"lists part-1\.safetensors, which is missing"):
+        hf.load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.pop(f"{Q}.scales"), f"{Q}.scales is missing"),
+        (lambda t: t.pop("model.norm.weight"), "model.norm.weight is missing"),
+        (lambda t: t.pop("lm_head.weight"), "lm_head.weight is missing"),
+        (lambda t: t["model.norm.weight"].fill_(torch.nan), "not finite"),
+        (lambda t: t.update({"model.norm.weight": torch.ones(1)}), r"is torch.float32 \[1\], but"),
+        (lambda t: t.update({f"{Q}.bias": torch.ones(128)}), f"{Q}.bias has no place"),
+        (lambda t: t.update({"model.layers.2.x": torch.ones(1)}), "layers.2.x has no place"),
+    ],
+)
+def test_damage_is_named(tmp_path, change, message):
+    write_model(tmp_path, "llama", AWQ)
+    edit_tensors(tmp_path, change)
+    with pytest.raises(CheckpointError, match=message):
+        hf.load_model(tmp_path)
+
+
+def test_saving_the_base_model_is_refused(tmp_path):
+    write_model(tmp_path, "llama", AWQ)
+    with pytest.raises(RuntimeError, match="Packed weights cannot be saved"):
+        hf.load_model(tmp_path).save_pretrained(tmp_path / "copy")
+
+
+def test_a_layers_weight_reads_like_a_copy():
+    source = integers(40, 64)
+    layer, dense = hf.PackedLinear(source), source.dequantize()
+    assert torch.equal(layer.weight, dense)
+    assert torch.equal(layer.weight[3:37], dense[3:37])
+    assert layer.weight.data.numpy().tolist() == dense.tolist()
+    own = layer.weight
+    own -= dense
+    assert not own[:5].any()
+    assert torch.equal(layer.weight, dense)
+    with pytest.raises(RuntimeError, match="cannot be changed"):
+        layer.weight.data[0] = 0
+
+
+def test_vllm_is_not_imported(tmp_path):
+    write_gguf(tmp_path / "m.gguf", "llama")
+    script = "import sys; from vllm_plugin_lowbit import hf; hf.load_model(sys.argv[1])"
+    check = "sys.exit('vllm' in sys.modules)"
+    subprocess.run([sys.executable, "-c", f"{script}; {check}", tmp_path / "m.gguf"], check=True)

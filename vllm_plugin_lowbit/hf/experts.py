@@ -1,0 +1,87 @@
+"""Frozen, packed experts in the place of one of transformers' experts modules."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from vllm_plugin_lowbit import kernels
+from vllm_plugin_lowbit.hf.packed_module import PackedModule
+from vllm_plugin_lowbit.kernels.dense import Activations
+from vllm_plugin_lowbit.kernels.experts import NONLINEARITIES, Nonlinearity
+from vllm_plugin_lowbit.kernels.gradients import FUNCTIONS
+
+# Each projection's names in checkpoints.
+SPELLINGS = {"gate": ("gate_proj", "w1"), "up": ("up_proj", "w3"), "down": ("down_proj", "w2")}
+
+
+class PackedExpertsLayer(PackedModule):
+    def __init__(
+        self, original: Any, stacks: Mapping[str, kernels.PackedExperts], activations: Activations
+    ) -> None:
+        super().__init__()
+        self.num_experts = len(original.down_proj)
+        self.nonlinearity, self.activations = _nonlinearity_of(original), activations
+        self._layouts = {role: stack.layouts for role, stack in stacks.items()}
+        for role, stack in stacks.items():
+            self.hold(f"{role}_data", stack.data)
+            self.hold(f"{role}_table", stack.table)
+            kernels.self_check(stack, original.down_proj.dtype, activations=activations)
+
+    @property
+    def stacks(self) -> dict[str, kernels.PackedExperts]:
+        return {
+            role: kernels.PackedExperts(self.held(f"{role}_data"), self.held(f"{role}_table"), each)
+            for role, each in self._layouts.items()
+        }
+
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        stacks = self.stacks
+        return kernels.moe(
+            hidden_states,
+            stacks.get("gate"),
+            stacks["up"],
+            stacks["down"],
+            top_k_weights,
+            top_k_index,
+            nonlinearity=self.nonlinearity,
+            activations=self.activations,
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.num_experts} experts, {self.nonlinearity}"
+
+
+def shapes_of(original: Any) -> dict[str, tuple[int, int]]:
+    """Of each projection of one expert."""
+    if original.has_bias or original.is_transposed or original.has_post_expert_norm:
+        raise _unsupported(original)
+    hidden, inner = original.down_proj.shape[1:]
+    gate = {"gate": (inner, hidden)} if original.has_gate else {}
+    return gate | {"up": (inner, hidden), "down": (hidden, inner)}
+
+
+def _nonlinearity_of(original: Any) -> Nonlinearity:
+    """Found by trial, which also shows up a clamp or any other change to the gating."""
+    gate = torch.linspace(-40, 40, 641)[None]
+    up = gate.flip(1) + 1
+
+    def agrees(function: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+        if not original.has_gate:
+            return torch.allclose(original.act_fn(gate), function(gate), atol=1e-5)
+        theirs = original._apply_gate(torch.cat([gate, up], 1))
+        return torch.allclose(theirs, function(gate) * up, atol=1e-5)
+
+    for name in NONLINEARITIES:
+        if agrees(FUNCTIONS[name]):
+            return name
+    raise _unsupported(original)
+
+
+def _unsupported(original: Any) -> NotImplementedError:
+    return NotImplementedError(
+        f"lowbit cannot pack {type(original).__name__}. It runs experts that have no bias, clamp "
+        f"or norm, and one of the activations {', '.join(NONLINEARITIES)}."
+    )

@@ -1,0 +1,96 @@
+"""Any low-bit checkpoint as an ordinary transformers model, and its tokenizer.
+
+transformers is imported on use, since the rest of `hf` works without it.
+"""
+
+import warnings
+from functools import partial
+from os import PathLike, fspath
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from vllm_plugin_lowbit.formats.files import is_gguf
+from vllm_plugin_lowbit.formats.locating import find_lone_file
+from vllm_plugin_lowbit.formats.stored import FLOAT_DTYPES
+from vllm_plugin_lowbit.hf.packed_module import PackedModule
+from vllm_plugin_lowbit.kernels.dense import Activations, may_quantize
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+
+def load_model(
+    path: str | PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    activations: Activations = "auto",
+) -> "PreTrainedModel":
+    """A causal language model in eval mode, whose quantized layers stay packed.
+
+    `path` is a folder, a name on the hub, or a GGUF or torchao file. `device` defaults to the GPU
+    if there is one. `dtype` defaults to fp32 on a CPU, and to the checkpoint's on a GPU.
+    """
+    from accelerate import init_empty_weights
+    from transformers import AutoModelForCausalLM
+
+    from vllm_plugin_lowbit.hf.checkpoint import is_local, open_checkpoint
+    from vllm_plugin_lowbit.hf.filling import Filler
+
+    may_quantize(activations)
+    if dtype not in (None, *FLOAT_DTYPES):
+        raise ValueError(f"dtype is {dtype!r}. Choose from {FLOAT_DTYPES}.")
+    name, device = (
+        fspath(path),
+        torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")),
+    )
+    checkpoint = open_checkpoint(name)
+    if checkpoint.note:
+        warnings.warn(checkpoint.note, stacklevel=2)
+    config = checkpoint.config
+    config.name_or_path = str(Path(name).expanduser().absolute()) if is_local(name) else name
+    usual = torch.float32 if device.type == "cpu" else config.dtype or torch.bfloat16
+    with init_empty_weights(include_buffers=False):
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=dtype or usual, trust_remote_code=False
+        )
+    Filler(model, checkpoint, device, activations).fill()
+    model.generation_config = checkpoint.generation or model.generation_config
+    if any(isinstance(layer, PackedModule) for layer in model.modules()):
+        model.save_pretrained = partial(_save_only_adapters, model)
+        model.base_model.register_forward_pre_hook(partial(_check_trainable_copies, model))
+    return model.to(device).eval()
+
+
+def load_tokenizer(path: str | PathLike[str]) -> "PreTrainedTokenizerBase":
+    """The tokenizer that `vllm serve` uses for the same `path`."""
+    from transformers import AutoTokenizer
+
+    from vllm_plugin_lowbit.formats.gguf.model import GgufModel
+    from vllm_plugin_lowbit.formats.gguf.tokenizer import build_tokenizer
+
+    file = find_lone_file(fspath(path))
+    if file and is_gguf(file):
+        return build_tokenizer(GgufModel(file))
+    return AutoTokenizer.from_pretrained(file.parent if file else Path(path).expanduser())
+
+
+def _save_only_adapters(model: Any, *args: Any, **kwargs: Any) -> Any:
+    if not model._hf_peft_config_loaded:
+        raise RuntimeError(
+            "Packed weights cannot be saved, so the files would lack most of the model. Keep the "
+            "original checkpoint, and save the adapter with the PEFT model's save_pretrained."
+        )
+    return type(model).save_pretrained(model, *args, **kwargs)
+
+
+def _check_trainable_copies(model: torch.nn.Module, *_: Any) -> None:
+    """PEFT would copy a packed layer for `modules_to_save`, and then train nothing in it."""
+    for name, layer in model.named_modules() if model.training else ():
+        if isinstance(layer, PackedModule) and ".modules_to_save." in name:
+            raise RuntimeError(
+                f"{name.partition('.modules_to_save.')[0]} is packed and cannot be trained in "
+                "full. Move it from modules_to_save to target_modules."
+            )
