@@ -36,7 +36,7 @@ format: .venv/.dependencies
 	$(BIN)/clang-format -i $(FORMATTED)
 
 benchmark: install
-	for name in linear fp8 moe; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in linear schemes fp8 moe; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # Everything that gpu-check needs beside torch and Triton, for a machine that cannot download.
 gpu-build:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from vllm import LLM, SamplingParams
 from vllm.inputs import tokens_input
+from vllm.lora.request import LoRARequest
 
 from benchmarks.serving.workloads import Workload, decode_rate
 
@@ -17,8 +18,9 @@ SPARE_STEPS = 3
 class Engine:
     name = "lowbit"
 
-    def __init__(self, model: Path) -> None:
-        self._engine = LLM(str(model), quantization="lowbit").llm_engine
+    def __init__(self, model: Path, adapter: str | None = None) -> None:
+        self._engine = LLM(str(model), quantization="lowbit", enable_lora=bool(adapter)).llm_engine
+        self._adapter = LoRARequest("adapter", 1, adapter) if adapter else None
         self._numbers = itertools.count()
         self.measure(Workload("warm-up", 32, steps=4))
 
@@ -32,7 +34,8 @@ class Engine:
         prompts = workload.prompts(0 if steps else next(self._numbers))
         start = time.perf_counter()
         for tokens in prompts:
-            self._engine.add_request(str(next(self._numbers)), tokens_input(tokens), settings)
+            number, prompt = str(next(self._numbers)), tokens_input(tokens)
+            self._engine.add_request(number, prompt, settings, lora_request=self._adapter)
         progress = defaultdict(list)
         while self._engine.has_unfinished_requests():
             outputs, now = self._engine.step(), time.perf_counter()
