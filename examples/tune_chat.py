@@ -12,6 +12,7 @@ import json
 import random
 from pathlib import Path
 
+import jinja2
 import peft
 import torch
 from tqdm import tqdm
@@ -32,7 +33,11 @@ def encode(line: bytes, tokenizer: PreTrainedTokenizerBase) -> dict[str, torch.T
     prompt = tokenizer.apply_chat_template(earlier, add_generation_prompt=True)["input_ids"]
     tokens = torch.tensor([tokenizer.apply_chat_template([*earlier, answer])["input_ids"]])
     labels = tokens.clone()
-    labels[:, : len(prompt)] = NOT_LEARNED
+    # Some templates end a prompt with more than comes before a finished reply.
+    for place, (asked, given) in enumerate(zip(prompt, tokens[0].tolist(), strict=False)):
+        if asked != given:
+            break
+        labels[0, place] = NOT_LEARNED
     return {"input_ids": tokens, "labels": labels}
 
 
@@ -41,7 +46,7 @@ def read_chats(file: Path, tokenizer: PreTrainedTokenizerBase) -> list[dict[str,
     for number, line in enumerate(file.read_bytes().splitlines(), 1):
         try:
             chats += [encode(line, tokenizer)] if line.strip() else []
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, jinja2.TemplateError) as error:
             raise SystemExit(
                 f"Line {number} of {file} is not a chat in UTF-8 JSON: {error}"
             ) from None
@@ -65,7 +70,10 @@ def main() -> None:
         parser.error(f"{arguments.adapter} exists already")
     if min(arguments.epochs, arguments.rank, arguments.learning_rate) <= 0:
         parser.error("--epochs, --rank and --learning-rate must be positive")
-    chats = read_chats(arguments.chats, hf.load_tokenizer(arguments.model))
+    tokenizer = hf.load_tokenizer(arguments.model)
+    if not tokenizer.chat_template:
+        parser.error(f"{arguments.model} has no chat template")
+    chats = read_chats(arguments.chats, tokenizer)
 
     torch.manual_seed(0)
     rank, shuffler = arguments.rank, random.Random(0)

@@ -39,13 +39,12 @@ def serve_together_and_alone(model, folders, tokens, **options):
             llm.llm_engine.engine_core.shutdown()
 
 
-def assert_served_as_trained(name, tmp_path, mode="exact", ranks=(16, 3), targets=None, **options):
+def assert_served_as_trained(name, tmp_path, mode="exact", ranks=(16, 3), **options):
     """Returns whether the model had a step plan."""
     model, reference = shared_checkpoint(name)
     tokens, folders = reference["input_ids"], [tmp_path / str(rank) for rank in ranks]
-    settings = {"target_modules": targets} if targets else {}
     expected = [reference["logits"]] + [
-        write_adapter(model, folder, tokens, r=rank, **settings)
+        write_adapter(model, folder, tokens, r=rank)
         for folder, rank in zip(folders, ranks, strict=True)
     ]
     settings, limit = MODES[mode]
@@ -81,8 +80,7 @@ def test_default_options_and_more_adapters_than_slots(tmp_path):
 
 
 def test_latent_attention_without_a_plan(tmp_path):
-    targets = r".*\.(q_a_proj|q_b_proj|o_proj|shared_experts\.\w+_proj)"
-    assert not assert_served_as_trained("fp8-block-deepseek-v3", tmp_path, targets=targets)
+    assert not assert_served_as_trained("fp8-block-deepseek-v3", tmp_path)
 
 
 def next_logprobs(model, folder, tokens):
@@ -130,14 +128,18 @@ def test_adapters_that_would_be_ignored_are_refused_by_name(tmp_path):
         "experts": ("self_attn.q_proj", "mlp.experts.1.up_proj"),
         "none": ("model.layers", "model.blocks"),
         "some": ("layers.1", "layers.7"),
+        "head": ("model.layers.1.self_attn.q_proj", "lm_head"),
     }
     for name, renaming in renamings.items():
         write_adapter(tmp_path, tmp_path / name, tokens, target_modules=["q_proj"])
         file = tmp_path / name / "adapter_model.safetensors"
         save_file({key.replace(*renaming): t.clone() for key, t in load_file(file).items()}, file)
-    experts, none, some = in_fork(messages_on_loading, tmp_path, [tmp_path / n for n in renamings])
+    experts, none, some, head = in_fork(
+        messages_on_loading, tmp_path, [tmp_path / n for n in renamings]
+    )
     assert "mlp.experts.1.up_proj, but lowbit serves no adapters on routed experts" in experts
     assert "model.blocks.0.self_attn.q_proj, which matches no layer" in none
     assert "model.layers.7.self_attn.q_proj, which matches no layer" in some
+    assert "lm_head, which matches no layer" in head
     refusal = engine.refusal(tmp_path, **LORA, lora_target_modules=["experts"])
     assert "no adapters on routed experts" in refusal

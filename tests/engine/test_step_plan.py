@@ -107,6 +107,7 @@ def has_plan(model, **options):
     ("family", "settings", "options", "expected"),
     [
         ("llama", {}, {"enforce_eager": True}, False),
+        ("llama", {}, {"enable_lora": True, "max_num_batched_tokens": 8, "max_num_seqs": 2}, False),
         ("deepseek_v3", DEEPSEEK, {}, False),
         ("cohere", {}, {}, True),
     ],
@@ -114,3 +115,16 @@ def has_plan(model, **options):
 def test_who_else_has_a_plan(tmp_path, family, settings, options, expected):
     write_model(tmp_path, family, **settings)
     assert in_fork(has_plan, tmp_path, **options) == expected
+
+
+def logprobs_around_a_reload(model):
+    llm = engine.start(model, **engine.EXACT)
+    before = engine.prefill_logprobs(llm, [5, 6, 7])
+    doubled = [("model.norm.weight", runner_of(llm).model.model.norm.weight * 2)]
+    runner_of(llm).reload_weights(doubled, is_checkpoint_format=False)
+    return engine.error(engine.prefill_logprobs(llm, [5, 6, 7]), before * 2)
+
+
+def test_reloaded_weights_take_effect(tmp_path):
+    write_model(tmp_path)
+    assert in_fork(logprobs_around_a_reload, tmp_path) < 1e-4

@@ -10,11 +10,21 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.engine.test_architectures import FAMILIES
+from tests.engine.test_experts import EXPERTS, stack_experts
 from tests.engine.test_gguf import FAMILIES as GGUF_FAMILIES
 from tests.engine.test_reference_checkpoints import NAMES
+from tests.support import writers
 from tests.support.engine import MODES, error, shared_checkpoint
 from tests.support.gguf_files import write_gguf
-from tests.support.models import AWQ, edit_config, edit_tensors, write_model
+from tests.support.models import (
+    AWQ,
+    BLOCK_FP8,
+    COMPRESSED,
+    DEEPSEEK,
+    edit_config,
+    edit_tensors,
+    write_model,
+)
 from tests.support.weights import integers
 from vllm_plugin_lowbit import hf
 from vllm_plugin_lowbit.formats import CheckpointError
@@ -54,9 +64,38 @@ def test_a_tied_gguf_keeps_one_packed_table_and_generates(tmp_path, family):
     model = assert_agrees(tmp_path / "m.gguf", reference)
     model.tie_weights()
     assert model.lm_head.data is model.get_input_embeddings().data
-    assert all(each.dim() == 1 or ".gate." in name for name, each in model.named_parameters())
+    assert all(parameter.dim() == 1 for parameter in model.parameters())
     tokens = copy.deepcopy(model).generate(reference["input_ids"][None], max_new_tokens=2)
     assert tokens[0, len(reference["input_ids"])] == reference["logits"][-1].argmax()
+
+
+@pytest.mark.parametrize("format_", [None, BLOCK_FP8], ids=["16-bit", "fp8"])
+def test_stacked_experts_are_packed(tmp_path, format_):
+    reference = write_model(tmp_path, "qwen3_moe", format_, **EXPERTS)
+    edit_tensors(tmp_path, stack_experts)
+    assert isinstance(assert_agrees(tmp_path, reference).model.layers[0].mlp.experts, PackedModule)
+    edit_tensors(
+        tmp_path,
+        lambda t: t.pop("model.layers.0.mlp.experts.down_proj" + "_scale_inv" * bool(format_)),
+    )
+    with pytest.raises(CheckpointError, match=r"experts\.0\.down_proj\.weight\w* is missing"):
+        hf.load_model(tmp_path)
+
+
+def test_kimis_name_and_a_layer_for_drafting(tmp_path):
+    reference = write_model(tmp_path, "deepseek_v3", BLOCK_FP8, **DEEPSEEK)
+    edit_config(tmp_path, model_type="kimi_k2", num_nextn_predict_layers=1)
+    edit_tensors(tmp_path, lambda t: t.update({"model.layers.2.enorm.weight": torch.ones(128)}))
+    assert_agrees(tmp_path, reference)
+
+
+def test_a_configs_rules_see_the_checkpoints_own_names(tmp_path):
+    group = writers.config_group(symmetric=False) | {"targets": ["re:.*block_sparse_moe.*"]}
+    other = writers.config_group(bits=8) | {"targets": ["re:.*self_attn.*"]}
+    format_ = writers.compressed_config(group, other), COMPRESSED[1]
+    assert_agrees(
+        tmp_path, write_model(tmp_path, "mixtral", format_, lambda n: "block_" in n, **EXPERTS)
+    )
 
 
 @pytest.mark.parametrize("shift", [0, 1])

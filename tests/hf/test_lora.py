@@ -142,7 +142,7 @@ def test_gradients_below_packed_layers_are_the_dense_models(checkpoint, fast, ch
 def test_every_adapter_trains_after_an_evaluation(checkpoint, fast, evaluation):
     tokens = torch.randint(200, (2, 9))
     with Calls() as calls:
-        model = with_adapter(hf.load_model(checkpoint), fast, lora_dropout=0.0)
+        model = with_adapter(hf.load_model(checkpoint), fast, lora_dropout=0.1)
         with evaluation():
             model.eval()(tokens)
         gradients = adapter_gradients(model, tokens)
@@ -208,7 +208,7 @@ def test_merging_is_refused(file, fast, safe):
 def test_training_a_packed_layer_in_full_is_refused(file):
     model = with_adapter(hf.load_model(file), modules_to_save=["embed_tokens"])
     with pytest.raises(RuntimeError, match="embed_tokens is packed and cannot be trained in full"):
-        adapter_gradients(model, torch.randint(200, (2, 9)))
+        model.eval()(torch.randint(200, (2, 9)))
 
 
 def test_a_saved_adapter_loads_again(file, tmp_path):

@@ -16,7 +16,11 @@ def with_adapter(model, fast=True, **settings):
 
 def write_adapter(checkpoint, folder, tokens, **settings):
     """Returns the logits that the trainer's model gives with it."""
-    model = with_adapter(hf.load_model(checkpoint, activations="float"), lora_alpha=2, **settings)
+    base = hf.load_model(checkpoint, activations="float")
+    for name, layer in base.named_modules():
+        if name.endswith(".gate"):  # Other trainers adapt routers too.
+            layer.weight = torch.nn.Parameter(layer.weight)
+    model = with_adapter(base, lora_alpha=2, **settings)
     model.save_pretrained(folder, save_embedding_layers=False)
     with torch.no_grad():
         return model.eval()(tokens[None]).logits[0]

@@ -90,6 +90,9 @@ def _configs_in(folder: Path) -> tuple[PreTrainedConfig, GenerationConfig | None
         raise CheckpointError(f"{folder / 'config.json'} does not exist.")
     has_generation = (folder / "generation_config.json").exists()
     generation = GenerationConfig.from_pretrained(folder) if has_generation else None
+    settings, _ = PreTrainedConfig.get_config_dict(folder)
+    if settings.get("model_type") == "kimi_k2":  # A name for DeepSeek-V3 that transformers lacks.
+        return AutoConfig.for_model(**settings | {"model_type": "deepseek_v3"}), generation
     return AutoConfig.from_pretrained(folder, trust_remote_code=False), generation
 
 

@@ -54,9 +54,19 @@ class PackedExpertsLayer(PackedModule):
         return f"{self.num_experts} experts, {self.nonlinearity}"
 
 
+def can_pack(original: Any) -> bool:
+    try:
+        shapes_of(original)
+        _nonlinearity_of(original)
+    except NotImplementedError:
+        return False
+    return True
+
+
 def shapes_of(original: Any) -> dict[str, tuple[int, int]]:
     """Of each projection of one expert."""
-    if original.has_bias or original.is_transposed or original.has_post_expert_norm:
+    is_unusual = original.has_bias or original.is_transposed or original.has_post_expert_norm
+    if is_unusual or not original.is_concatenated:
         raise _unsupported(original)
     hidden, inner = original.down_proj.shape[1:]
     gate = {"gate": (inner, hidden)} if original.has_gate else {}

@@ -87,8 +87,8 @@ def _save_only_adapters(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _check_trainable_copies(model: torch.nn.Module, *_: Any) -> None:
-    """PEFT would copy a packed layer for `modules_to_save`, and then train nothing in it."""
-    for name, layer in model.named_modules() if model.training else ():
+    """PEFT would copy a packed layer for `modules_to_save`, and neither train nor load it."""
+    for name, layer in model.named_modules() if hasattr(model, "peft_config") else ():
         if isinstance(layer, PackedModule) and ".modules_to_save." in name:
             raise RuntimeError(
                 f"{name.partition('.modules_to_save.')[0]} is packed and cannot be trained in "

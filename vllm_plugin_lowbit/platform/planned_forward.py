@@ -15,7 +15,7 @@ from vllm_plugin_lowbit.platform.plan.recording import Recording, record
 
 # Two counts show up whatever depends on the count. Few models have a dimension of either size.
 TRIAL_TOKENS = (11, 13)
-# Of the median token's hidden state. It is loose because the eager pass rounds to 16 bits.
+# For half of the tokens' hidden states. It is loose because the eager pass rounds to 16 bits.
 MAX_TRIAL_ERROR = 0.2
 ADAPTER_SLOTS = "adapter_slots"  # The one input that is no argument of the model.
 
@@ -31,6 +31,7 @@ class PlannedForward:
         self._adapters = adapters  # A LowbitPunicaWrapper under --enable-lora, or None.
         self._embeds_eagerly = embeds_eagerly
         self.wanted: torch.Tensor | None = None  # The only tokens whose results the step will read.
+        self.is_suspended = False
         self._model = model
         self._eager = model.forward
         self._layers: list[str] = []  # One of each group that shares a block table.
@@ -39,7 +40,10 @@ class PlannedForward:
         outcomes = [self._record(trial, tokens) for tokens in TRIAL_TOKENS]
         with trial(TRIAL_TOKENS[0]) as arguments:
             expected = self._flat_results(self._eager(**arguments))
+            embedded = self._flat_results(self._eager(**self._embedded(arguments)))
             try:
+                if not all(map(torch.equal, embedded, expected)):
+                    raise UnplannableError("it needs more of its token ids than their embeddings")
                 self.plan = Plan(_agreed(*outcomes), max(max_tokens, *TRIAL_TOKENS))
             except UnplannableError:
                 self._eager(**arguments)
@@ -47,9 +51,10 @@ class PlannedForward:
             _check_close(self._flat_results(self(**arguments)), expected)
 
     def __call__(self, **arguments: Any) -> Any:
-        arguments = self._embedded(arguments)
-        inputs = self._inputs(arguments)
-        if inputs.keys() != self._input_names or get_forward_context().attn_metadata is None:
+        if self.is_suspended or get_forward_context().attn_metadata is None:
+            return self._eager(**arguments)
+        inputs = self._inputs(self._embedded(arguments))
+        if inputs.keys() != self._input_names:
             return self._eager(**arguments)
         ordered = [inputs[name] for name in self._input_names]
         results = self.plan.run(ordered, self._groups(), self.wanted)
@@ -143,6 +148,7 @@ def _agreed(first: Recording | UnplannableError, second: Recording | Unplannable
 
 def _check_close(results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
     for result, eager in zip(results, expected, strict=True):
-        errors = (result.float() - eager.float()).norm(dim=-1) / eager.float().norm(dim=-1)
-        if errors.median() > MAX_TRIAL_ERROR:
+        errors = (result.float() - eager.float()).norm(dim=-1)
+        is_close = errors <= MAX_TRIAL_ERROR * eager.float().norm(dim=-1)
+        if is_close.float().mean() < 0.5:
             raise UnplannableError("its plan gave another result than its own code")

@@ -47,7 +47,6 @@ class LowbitRunner(StandaloneCPUModelRunner):
             )
         except UnplannableError as reason:
             logger.info("lowbit: this model runs without a step plan, because %s.", reason)
-            self._dummy_run(1)  # So that a model that cannot run at all says so now.
             return
         self.model.forward = self.planned
         calls = Counter(self.planned.plan.host_calls)
@@ -57,12 +56,31 @@ class LowbitRunner(StandaloneCPUModelRunner):
             ", ".join(f"{count} x {name}" for name, count in calls.items()) or "nothing",
         )
 
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        self.on_target_weights_replaced()
+        super().reload_weights(*args, **kwargs)
+
+    def on_target_weights_replaced(self) -> None:
+        """The plan holds copies of small weights, and a new one would overwrite the KV cache."""
+        if self.planned is not None:
+            logger.info("lowbit: this model runs without a step plan, because its weights changed.")
+            del self.model.forward
+            self.planned = None
+
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
         batch = super().prepare_inputs(*args, **kwargs)
         if self.planned is not None:
             skips = batch.num_tokens > batch.num_reqs and not self._reads_every_token(batch)
             self.planned.wanted = batch.logits_indices if skips else None
+            self.planned.is_suspended = self._may_have_media(batch)
         return batch
+
+    def _may_have_media(self, batch: InputBatch) -> bool:
+        """Some models pass images or sound on through attributes, which a text trial never sets."""
+        if not (self.supports_mm_inputs and batch.has_prefill):
+            return False
+        cache = self.encoder_cache  # None on a pipeline's later ranks.
+        return cache is None or any(cache.mm_features.get(request) for request in batch.req_ids)
 
     def _reads_every_token(self, batch: InputBatch) -> bool:
         scorer = self.prompt_logprobs_worker  # None where a later rank or a pooler takes them.
@@ -80,12 +98,14 @@ class LowbitRunner(StandaloneCPUModelRunner):
         return [] if manager is None else list(manager.punica_wrapper_mapping.values())
 
     def _check_plannable(self) -> None:
+        longest_step = min(self.max_model_len, self.max_num_tokens)
         obstacles = {
             "--enforce-eager is set": self.model_config.enforce_eager,
             "its towers have adapters of their own": len(self._adapter_wrappers()) > 1,
             "it is split for data parallel": self.dp_size > 1,
             "it has an encoder, or no KV cache": self.is_encoder_decoder or not self.kv_caches,
-            "its longest sequence is very short": self.max_model_len < max(TRIAL_TOKENS),
+            "its steps are very short": longest_step < max(TRIAL_TOKENS),
+            "its KV cache is very small": self.kv_cache_config.num_blocks <= len(self.attn_groups),
         }
         for obstacle, present in obstacles.items():
             if present:

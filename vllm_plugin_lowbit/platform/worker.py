@@ -38,6 +38,7 @@ class LowbitWorker(CPUWorker):
     def compile_or_warm_up_model(self) -> Any:
         runner: Any = self.model_runner
         runner.make_plan()
+        runner._dummy_run(1)  # So that a model that cannot run at all says so now.
         return super().compile_or_warm_up_model()
 
     def determine_available_memory(self) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 
 from vllm.lora import model_manager
 from vllm.lora.peft_helper import PEFTHelper
+from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from vllm_plugin_lowbit.quantization.linear import LowbitLinearMethod
@@ -82,10 +83,15 @@ def _check_fit(manager: Any, adapter: Any) -> None:
         for name, weights in adapter.loras.items()
         if id(weights) not in used and not is_pp_missing_parameter(f"{name}.", manager.model)
     ]
-    # vLLM leaves out on purpose what the flags exclude, and a multimodal model's towers.
-    is_choosy = manager.lora_config.target_modules is not None or manager.supports_mm
-    disabled = manager.disabled_embedding_modules
-    lost = [name for name in unused if name.rpartition(".")[2] not in disabled and not is_choosy]
+    # Layers that the user has excluded, and a multimodal model's towers, are left out on purpose.
+    lost = [
+        name
+        for name in unused
+        if is_in_target_modules(
+            name, manager.lora_config.target_modules, manager.packed_modules_mapping
+        )
+        and manager._get_punica_wrapper(name) is not None
+    ]
     if lost or (unused and len(unused) == len(adapter.loras)):
         raise ValueError(
             f"The adapter changes {(lost or unused)[0]}, which matches no layer that takes one. "

@@ -1,0 +1,87 @@
+"""A checkpoint's tensors, under the names of a transformers model's layers."""
+
+import re
+from collections import defaultdict
+
+import torch
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    apply_converters,
+    apply_renamings,
+)
+
+from vllm_plugin_lowbit.formats import CheckpointError, StoredMatrix
+from vllm_plugin_lowbit.formats.stored import DOWNLOAD_AGAIN
+from vllm_plugin_lowbit.hf.checkpoint import Checkpoint
+from vllm_plugin_lowbit.weight import QuantizedWeight
+
+# Scales for a KV cache in FP8, and tables that older code stored although it computes them.
+NOT_NEEDED = (
+    r"\.([qkv]|kv|prob)_(scale|zero_point)$",
+    r"\.inv_freq$",
+    r"\.(attn|attention)\.(masked_)?bias$",
+)
+STACKED = re.compile(r"(?P<projection>gate_up_proj|up_proj|down_proj)(?P<ending>(_\w+)?)")
+
+
+class StoredLayers:
+    """Takes over the checkpoint's tensors, and frees each once it is used."""
+
+    def __init__(self, model: PreTrainedModel, checkpoint: Checkpoint) -> None:
+        self.tensors: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)  # By layer and suffix.
+        self._model, self._format = model, checkpoint.format
+        self._stored_names: dict[str, str] = {}  # Those that a quantization config's rules use.
+        mapping = get_model_conversion_mapping(model)
+        renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
+        converters = [each for each in mapping if isinstance(each, WeightConverter)]
+        inner, outer = (dict(each.named_children()) for each in (model.base_model, model))
+        for stored_name in list(checkpoint.tensors):
+            name = apply_renamings(stored_name, renamings)
+            if ".experts." not in name and apply_converters(name, converters)[1] is not None:
+                raise NotImplementedError(
+                    f"transformers rearranges {stored_name} as it loads {type(model).__name__}, "
+                    "which lowbit cannot do."
+                )
+            if name.partition(".")[0] in inner.keys() - outer.keys():
+                name = f"{model.base_model_prefix}.{name}"  # Saved without the head.
+            layer, _, suffix = name.rpartition(".")
+            self.tensors[layer][suffix] = checkpoint.tensors.pop(stored_name)
+            self._stored_names[layer] = stored_name.rpartition(".")[0]
+
+    def of_matrix(self, layer: str) -> dict[str, torch.Tensor]:
+        suffixes = ("weight", *self._format.suffixes)
+        return {key: tensor for key, tensor in self.tensors[layer].items() if key in suffixes}
+
+    def read(self, layer: str, rows: int, columns: int) -> QuantizedWeight:
+        tensors = {key: self.tensors[layer].pop(key) for key in self.of_matrix(layer)}
+        name = self._stored_names.get(layer, layer)
+        return self._format.read(StoredMatrix(name, rows, columns, tensors))
+
+    def unstack_experts(self, layer: str) -> None:
+        """Gives each expert its own part of tensors that hold them all."""
+        for key in list(self.tensors[layer]):
+            if (match := STACKED.fullmatch(key)) and self.tensors[layer][key].dim():
+                for expert, part in enumerate(self.tensors[layer].pop(key)):
+                    own = f"{layer}.{expert}.{match['projection']}"
+                    self.tensors[own]["weight" + match["ending"]] = part
+
+    def check_all_used(self) -> None:
+        config = self._model.config.get_text_config()
+        drafting = range(getattr(config, "num_nextn_predict_layers", None) or 0)
+        ignored = (
+            *NOT_NEEDED,
+            *(self._model._keys_to_ignore_on_load_unexpected or ()),
+            *(rf"\.layers\.{config.num_hidden_layers + extra}\." for extra in drafting),
+        )
+        for layer, tensors in self.tensors.items():
+            for suffix, tensor in tensors.items():
+                name = f"{layer}.{suffix}"
+                is_empty_bias = suffix == "bias" and not tensor.any()  # AutoGPTQ writes them.
+                if not is_empty_bias and not any(re.search(each, name) for each in ignored):
+                    raise CheckpointError(
+                        f"{name} has no place in the model that its config describes. "
+                        + DOWNLOAD_AGAIN
+                    )
