@@ -11,16 +11,20 @@ from benchmarks.measure import int4_weight, machine, run_all, time_in_turns
 from benchmarks.shapes import LLAMA_1B
 from vllm_plugin_lowbit import kernels
 
-LAYERS, ROUNDS = 8, 7
+LAYERS, ROUNDS = 8, 11
 SCHEMES = {"AWQ, groups of 128": (128, False), "Q4_0": (32, True)}
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    layers = {}
-    for name, scheme in SCHEMES.items():
-        weights = [int4_weight(*shape, *scheme) for shape in LLAMA_1B]
-        layers[name] = [kernels.pack(weight) for weight in weights * LAYERS]
+    weights = {
+        name: [int4_weight(*shape, *scheme) for shape in LLAMA_1B]
+        for name, scheme in SCHEMES.items()
+    }
+    layers = {name: [] for name in SCHEMES}
+    for _ in range(LAYERS):  # In turns too, since some memory is faster than other memory.
+        for name in SCHEMES:
+            layers[name] += map(kernels.pack, weights[name])
     elements = LAYERS * sum(rows * columns for rows, columns in LLAMA_1B)
     table = Table("tokens", *(f"{name} GOP/s" for name in SCHEMES), "ratio", title=machine())
     for tokens in (1, 32, 512):

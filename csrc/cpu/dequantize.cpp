@@ -32,13 +32,11 @@ void write_rows(const PackedWeight& weight, int64_t first_row, int rows, const R
     std::memset(out.at(out_row + row), 0, layout.inputs * size_of(out.dtype));
   }
   for (int64_t first = 0; first < layout.columns; first += kSlabColumns) {
-    alignas(kLineBytes) float slab[kSlabColumns][kPanelRows];
+    alignas(kLineBytes) float slab[kPanelRows][kSlabColumns];
     kernels().decode(weight, first_row / kPanelRows, first / kSlabColumns, slab[0]);
     const int count = std::min<int64_t>(kSlabColumns, layout.columns - first);
     for (int row = 0; row < rows; ++row) {
-      float values[kSlabColumns];
-      for (int i = 0; i < count; ++i) values[i] = slab[i][first_row % kPanelRows + row];
-      write_slab(weight, first, values, count, out, out_row + row);
+      write_slab(weight, first, slab[first_row % kPanelRows + row], count, out, out_row + row);
     }
   }
 }

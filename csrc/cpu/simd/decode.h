@@ -9,7 +9,8 @@ inline void decode(const PackedWeight& weight, int64_t panel, int64_t index, flo
   WeightSlab slab(weight, panel, 0);
   slab.skip(index);
   slab.columns = std::min<int64_t>(kSlabColumns, weight.layout.columns - index * kSlabColumns);
-  with_codec(weight.layout, [&]<class Codec>(Codec) { unpack_floats<Codec>(slab, 0, values); });
+  alignas(kLineBytes) float codes[kSlabColumns][kPanelRows];
+  with_codec(weight.layout, [&]<class Codec>(Codec) { unpack_floats<Codec>(slab, 0, codes[0]); });
   const FlatScales flat(slab, 1);
   for (int lane = 0; lane < kPanelRows; lane += kLanes) {
     const Floats row_scales = load<Floats>(weight.row_scales(panel) + lane * sizeof(float));
@@ -19,9 +20,16 @@ inline void decode(const PackedWeight& weight, int64_t panel, int64_t index, flo
       const Floats minimums = slab.minimum_type == ScaleType::kNone
                                   ? -Floats{}
                                   : minimums_at(slab, slab.steps_in(first), 0, lane);
-      for (int column = first; column < first + kMinStep; ++column) {
-        float* value = values + column * kPanelRows + lane;
-        store(value, load<Floats>(value) * slab.unit * scales * row_scales + minimums);
+      for (int column = first; column < first + kMinStep; column += kLanes) {
+        Ints square[kLanes];
+        LOWBIT_UNROLL for (int i = 0; i < kLanes; ++i) {
+          const Floats code = load<Floats>(codes[column + i] + lane);
+          square[i] = Ints(code * slab.unit * scales * row_scales + minimums);
+        }
+        transpose(square);
+        LOWBIT_UNROLL for (int i = 0; i < kLanes; ++i) {
+          store(values + (lane + i) * kSlabColumns + column, square[i]);
+        }
       }
     }
   }

@@ -91,6 +91,18 @@ LOWBIT_INLINE Ints fold_lanes(const Ints* vectors, const Combine& combine) {
   }
 }
 
+LOWBIT_INLINE void transpose(Ints (&square)[kLanes]) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+  LOWBIT_UNROLL for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+    Ints next[kLanes];
+    LOWBIT_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      next[i] = every_other<0>(square[2 * i], square[2 * i + 1], lanes);
+      next[i + kLanes / 2] = every_other<1>(square[2 * i], square[2 * i + 1], lanes);
+    }
+    LOWBIT_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = next[i];
+  }
+}
+
 // Adding 1.5 * 2^23 leaves the nearest integer in the low bits. For magnitudes below 2^22.
 inline Ints round_to_ints(Floats a) {
   constexpr float kShifter = 0x1.8p23f;
