@@ -23,6 +23,7 @@ pybind11_add_module(_cpu NO_EXTRAS
   csrc/bindings/adapter_ops.cpp
   csrc/bindings/attention_ops.cpp
   csrc/bindings/expert_ops.cpp
+  csrc/bindings/gated_delta_ops.cpp
   csrc/bindings/logit_ops.cpp
   csrc/bindings/module.cpp
   csrc/bindings/plan_builder.cpp

@@ -9,6 +9,7 @@
 #include "bindings/adapters.h"
 #include "bindings/attention.h"
 #include "bindings/experts.h"
+#include "bindings/gated_delta.h"
 #include "cpu/plan.h"
 
 namespace lowbit {
@@ -101,6 +102,26 @@ class PlanBuilder {
                         kept_place(out.at(0), heads * value_size));
   }
 
+  void gated_delta(Addresses in, Addresses out, int group, Kept histories, Kept memories,
+                   Kept filters, Kept log_rates, Kept rate_biases, int64_t key_heads,
+                   int64_t key_size, int64_t value_size) {
+    const GatedDelta settings =
+        delta_settings(tensor(histories), tensor(memories), tensor(filters), tensor(log_rates),
+                       tensor(rate_biases), key_heads, key_size, value_size);
+    note_cache(group, states_as_cache(tensor(memories)));
+    const Place inputs = kept_place(in.at(0), settings.channels());
+    const Place gates = kept_place(in.at(1), 2 * settings.value_heads);
+    const Place results = kept_place(out.at(0), settings.value_heads * value_size);
+    plan_.add([=](PlanBatch& batch) {
+      GatedDelta layer = settings;
+      layer.inputs = batch.kept(inputs);
+      layer.gates = batch.kept(gates);
+      layer.out = batch.kept(results);
+      layer.sequences = batch.groups[group].sequences;
+      run_gated_delta(layer);
+    });
+  }
+
   void moe(Addresses in, Addresses out, int64_t hidden, int64_t chosen, OptionalKept gate_data,
            OptionalKept gate_table, LayoutFields gate_layouts, Kept up_data, Kept up_table,
            LayoutFields up_layouts, Kept down_data, Kept down_table, LayoutFields down_layouts,
@@ -162,7 +183,10 @@ class PlanBuilder {
   }
 
   PagedCache cache_of(Kept cache, int group, int key_size, int value_size) {
-    const PagedCache pages = as_cache(tensor(cache), key_size, value_size);
+    return note_cache(group, as_cache(tensor(cache), key_size, value_size));
+  }
+
+  PagedCache note_cache(int group, const PagedCache& pages) {
     PagedCache& smallest =
         smallest_caches_[plan_.segments()].try_emplace(group, pages).first->second;
     require(group >= 0 && smallest.block_size == pages.block_size,
@@ -198,6 +222,7 @@ void define_plan_builder(pybind11::module_& module) {
       .def("top_k", &PlanBuilder::top_k)
       .def("cache_write", &PlanBuilder::cache_write)
       .def("attention", &PlanBuilder::attention)
+      .def("gated_delta", &PlanBuilder::gated_delta)
       .def("moe", &PlanBuilder::moe)
       .def("end_segment", &PlanBuilder::end_segment);
 }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cpu/attention.h"
+#include "cpu/gated_delta.h"
 #include "cpu/layout.h"
 #include "cpu/row_ops.h"
 
@@ -66,7 +67,7 @@ struct KernelTable {
   // out = matrix @ x, where the matrix has as many columns as its stride.
   void (*multiply_plain)(const Rows& matrix, int64_t rows, const float* x, float* out);
 
-  // Writes the values of one slab as [column][kPanelRows].
+  // Writes the values of one slab as [kPanelRows][kSlabColumns].
   void (*decode)(const PackedWeight& weight, int64_t panel, int64_t slab, float* values);
 
   // up = f(gate) * up, or f(up) without a gate. Both have room up to a multiple of kPanelRows.
@@ -76,6 +77,7 @@ struct KernelTable {
   void (*exponentiate)(const float* from, int64_t count, float largest, float* to);
 
   void (*attend)(const Attention& attention, const AttentionTile& tile);
+  void (*run_delta_rule)(const GatedDelta& layer, int64_t sequence, int key_head);
   void (*run_row)(const RowInstruction& instruction, const Frame& frame);
 };
 

@@ -7,7 +7,15 @@ import torch
 
 from tests.support import engine
 from tests.support.engine import as_tensor, generate, in_fork, runner_of
-from tests.support.models import AWQ, BLOCK_FP8, COMPRESSED, DEEPSEEK, GPTQ, write_model
+from tests.support.models import (
+    AWQ,
+    BLOCK_FP8,
+    COMPRESSED,
+    DEEPSEEK,
+    GPTQ,
+    SMALL_STATE,
+    write_model,
+)
 
 WINDOW = {"sliding_window": 37}
 DENSE = {
@@ -18,7 +26,10 @@ DENSE = {
     "gemma3_text": (AWQ, WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}),
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-FAMILIES = DENSE | {"qwen3_moe": (AWQ, EXPERTS | {"norm_topk_prob": True})}
+FAMILIES = DENSE | {
+    "qwen3_moe": (AWQ, EXPERTS | {"norm_topk_prob": True}),
+    "qwen3_5_text": (None, SMALL_STATE),
+}
 STEPS = 6
 
 

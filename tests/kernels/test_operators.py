@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.attention import make_batch
+from tests.support.gated_delta import make_layer
 from tests.support.weights import integers
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.kernels.cpu import packing
@@ -33,6 +34,7 @@ def sample_arguments():
         "linear": (trainable(3, 64), data, layout, trainable(20), True),
         "linear_grad_input": (trainable(3, 20), data, layout),
         "adapter_product": (torch.randn(3, 64), torch.randn(2, 1, 8, 64), torch.tensor([1, -1, 0])),
+        "gated_delta": make_layer().arguments([(0, 5), (0, 2)]),
         "keep_top_": (torch.randn(2, 9), torch.tensor([3, 9], dtype=torch.int32), torch.rand(2)),
         "write_cache": (batch.cache, keys, keys, torch.tensor([5, 17])),
         "paged_attention": (torch.zeros(8, 4, 64), query, batch.cache, *sequences, *options),
@@ -86,6 +88,10 @@ def test_dequant_int4_compiles_to_one_graph():
         ("dequant_int4", 1, lambda scales: scales[:, :3], "scales must be"),
         ("dequant_int4", 2, lambda zeros: zeros.repeat(1, 2, 1), "zeros must be"),
         ("dequant_int4", 3, lambda signed: True, "no zero point"),
+        ("gated_delta", 5, lambda table: table + 3, "outside a cache"),
+        ("gated_delta", 7, lambda memories: memories.half(), "must be float32"),
+        ("gated_delta", 8, lambda filters: filters[1:], "histories must be a matrix of"),
+        ("gated_delta", 11, lambda heads: 3, "4 value heads cannot share 3"),
         ("keep_top_", 1, lambda k: k - 3, "top_k must be positive"),
         ("write_cache", 3, lambda slots: slots + 60, "outside a cache"),
         ("write_cache", 1, lambda keys: keys.half(), "the cache's dtype"),

@@ -24,6 +24,8 @@ ARCHITECTURES = {
     "mistral": "llama",
     "qwen3_moe": "qwen3moe",
     "gemma3_text": "gemma3",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
 }
 
 
@@ -82,7 +84,7 @@ def metadata_of(config, architecture):
         "block_count": config["num_hidden_layers"],
         "context_length": config["max_position_embeddings"],
         "embedding_length": config["hidden_size"],
-        "feed_forward_length": config["intermediate_size"],
+        "feed_forward_length": config.get("intermediate_size"),
         "attention.head_count": config["num_attention_heads"],
         "attention.head_count_kv": config["num_key_value_heads"],
         "attention.key_length": head,
@@ -98,6 +100,17 @@ def metadata_of(config, architecture):
         "rope.scaling.factor": rope["factor"] if is_scaled else None,
         "rope.scaling.original_context_length": rope.get("original_max_position_embeddings"),
     }
+    if architecture.startswith("qwen35"):
+        keys |= {
+            "full_attention_interval": config["layer_types"].index("full_attention") + 1,
+            "expert_shared_feed_forward_length": config.get("shared_expert_intermediate_size"),
+            "rope.dimension_sections": [*rope["mrope_section"], 0],
+            "ssm.conv_kernel": config["linear_conv_kernel_dim"],
+            "ssm.state_size": config["linear_key_head_dim"],
+            "ssm.group_count": config["linear_num_key_heads"],
+            "ssm.time_step_rank": config["linear_num_value_heads"],
+            "ssm.inner_size": config["linear_num_value_heads"] * config["linear_value_head_dim"],
+        }
     tensors = {}
     if rope["rope_type"] == "longrope":
         original = rope["original_max_position_embeddings"]
@@ -120,6 +133,27 @@ def llama3_factors(folder):
     )
 
 
+def tiled_order(config, size):
+    """llama.cpp's order for a dimension of Qwen3.5 that ends with something for each value head."""
+    heads, shared = config["linear_num_value_heads"], config["linear_num_key_heads"]
+    first = max(0, size - heads * config["linear_value_head_dim"])
+    tiled = torch.arange(first, size).view(shared, heads // shared, -1).transpose(0, 1)
+    return torch.cat([torch.arange(first), tiled.flatten()])
+
+
+def convert_linear_attention(config, name, tensor, kind):
+    """The stored array, its type, and what it decodes to."""
+    if name.endswith("ssm_norm.weight"):
+        return tensor.numpy(), "F32", tensor
+    axis = int("ssm_out" in name)
+    order = tiled_order(config, tensor.shape[axis])
+    tiled = tensor.index_select(axis, order)
+    if tensor.dim() != 2:
+        return (-tiled.exp() if name.endswith("ssm_a") else tiled.squeeze()).numpy(), "F32", tensor
+    array, decoded = encode(tiled, kind)
+    return array, kind, decoded.index_select(axis, order.argsort())
+
+
 def convert(folder, kind_of):
     """A checkpoint's architecture, metadata and tensors, and the values that they decode to."""
     config = json.loads((folder / "config.json").read_text())
@@ -139,6 +173,7 @@ def convert(folder, kind_of):
     for name in sorted(values, key=lambda name: (len(name), name)):  # Expert 9 before expert 10.
         before, is_expert, after = name.partition(".experts.")
         merged = before + is_expert + after.partition(".")[2]
+        merged = merged.replace(".dt_bias", ".dt_proj.bias")
         stacks.setdefault(names.get_name(merged, try_suffixes=(".weight", ".bias")), []).append(
             name
         )
@@ -148,6 +183,12 @@ def convert(folder, kind_of):
             if "exps" in stored_name
             else values[members[0]]
         )
+        if ".linear_attn." in members[0]:
+            *tensors[stored_name], values[members[0]] = convert_linear_attention(
+                config, stored_name, tensor, kind_of(stored_name)
+            )
+            continue
+        tensor = tensor[0] if "gate_inp_shexp" in stored_name else tensor
         order = torch.arange(len(tensor))
         if architecture == "llama" and stored_name.split(".")[-2] in ("attn_q", "attn_k"):
             order = (
@@ -155,7 +196,9 @@ def convert(folder, kind_of):
                 .transpose(1, 2)
                 .flatten()
             )
-        offset = int(architecture == "gemma3" and stored_name.endswith("norm.weight"))
+        offset = int(
+            architecture.startswith(("gemma3", "qwen35")) and stored_name.endswith("norm.weight")
+        )
         kind = "F32" if tensor.dim() == 1 or "gate_inp" in stored_name else kind_of(stored_name)
         array, decoded = encode(tensor[order] + offset, kind)
         tensors[stored_name] = (array, kind)

@@ -37,6 +37,22 @@ DEEPSEEK = {
     "scoring_func": "sigmoid",
     "topk_method": "noaux_tc",
 }
+LINEAR_ATTENTION = {
+    "num_hidden_layers": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+# A state this small shares its pages with attention blocks of a few dozen tokens.
+SMALL_STATE = LINEAR_ATTENTION | {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 DEEPSEEK_V32 = {  # The sizes of its attention are fixed by vLLM's kernels.
     **{key: value for key, value in DEEPSEEK.items() if value is not None},
     "architectures": ["DeepseekV32ForCausalLM"],
@@ -100,6 +116,9 @@ def write_model(folder, family="llama", format_=None, quantizes=is_projection, *
             parameter.data += torch.randn_like(parameter) / 10
         else:
             parameter.data.normal_(std=parameter.shape[-1] ** -0.5)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # As drawn, most heads would forget everything at once.
+            parameter.data.uniform_(-5, -1)
     model.half().save_pretrained(folder)
 
     file = folder / "model.safetensors"

@@ -64,6 +64,10 @@ class LowbitCpuPlatform(CpuPlatform):
         if vllm_config.model_config is not None:
             refuse_unsupported(vllm_config.model_config)
             _install_lowbit(vllm_config)
+            if vllm_config.model_config.is_hybrid:
+                # Rounded between steps, a state would depend on how its prompt was chunked.
+                cache = vllm_config.cache_config
+                cache.mamba_cache_dtype = cache.mamba_ssm_cache_dtype = "float32"
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

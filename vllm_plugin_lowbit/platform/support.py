@@ -2,12 +2,16 @@
 
 from vllm.config import ModelConfig
 
+GATED_DELTA_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+
 
 def refuse_unsupported(model: ModelConfig) -> None:
     """At start-up and by name, rather than by a missing operator at the first request."""
+    is_recurrent = model.is_hybrid or model.is_attention_free
+    is_qwen = model.hf_text_config.model_type in GATED_DELTA_TYPES
     needs = {
         "sparse attention": getattr(model.hf_text_config, "index_topk", None) is not None,
-        "recurrent or linear-attention layers": model.is_hybrid or model.is_attention_free,
+        "recurrent or linear-attention layers": is_recurrent and not is_qwen,
         "cross-attention": model.is_encoder_decoder,
     }
     if missing := [feature for feature, needed in needs.items() if needed]:

@@ -1,5 +1,6 @@
 """vLLM's CPU worker, without its need for NUMA binding, preloaded libraries or most of the RAM."""
 
+import importlib
 import os
 from typing import Any
 
@@ -24,6 +25,8 @@ class LowbitWorker(CPUWorker):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         define_missing_runner_ops()
+        if self.model_config.is_hybrid:
+            importlib.import_module("vllm_plugin_lowbit.platform.linear_attention")
         native.set_thread_count(max(1, host.usable_cores() // self._ranks_on_this_host()))
         torch.set_num_threads(1)  # Its OpenMP threads would spin on the cores that ours need.
         # Tracing the sampler's helpers for an eager backend would cost seconds and gain nothing.

@@ -2,6 +2,7 @@
 #include "cpu/simd/activations.h"
 #include "cpu/simd/attention_tile.h"
 #include "cpu/simd/decode.h"
+#include "cpu/simd/delta_rule.h"
 #include "cpu/simd/nonlinearity.h"
 #include "cpu/simd/plain_product.h"
 #include "cpu/simd/product.h"
@@ -9,7 +10,8 @@
 
 namespace lowbit::LOWBIT_ISA {
 
-extern const KernelTable table = {to_float, from_float, prepare,      multiply, multiply_plain,
-                                  decode,   activate,   exponentiate, attend,   run_row};
+extern const KernelTable table = {to_float,       from_float,     prepare,  multiply,
+                                  multiply_plain, decode,         activate, exponentiate,
+                                  attend,         run_delta_rule, run_row};
 
 }  // namespace lowbit::LOWBIT_ISA

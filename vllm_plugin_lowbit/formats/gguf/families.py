@@ -1,66 +1,25 @@
 """The model families: what llama.cpp calls their tensors, and what it did to them."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
-
+from vllm_plugin_lowbit.formats.gguf import qwen35
+from vllm_plugin_lowbit.formats.gguf.places import (
+    ATTENTION,
+    DOWN,
+    HEAD_NORMS,
+    MLP,
+    NORMS,
+    OUTPUT,
+    Config,
+    Family,
+    Place,
+    experts,
+    norm,
+)
 from vllm_plugin_lowbit.formats.gguf.settings import Settings
 
-Config = dict[str, Any]
-Shape = Callable[[Settings], tuple[int, ...]]
-
-
-class Place(NamedTuple):
-    """transformers' name for one of a layer's tensors, and the shape of its weight."""
-
-    name: str  # With {} for the number of an expert.
-    shape: Shape
-    may_have_bias: bool = False
-
-
-def _norm(name: str) -> Place:
-    return Place(name, lambda s: (s.hidden,))
-
-
-def _experts(parent: str, gate: str, up: str, down: str) -> dict[str, Place]:
-    def inwards(s: Settings) -> tuple[int, ...]:
-        return s.experts, s.expert_inner or s.inner, s.hidden
-
-    return {
-        "ffn_gate_inp": Place(f"{parent}.gate", lambda s: (s.experts, s.hidden)),
-        "ffn_gate_exps": Place(f"{parent}.experts.{{}}.{gate}", inwards),
-        "ffn_up_exps": Place(f"{parent}.experts.{{}}.{up}", inwards),
-        "ffn_down_exps": Place(
-            f"{parent}.experts.{{}}.{down}", lambda s: (s.experts, s.hidden, inwards(s)[1])
-        ),
-    }
-
-
-NORMS = {"attn_norm": _norm("input_layernorm"), "ffn_norm": _norm("post_attention_layernorm")}
-OUTPUT = {
-    "attn_output": Place("self_attn.o_proj", lambda s: (s.hidden, s.heads * s.head_size), True)
-}
-ATTENTION = (
-    NORMS
-    | OUTPUT
-    | {
-        "attn_q": Place("self_attn.q_proj", lambda s: (s.heads * s.head_size, s.hidden), True),
-        "attn_k": Place("self_attn.k_proj", lambda s: (s.kv_heads * s.head_size, s.hidden), True),
-        "attn_v": Place("self_attn.v_proj", lambda s: (s.kv_heads * s.head_size, s.hidden), True),
-    }
-)
-HEAD_NORMS = {
-    "attn_q_norm": Place("self_attn.q_norm", lambda s: (s.head_size,)),
-    "attn_k_norm": Place("self_attn.k_norm", lambda s: (s.head_size,)),
-}
-DOWN = {"ffn_down": Place("mlp.down_proj", lambda s: (s.hidden, s.inner))}
-MLP = DOWN | {
-    "ffn_gate": Place("mlp.gate_proj", lambda s: (s.inner, s.hidden)),
-    "ffn_up": Place("mlp.up_proj", lambda s: (s.inner, s.hidden)),
-}
 GEMMA_NORMS = {
-    "post_attention_norm": _norm("post_attention_layernorm"),
-    "ffn_norm": _norm("pre_feedforward_layernorm"),
-    "post_ffw_norm": _norm("post_feedforward_layernorm"),
+    "post_attention_norm": norm("post_attention_layernorm"),
+    "ffn_norm": norm("pre_feedforward_layernorm"),
+    "post_ffw_norm": norm("post_feedforward_layernorm"),
 }
 PHI_FUSED = {
     "attn_qkv": Place(
@@ -125,23 +84,13 @@ def _phi3(s: Settings, common: Config) -> Config:
     }
 
 
-class Family(NamedTuple):
-    model_type: str
-    architecture: str
-    layer: Mapping[str, Place]
-    config: Callable[[Settings, Config], Config] = lambda settings, common: {}
-    pairs_rotated_rows: bool = False  # q and k are reordered for a RoPE on neighbours.
-    norm_offset: float = 0.0  # What was added to every norm's weight.
-    implied_keys: Callable[[Config], Config] = lambda keys: {}
-
-
 # By `general.architecture`, and whether there are experts. Most Mistrals are stored as `llama`.
 FAMILIES = {
     ("llama", False): Family("llama", "LlamaForCausalLM", ATTENTION | MLP, pairs_rotated_rows=True),
     ("llama", True): Family(
         "mixtral",
         "MixtralForCausalLM",
-        ATTENTION | _experts("block_sparse_moe", "w1", "w3", "w2"),
+        ATTENTION | experts("block_sparse_moe", "w1", "w3", "w2"),
         _mixtral,
         True,
     ),
@@ -151,9 +100,11 @@ FAMILIES = {
     ("qwen3moe", True): Family(
         "qwen3_moe",
         "Qwen3MoeForCausalLM",
-        ATTENTION | HEAD_NORMS | _experts("mlp", "gate_proj", "up_proj", "down_proj"),
+        ATTENTION | HEAD_NORMS | experts("mlp", "gate_proj", "up_proj", "down_proj"),
         _qwen3_moe,
     ),
+    ("qwen35", False): qwen35.DENSE,
+    ("qwen35moe", True): qwen35.WITH_EXPERTS,
     ("gemma3", False): Family(
         "gemma3_text",
         "Gemma3ForCausalLM",

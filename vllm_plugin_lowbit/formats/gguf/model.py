@@ -11,7 +11,8 @@ from pydantic import BaseModel, ValidationError
 from vllm_plugin_lowbit.formats.gguf.blocks import FLOAT_TYPES, LOSSLESS
 from vllm_plugin_lowbit.formats.gguf.container import Container, StoredTensor
 from vllm_plugin_lowbit.formats.gguf.families import FAMILIES
-from vllm_plugin_lowbit.formats.gguf.format import BLOCKS, TYPE
+from vllm_plugin_lowbit.formats.gguf.format import BLOCKS, COLUMNS, TYPE
+from vllm_plugin_lowbit.formats.gguf.places import Place
 from vllm_plugin_lowbit.formats.gguf.rope import FACTOR_TENSORS, rope_parameters
 from vllm_plugin_lowbit.formats.gguf.settings import UNMAPPED, Settings
 
@@ -60,7 +61,7 @@ class GgufModel:
         self.is_tied = HEAD not in self.file.tensors
         self.size = sum(tensor.data.nbytes for tensor in self.file.tensors.values())
         self._check_counts()
-        self._names = self._place_tensors()
+        self._places = self._place_tensors()
 
     @property
     def vocabulary_size(self) -> int:
@@ -108,26 +109,39 @@ class GgufModel:
         )
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """A quantized matrix comes as the two tensors that the `Gguf` format reads."""
-        for stored_name, name in self._names.items():
+        """A quantized matrix comes as the tensors that the `Gguf` format reads."""
+        for stored_name, place in self._places.items():
             stored = self._in_transformers_order(stored_name)
-            if len(stored.shape) == 1 or "ffn_gate_inp" in stored_name:
-                is_norm = stored_name.endswith("norm.weight")
-                values = stored.dequantize() - (self.family.norm_offset if is_norm else 0)
-                if not values.isfinite().all():
-                    raise self.file.error(f"holds values that are not finite in {stored_name}")
-                yield name, values
+            if len(stored.shape) == 1 or "ffn_gate_inp" in stored_name or place.restore:
+                yield place.name, self._as_floats(stored_name, stored)
                 continue
+            columns = place.columns(self.settings) if place.columns else None
             for expert, data in enumerate(stored.data.view(-1, *stored.data.shape[-2:])):
-                layer = name.format(expert).removesuffix(".weight")
+                layer = place.name.format(expert).removesuffix(".weight")
                 if dtype := FLOAT_TYPES.get(stored.ggml_type.name):
-                    yield f"{layer}.weight", data.view(dtype)
-                else:
-                    yield f"{layer}.{TYPE}", torch.tensor([stored.ggml_type.value], device="cpu")
-                    yield f"{layer}.{BLOCKS}", data
+                    values = data.view(dtype)
+                    yield f"{layer}.weight", values if columns is None else values[:, columns]
+                    continue
+                if columns is not None and (columns.diff() != 1).any():
+                    yield f"{layer}.{COLUMNS}", columns.argsort()
+                yield f"{layer}.{TYPE}", torch.tensor([stored.ggml_type.value], device="cpu")
+                yield f"{layer}.{BLOCKS}", data
+
+    def _as_floats(self, name: str, stored: StoredTensor) -> torch.Tensor:
+        values = stored.dequantize()
+        if restore := self._places[name].restore:
+            values = restore(values)
+        elif name.endswith("norm.weight"):
+            values -= self.family.norm_offset
+        if not values.isfinite().all():
+            raise self.file.error(f"holds values that are not finite in {name}")
+        return values
 
     def _in_transformers_order(self, name: str) -> StoredTensor:
         stored = self.file.tensors[name]
+        if order := self._places[name].rows:
+            moved = stored.data.view(stored.shape[0], -1)[order(self.settings)]
+            return stored._replace(data=moved.view(stored.data.shape))
         if not self.family.pairs_rotated_rows or name.split(".")[-2] not in ("attn_q", "attn_k"):
             return stored
         rows = stored.data.view(
@@ -142,6 +156,10 @@ class GgufModel:
             f"heads of size {s.head_size}": s.head_size % 2 or not s.head_size,
             f"{s.chosen_experts} of {s.experts} experts chosen": s.experts
             and not 0 < s.chosen_experts <= s.experts,
+            f"{s.linear_values} values in {s.linear_value_heads} heads over {s.linear_key_heads}": (
+                s.linear_values % s.linear_value_heads or s.linear_value_heads % s.linear_key_heads
+            ),
+            f"{s.drafting_blocks} of {s.blocks} blocks for drafting": s.layers < 1,
             f"no {EMBEDDING}": EMBEDDING not in self.file.tensors,
         }
         if found := [problem for problem, holds in problems.items() if holds]:
@@ -150,32 +168,39 @@ class GgufModel:
             fix = "Use a file that was converted since April 2024."
             raise self.file.error("stores each expert on its own, a layout that is obsolete", fix)
 
-    def _place_tensors(self) -> dict[str, str]:
-        """transformers' name for each of the file's, in the order of the model."""
-        names: dict[str, str] = {}
+    def _place_tensors(self) -> dict[str, Place]:
+        """With transformers' whole name for each of the file's, in the order of the model."""
+        places: dict[str, Place] = {}
+        settings, family = self.settings, self.family
 
-        def place(stored_name: str, name: str, shape: tuple[int, ...]) -> None:
+        def add(stored_name: str, place: Place, dimensions: int | None = None) -> None:
             if stored_name not in self.file.tensors:
                 raise self.file.error(f"has no {stored_name}")
-            if (found := self.file.tensors[stored_name].shape) != shape:
+            found, shape = self.file.tensors[stored_name].shape, place.shape(settings)[:dimensions]
+            if found not in (shape, (1, *shape) if place.restore else shape):
                 raise self.file.error(
                     f"has {stored_name} as {list(found)}, but its metadata needs {list(shape)}"
                 )
-            names[stored_name] = name
+            places[stored_name] = place
 
-        table = (self.vocabulary_size, self.settings.hidden)
-        place(EMBEDDING, "model.embed_tokens.weight", table)
-        for layer in range(self.settings.layers):
-            for part, (name, shape_of, may_have_bias) in self.family.layer.items():
-                stored_name, name = f"blk.{layer}.{part}", f"model.layers.{layer}.{name}"
-                place(f"{stored_name}.weight", f"{name}.weight", shape_of(self.settings))
-                if may_have_bias and f"{stored_name}.bias" in self.file.tensors:
-                    place(f"{stored_name}.bias", f"{name}.bias", shape_of(self.settings)[:1])
-        place("output_norm.weight", "model.norm.weight", table[1:])
+        table = (self.vocabulary_size, settings.hidden)
+        add(EMBEDDING, Place("model.embed_tokens.weight", lambda _: table))
+        for layer in range(settings.layers):
+            recurrent = family.recurrent_layer if settings.is_recurrent(layer) else None
+            for part, place in (recurrent or family.layer).items():
+                stored_name, name = f"blk.{layer}.{part}", f"model.layers.{layer}.{place.name}"
+                add(stored_name + place.endings[0], place._replace(name=name + place.endings[1]))
+                if place.may_have_bias and f"{stored_name}.bias" in self.file.tensors:
+                    add(f"{stored_name}.bias", place._replace(name=f"{name}.bias"), dimensions=1)
+        add("output_norm.weight", Place("model.norm.weight", lambda _: table[1:]))
         if not self.is_tied:
-            place(HEAD, "lm_head.weight", table)
-        others = self.file.tensors.keys() - names.keys() - set(FACTOR_TENSORS)
-        if unused := sorted(name for name in others if not name.startswith(VISION)):
+            add(HEAD, Place("lm_head.weight", lambda _: table))
+        others = self.file.tensors.keys() - places.keys() - set(FACTOR_TENSORS)
+        unneeded = (
+            *VISION,
+            *(f"blk.{block}." for block in range(settings.layers, settings.blocks)),
+        )
+        if unused := sorted(name for name in others if not name.startswith(unneeded)):
             fix = f"It is damaged, or a kind of {self.architecture} that lowbit does not support."
             raise self.file.error(f"has {unused[0]!r:.100}, which would be left unused", fix)
-        return names
+        return places

@@ -13,7 +13,8 @@ NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 class Settings(BaseModel):
     """Each alias follows the architecture's name and a dot."""
 
-    layers: Size = Field(alias="block_count")
+    blocks: Size = Field(alias="block_count")
+    drafting_blocks: Count = Field(0, alias="nextn_predict_layers")  # The last. They are not used.
     context: Size = Field(alias="context_length")
     hidden: Size = Field(alias="embedding_length")
     inner: Count = Field(0, alias="feed_forward_length")
@@ -28,7 +29,17 @@ class Settings(BaseModel):
     experts: Count = Field(0, alias="expert_count")
     chosen_experts: Count = Field(0, alias="expert_used_count")
     expert_inner: Count = Field(0, alias="expert_feed_forward_length")
+    shared_inner: Count = Field(0, alias="expert_shared_feed_forward_length")
 
+    full_attention_interval: Size = 4
+    recurrent_layers: list[bool] = Field([], alias="attention.recurrent_layers")
+    linear_taps: Size = Field(1, alias="ssm.conv_kernel")
+    linear_key_size: Size = Field(1, alias="ssm.state_size")
+    linear_key_heads: Size = Field(1, alias="ssm.group_count")
+    linear_value_heads: Size = Field(1, alias="ssm.time_step_rank")
+    linear_values: Size = Field(1, alias="ssm.inner_size")
+
+    rope_sections: list[Count] = Field([], alias="rope.dimension_sections")
     rotated: Size | None = Field(None, alias="rope.dimension_count")
     rope_base: Positive = Field(10000.0, alias="rope.freq_base")
     window_rope_base: Positive = Field(10000.0, alias="rope.freq_base_swa")
@@ -41,6 +52,16 @@ class Settings(BaseModel):
     rope_attention_factor: Positive | None = Field(None, alias="rope.scaling.attn_factor")
     yarn_fast: Positive = Field(32.0, alias="rope.scaling.yarn_beta_fast")
     yarn_slow: Positive = Field(1.0, alias="rope.scaling.yarn_beta_slow")
+
+    @property
+    def layers(self) -> int:
+        return self.blocks - self.drafting_blocks
+
+    def is_recurrent(self, layer: int) -> bool:
+        """In a family that has such layers."""
+        if layer < len(self.recurrent_layers):
+            return self.recurrent_layers[layer]
+        return (layer + 1) % self.full_attention_interval != 0
 
     @property
     def kv_heads(self) -> int:

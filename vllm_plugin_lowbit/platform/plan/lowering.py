@@ -165,6 +165,14 @@ class Lowering:
             return None
         return self._step("lookup", [index], [table.shape[1]], table, table.shape[1])[0]
 
+    def _aten_index(self, table: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
+        """Multimodal RoPE looks up several positions for each token."""
+        index = indices[0] if len(indices) == 1 else None
+        if index is None or index.shape[-1:] != (self.cells.tokens,) or index.dim() > 2:
+            return None
+        rows: Any = [self._aten_index_select(table, 0, line) for line in torch.atleast_2d(index)]
+        return None if rows[0] is None else torch.stack(rows).view(*index.shape, -1)
+
     def _aten_embedding(self, table: Tensor, ids: Tensor, *_: Any) -> Tensor | None:
         rows = self._aten_index_select(table, 0, ids.view(-1))
         return None if rows is None else rows.view(*ids.shape, -1)
@@ -202,6 +210,10 @@ class Lowering:
         group, sizes = self._group_with(*rest[:3]), (*query.shape[1:], out.shape[2])
         settings = cache, group, *sizes, *self._fixed(*rest[3:])
         return self._step("attention", [query], [out[0].numel()], *settings)[0].view(out.shape)
+
+    def _lowbit_gated_delta(self, out: Tensor, inputs: Tensor, gates: Tensor, *rest: Any) -> Tensor:
+        settings = self._group_with(*rest[:3]), *self._fixed(*rest[3:])
+        return self._step("gated_delta", [inputs, gates], [out.shape[1]], *settings)[0]
 
     def _group_with(self, *tensors: Tensor) -> int:
         for number, group in enumerate(self._groups):

@@ -12,6 +12,8 @@ from vllm_plugin_lowbit.platform.plan.placement import Placement, Space
 from vllm_plugin_lowbit.platform.plan.program import SLACK, Step
 from vllm_plugin_lowbit.platform.plan.recording import Recording
 
+MIXING_STEPS = {"attention", "gated_delta", "host"}
+
 
 class _HostStep(NamedTuple):
     call: HostCall
@@ -32,9 +34,7 @@ class Plan:
         self._outputs = list(zip(recording.outputs, self._offsets(program.outputs), strict=True))
         # After the last step that lets tokens meet, those that nobody asks for can be dropped.
         kinds = [step.kind for step in program.steps]
-        tail = max(
-            (i + 1 for i, kind in enumerate(kinds) if kind in ("attention", "host")), default=0
-        )
+        tail = max((i + 1 for i, kind in enumerate(kinds) if kind in MIXING_STEPS), default=0)
         tail = len(kinds) if "cache_write" in kinds[tail:] else tail
         self._body: list[int | _HostStep] = []
         for step in program.steps[:tail]:

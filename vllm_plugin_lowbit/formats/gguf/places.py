@@ -1,0 +1,77 @@
+"""How a family says where GGUF's tensors belong, and the layers that most families share."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from vllm_plugin_lowbit.formats.gguf.settings import Settings
+
+Config = dict[str, Any]
+Shape = Callable[[Settings], tuple[int, ...]]
+Order = Callable[[Settings], torch.Tensor]  # Where the file has each of the model's.
+
+
+class Place(NamedTuple):
+    """transformers' name for one of a layer's tensors, and the shape of its weight."""
+
+    name: str  # With {} for the number of an expert.
+    shape: Shape
+    may_have_bias: bool = False
+    rows: Order | None = None
+    columns: Order | None = None
+    restore: Callable[[torch.Tensor], torch.Tensor] | None = None  # For a few values, in fp32.
+    endings: tuple[str, str] = (".weight", ".weight")  # In the file, and in transformers.
+
+
+class Family(NamedTuple):
+    model_type: str
+    architecture: str
+    layer: Mapping[str, Place]
+    config: Callable[[Settings, Config], Config] = lambda settings, common: {}
+    pairs_rotated_rows: bool = False  # q and k are reordered for a RoPE on neighbours.
+    norm_offset: float = 0.0  # What was added to every norm's weight.
+    implied_keys: Callable[[Config], Config] = lambda keys: {}
+    recurrent_layer: Mapping[str, Place] | None = None
+
+
+def norm(name: str) -> Place:
+    return Place(name, lambda s: (s.hidden,))
+
+
+def experts(parent: str, gate: str, up: str, down: str) -> dict[str, Place]:
+    def inwards(s: Settings) -> tuple[int, ...]:
+        return s.experts, s.expert_inner or s.inner, s.hidden
+
+    return {
+        "ffn_gate_inp": Place(f"{parent}.gate", lambda s: (s.experts, s.hidden)),
+        "ffn_gate_exps": Place(f"{parent}.experts.{{}}.{gate}", inwards),
+        "ffn_up_exps": Place(f"{parent}.experts.{{}}.{up}", inwards),
+        "ffn_down_exps": Place(
+            f"{parent}.experts.{{}}.{down}", lambda s: (s.experts, s.hidden, inwards(s)[1])
+        ),
+    }
+
+
+NORMS = {"attn_norm": norm("input_layernorm"), "ffn_norm": norm("post_attention_layernorm")}
+OUTPUT = {
+    "attn_output": Place("self_attn.o_proj", lambda s: (s.hidden, s.heads * s.head_size), True)
+}
+ATTENTION = (
+    NORMS
+    | OUTPUT
+    | {
+        "attn_q": Place("self_attn.q_proj", lambda s: (s.heads * s.head_size, s.hidden), True),
+        "attn_k": Place("self_attn.k_proj", lambda s: (s.kv_heads * s.head_size, s.hidden), True),
+        "attn_v": Place("self_attn.v_proj", lambda s: (s.kv_heads * s.head_size, s.hidden), True),
+    }
+)
+HEAD_NORMS = {
+    "attn_q_norm": Place("self_attn.q_norm", lambda s: (s.head_size,)),
+    "attn_k_norm": Place("self_attn.k_norm", lambda s: (s.head_size,)),
+}
+DOWN = {"ffn_down": Place("mlp.down_proj", lambda s: (s.hidden, s.inner))}
+MLP = DOWN | {
+    "ffn_gate": Place("mlp.gate_proj", lambda s: (s.inner, s.hidden)),
+    "ffn_up": Place("mlp.up_proj", lambda s: (s.inner, s.hidden)),
+}
