@@ -9,6 +9,12 @@
 
 namespace lowbit {
 
+inline CacheType cache_type(const Tensor& cache) {
+  if (cache.scalar_type() == ScalarType::Float8_e4m3fn) return CacheType::kE4M3;
+  if (cache.scalar_type() == ScalarType::Float8_e5m2) return CacheType::kE5M2;
+  return CacheType(float_dtype(cache, "a cache that is not FP8"));
+}
+
 inline PagedCache as_cache(const Tensor& cache, int64_t key_size, int64_t value_size) {
   require(std::min(key_size, value_size) > 0 && std::max(key_size, value_size) <= kMaxHeadSize,
           "head sizes must be from 1 to ", kMaxHeadSize);
@@ -19,7 +25,11 @@ inline PagedCache as_cache(const Tensor& cache, int64_t key_size, int64_t value_
           "cache must be [blocks, heads, block size, ", width, "], with contiguous pages");
   require(cache.size(2) > 0 && cache.size(2) % kKeyPanel == 0,
           "the cache's block size must be a multiple of ", kKeyPanel);
-  return {{{cache.data_ptr(), float_dtype(cache, "cache"), cache.stride(0)}, cache.stride(1)},
+  require(!is_latent || !is_fp8(cache_type(cache)), "a latent cache cannot be FP8");
+  return {static_cast<char*>(cache.data_ptr()),
+          cache_type(cache),
+          cache.stride(0),
+          cache.stride(1),
           cache.size(0),
           int(cache.size(1)),
           int(cache.size(2)),

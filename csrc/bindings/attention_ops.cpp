@@ -4,10 +4,12 @@
 namespace lowbit {
 namespace {
 
-Heads as_heads(const Tensor& tensor, const char* name, DType dtype, int64_t tokens, int64_t heads) {
+Heads as_heads(const Tensor& tensor, const char* name, CacheType type, int64_t tokens,
+               int64_t heads) {
   require(tensor.dim() == 3 && tensor.size(0) == tokens && tensor.size(1) == heads, name,
           " must have the shape [", tokens, ", ", heads, ", head size]");
-  require(float_dtype(tensor, name) == dtype, name, " must have the cache's dtype");
+  const DType dtype = float_dtype(tensor, name);
+  require(is_fp8(type) || CacheType(dtype) == type, name, " must have the cache's dtype");
   require_unit_stride(tensor, name);
   return {{tensor.data_ptr(), dtype, tensor.stride(0)}, tensor.stride(1)};
 }
@@ -22,21 +24,37 @@ void write_cache_op(Tensor cache, Tensor keys, OptionalTensor values, Tensor slo
   require(pages.is_latent != values.has_value(),
           "a latent cache takes no values, and others need them");
   const int64_t tokens = keys.size(0);
-  write_cache(as_heads(keys, "keys", pages.dtype(), tokens, pages.heads),
-              as_heads(values.value_or(keys), "values", pages.dtype(), tokens, pages.heads),
+  write_cache(as_heads(keys, "keys", pages.type, tokens, pages.heads),
+              as_heads(values.value_or(keys), "values", pages.type, tokens, pages.heads),
               as_slots(slots, tokens, pages), tokens, pages);
+}
+
+const int32_t* as_last_visible(const Tensor& tensor, const Sequences& all, int64_t tokens) {
+  const int32_t* last = as_array<int32_t>(tensor, "last_visible", ScalarType::Int, tokens);
+  for (int64_t s = 0; s < all.count; ++s) {
+    for (int64_t token = all.query_starts[s]; token < all.query_starts[s + 1]; ++token) {
+      const int64_t position = all.lengths[s] - (all.query_starts[s + 1] - token);
+      require(position <= last[token] && last[token] < all.lengths[s],
+              "last_visible must lie between a token and the end of its sequence");
+    }
+  }
+  return last;
 }
 
 void paged_attention_op(Tensor out, Tensor query, Tensor cache, Tensor query_starts, Tensor lengths,
                         Tensor block_table, double scale, int64_t window, double soft_cap,
-                        OptionalTensor alibi_slopes, OptionalTensor sinks) {
+                        OptionalTensor alibi_slopes, OptionalTensor sinks,
+                        OptionalTensor last_visible) {
   const PagedCache pages = cache_for(cache, query, out);
   const int64_t tokens = query.size(0), heads = query.size(1);
   Attention attention =
       attention_settings(pages, heads, scale, window, soft_cap, alibi_slopes, sinks);
-  attention.query = as_heads(query, "query", pages.dtype(), tokens, heads);
-  attention.out = as_heads(out, "out", pages.dtype(), tokens, heads);
+  attention.query = as_heads(query, "query", pages.type, tokens, heads);
+  attention.out = as_heads(out, "out", pages.type, tokens, heads);
   attention.sequences = as_sequences(query_starts, lengths, block_table, tokens, pages);
+  if (last_visible) {
+    attention.last_visible = as_last_visible(*last_visible, attention.sequences, tokens);
+  }
   attend(attention);
 }
 
@@ -47,7 +65,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(lowbit, m) {
   m.def(
       "paged_attention(Tensor(a!) out, Tensor query, Tensor cache, Tensor query_starts, "
       "Tensor lengths, Tensor block_table, float scale, int window, float soft_cap, "
-      "Tensor? alibi_slopes, Tensor? sinks) -> ()");
+      "Tensor? alibi_slopes, Tensor? sinks, Tensor? last_visible=None) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(lowbit, CPU, m) {

@@ -45,7 +45,8 @@ class ExpertLayer {
   ExpertLayer(const OptionalTensor& gate_data, const OptionalTensor& gate_table,
               const LayoutFields& gate_layouts, const Tensor& up_data, const Tensor& up_table,
               const LayoutFields& up_layouts, const Tensor& down_data, const Tensor& down_table,
-              const LayoutFields& down_layouts, int64_t nonlinearity, bool quantize_activations)
+              const LayoutFields& down_layouts, int64_t nonlinearity, bool quantize_activations,
+              const OptionalTensor& biases)
       : experts_(up_table.numel() / 2),
         up_(up_data, up_table, up_layouts, experts_),
         down_(down_data, down_table, down_layouts, experts_),
@@ -53,8 +54,16 @@ class ExpertLayer {
         quantize_activations_(quantize_activations) {
     require(gate_data.has_value() == gate_table.has_value(),
             "the gate needs its data and its table");
-    require(0 <= nonlinearity && nonlinearity <= int(Nonlinearity::kReluSquared),
+    require(0 <= nonlinearity && nonlinearity <= int(Nonlinearity::kClampedSwiglu),
             "unknown nonlinearity");
+    require(gate_data || nonlinearity_ != Nonlinearity::kClampedSwiglu,
+            "clamped_swiglu needs a gate");
+    if (biases) {
+      require(biases->dim() == 2 && biases->size(0) == experts_,
+              "biases must have a row for each expert");
+      bias_count_ = biases->size(1);
+      biases_ = as_rows(*biases, "biases", bias_count_);
+    }
     if (gate_data) gate_.emplace(*gate_data, *gate_table, gate_layouts, experts_);
   }
 
@@ -73,20 +82,23 @@ class ExpertLayer {
     Mixture mixture{{}, x, out, tokens, hidden, nonlinearity_, quantize_activations_};
     for (auto& [id, routes] : routes_by_expert) {
       if (!up_.holds(id)) continue;
-      mixture.experts.push_back(
-          {gate_ ? gate_->at(id) : PackedWeight{}, up_.at(id), down_.at(id), std::move(routes)});
+      const Rows biases = biases_.data ? Rows{biases_.at(id), biases_.dtype} : Rows{};
+      mixture.experts.push_back({gate_ ? gate_->at(id) : PackedWeight{}, up_.at(id), down_.at(id),
+                                 std::move(routes), biases});
       check_shapes(mixture.experts.back(), id, hidden);
     }
     mix_experts(mixture, scratch(mixture_scratch_bytes(mixture)));
   }
 
  private:
-  static void check_shapes(const Expert& expert, int64_t id, int64_t hidden) {
+  void check_shapes(const Expert& expert, int64_t id, int64_t hidden) const {
     const Layout &gate = expert.gate.layout, &up = expert.up.layout, &down = expert.down.layout;
     const bool gate_fits = !expert.gate.data || (gate.inputs == hidden && gate.rows == up.rows);
     require(gate_fits && up.inputs == hidden && down.inputs == up.rows && down.rows == hidden,
             "the projections of expert ", id, " do not fit each other and a hidden size of ",
             hidden);
+    const int64_t outputs = (gate_ ? 2 : 1) * up.rows + hidden;
+    require(bias_count_ < 0 || bias_count_ == outputs, "biases must have ", outputs, " columns");
   }
 
   int64_t experts_;
@@ -94,6 +106,8 @@ class ExpertLayer {
   Stack up_, down_;
   Nonlinearity nonlinearity_;
   bool quantize_activations_;
+  Rows biases_;
+  int64_t bias_count_ = -1;
 };
 
 }  // namespace lowbit

@@ -1,6 +1,8 @@
 #include "cpu/attention.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 
 #include "cpu/kernel_table.h"
 #include "cpu/thread_pool.h"
@@ -18,12 +20,28 @@ void scatter_key(const char* key, int size, char* to) {
   }
 }
 
-void copy_head(const Heads& from, int64_t token, int head, int size, DType dtype, void* to) {
-  if (from.tokens.dtype == dtype) {
-    std::memcpy(to, from.at(token, head), size * size_of(dtype));
-  } else {
-    kernels().from_float(static_cast<const float*>(from.at(token, head)), size, dtype, to);
+// To the nearest value, and between two to the even one.
+template <int MantissaBits>
+uint8_t to_fp8(float value) {
+  constexpr int kBias = (1 << (6 - MantissaBits)) - 1, kShift = 23 - MantissaBits;
+  constexpr float kLargest = MantissaBits == 3 ? 448 : 57344;
+  constexpr float kSmallestNormal = 1.0f / (1 << (kBias - 1));
+  if (value != value) return 0x7F;
+  const uint8_t sign = std::signbit(value) << 7;
+  const float magnitude = std::min(std::abs(value), kLargest);
+  if (magnitude < kSmallestNormal) {
+    return sign | std::lrint(magnitude * ((1 << MantissaBits) / kSmallestNormal));
   }
+  const uint32_t bits = std::bit_cast<uint32_t>(magnitude);
+  const uint32_t rounded = (bits + (1 << (kShift - 1)) - 1 + (bits >> kShift & 1)) >> kShift;
+  return sign | (rounded - ((127 - kBias) << MantissaBits));
+}
+
+void copy_head(const Heads& from, int64_t token, int head, int size, CacheType type, char* to) {
+  float values[kMaxHeadSize];
+  kernels().to_float(from.at(token, head), from.tokens.dtype, size, values);
+  if (!is_fp8(type)) return kernels().from_float(values, size, DType(type), to);
+  std::transform(values, values + size, to, type == CacheType::kE4M3 ? to_fp8<3> : to_fp8<2>);
 }
 
 // Large tiles share each key among more rows; small ones keep every thread busy.
@@ -39,7 +57,9 @@ int choose_tile_rows(const Attention& attention) {
 
 void write_cache(const Heads& keys, const Heads& values, const int64_t* slots, int64_t tokens,
                  const PagedCache& cache) {
-  const auto scatter = cache.dtype() == DType::kF32 ? scatter_key<uint32_t> : scatter_key<uint16_t>;
+  const auto scatter = size_of(cache.type) == 4   ? scatter_key<uint32_t>
+                       : size_of(cache.type) == 2 ? scatter_key<uint16_t>
+                                                  : scatter_key<uint8_t>;
   parallel_for(ceil_div(tokens, kTokensPerWrite), [&](int64_t task) {
     const int64_t end = std::min(tokens, (task + 1) * kTokensPerWrite);
     for (int64_t token = task * kTokensPerWrite; token < end; ++token) {
@@ -47,11 +67,11 @@ void write_cache(const Heads& keys, const Heads& values, const int64_t* slots, i
       const int64_t block = slots[token] / cache.block_size;
       const int64_t offset = slots[token] % cache.block_size;
       for (int head = 0; head < cache.heads; ++head) {
-        copy_head(values, token, head, cache.value_stride(), cache.dtype(),
+        copy_head(values, token, head, cache.value_stride(), cache.type,
                   cache.value(block, head, offset));
         if (cache.is_latent) continue;
         char key[kMaxHeadSize * sizeof(float)];
-        copy_head(keys, token, head, cache.key_size, cache.dtype(), key);
+        copy_head(keys, token, head, cache.key_size, cache.type, key);
         scatter(key, cache.key_size, cache.key(block, head, offset));
       }
     }

@@ -23,8 +23,16 @@ struct Heads {
   void* at(int64_t token, int64_t head) const { return tokens.at(token, head * head_stride); }
 };
 
+// The floats come first, as in DType.
+enum class CacheType { kF32, kF16, kBF16, kE4M3, kE5M2 };
+
+constexpr bool is_fp8(CacheType type) { return type >= CacheType::kE4M3; }
+constexpr int64_t size_of(CacheType type) { return is_fp8(type) ? 1 : size_of(DType(type)); }
+
 struct PagedCache {
-  Heads pages;  // [block][head]
+  char* pages;  // [block][head]
+  CacheType type;
+  int64_t block_stride, head_stride;  // In elements.
   int64_t blocks;
   int heads;
   int block_size;  // A multiple of kKeyPanel.
@@ -32,17 +40,17 @@ struct PagedCache {
   int value_size;
   bool is_latent;
 
-  DType dtype() const { return pages.tokens.dtype; }
   int value_stride() const { return is_latent ? key_size : value_size; }
 
   char* value(int64_t block, int head, int64_t offset) const {
-    return static_cast<char*>(pages.at(block, head)) + offset * value_stride() * size_of(dtype());
+    const int64_t element = block * block_stride + head * head_stride + offset * value_stride();
+    return pages + element * size_of(type);
   }
 
   // The first element of a key that is not latent. The others follow kKeyPanel elements apart.
   char* key(int64_t block, int head, int64_t offset) const {
     const int64_t element = offset / kKeyPanel * kKeyPanel * key_size + offset % kKeyPanel;
-    return value(block, head, block_size) + element * size_of(dtype());
+    return value(block, head, block_size) + element * size_of(type);
   }
 };
 
@@ -69,6 +77,7 @@ struct Attention {
   int64_t window;             // How many keys a query sees, its own included; 0 for all.
   const float* alibi_slopes;  // [heads] or null.
   const float* sinks;         // [heads] or null.
+  const int32_t* last_visible = nullptr;  // [tokens]: an image's tokens also see its later ones.
 
   int group() const { return heads / cache.heads; }
 };
@@ -82,7 +91,7 @@ struct AttentionTile {
 };
 
 // A negative slot skips its token; the caller has checked the others. For a latent cache, pass
-// the keys as the values too. Both are in the cache's dtype or in fp32.
+// the keys as the values too. An FP8 cache saturates, and has no scales of its own.
 void write_cache(const Heads& keys, const Heads& values, const int64_t* slots, int64_t tokens,
                  const PagedCache& cache);
 

@@ -52,7 +52,7 @@ struct ProductBlock {
 };
 
 // The values are repeated in kernels/experts.py.
-enum class Nonlinearity { kSilu, kGelu, kGeluTanh, kReluSquared };
+enum class Nonlinearity { kSilu, kGelu, kGeluTanh, kReluSquared, kClampedSwiglu };
 
 struct KernelTable {
   void (*to_float)(const void* from, DType dtype, int64_t count, float* to);

@@ -43,6 +43,7 @@ struct Product {
   const PackedWeight* weight = nullptr;
   Activations in{};
   Rows out;
+  Rows bias;
 };
 
 struct Batch {
@@ -62,18 +63,22 @@ bool read_same_inputs(const PackedWeight& a, const PackedWeight& b) {
 
 Batch plan_batch(const Expert& expert, std::span<const Route> routes, bool quantize, Arena& arena) {
   const int64_t rows = routes.size();
-  const auto plan = [&](const PackedWeight& weight) {
-    const bool int8 = quantize && weight.layout.is_integer();
-    const Activations in{arena.take(Activations::bytes(weight.layout, rows, int8)), rows, int8};
-    return Product{&weight, in, arena.take_floats(rows, weight.layout.rows)};
+  int64_t biases_taken = 0;
+  const auto plan = [&](const PackedWeight& weight, const Product* reads_the_same = nullptr) {
+    const Layout& layout = weight.layout;
+    const bool int8 = quantize && layout.is_integer();
+    const Activations in =
+        reads_the_same
+            ? reads_the_same->in
+            : Activations{arena.take(Activations::bytes(layout, rows, int8)), rows, int8};
+    const Rows& all = expert.biases;
+    const Rows bias = all.data ? Rows{all.at(0, biases_taken), all.dtype} : Rows{};
+    biases_taken += layout.rows;
+    return Product{&weight, in, arena.take_floats(rows, layout.rows), bias};
   };
-  Batch batch{routes, {}, plan(expert.up), plan(expert.down)};
-  if (expert.gate.data == nullptr) return batch;
-  batch.gate =
-      read_same_inputs(expert.gate, expert.up)
-          ? Product{&expert.gate, batch.up.in, arena.take_floats(rows, expert.gate.layout.rows)}
-          : plan(expert.gate);
-  return batch;
+  const Product gate = expert.gate.data ? plan(expert.gate) : Product{};
+  const bool shares_inputs = gate.weight && read_same_inputs(expert.gate, expert.up);
+  return {routes, gate, plan(expert.up, shares_inputs ? &gate : nullptr), plan(expert.down)};
 }
 
 // Calls visit(wave, scratch bytes) for each wave. All of them reuse what is left of `arena`.
@@ -119,7 +124,9 @@ void multiply_all(const Wave& wave, std::initializer_list<Product Batch::*> memb
   }
   parallel_over(
       products, [](const Product& p) { return product_tasks(p.weight->layout, p.in.tokens); },
-      [](const Product& p, int64_t task) { run_product_task(*p.weight, p.in, {}, p.out, task); });
+      [](const Product& p, int64_t task) {
+        run_product_task(*p.weight, p.in, p.bias, p.out, task);
+      });
 }
 
 void run_wave(const Mixture& mixture, const Wave& wave, const Rows& sums) {

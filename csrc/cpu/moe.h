@@ -17,6 +17,7 @@ struct Expert {
   PackedWeight up;
   PackedWeight down;
   std::vector<Route> routes;
+  Rows biases;  // One row: those of gate, up and down in turn. Or no data.
 };
 
 struct Mixture {

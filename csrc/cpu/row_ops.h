@@ -15,6 +15,8 @@ enum class Space { kConstants, kKept, kTemporary };
 // clang-format off
 enum class RowOp {
   kCopy, kAdd, kSubtract, kMultiply, kDivide, kMaximum, kMinimum,
+  kLess, kAtMost,  // These give 1 or 0.
+  kKeep,  // The left value, or 0 where the right one is 0.
   kTanh, kSigmoid, kSilu, kGelu, kGeluTanh,
   kRsqrt, kSqrt, kExp, kLog, kCos, kSin,
   kSum, kLargest  // Each run gives one value.

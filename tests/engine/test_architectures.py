@@ -40,11 +40,6 @@ def test_logits(tmp_path, case):
     assert_agrees(tmp_path, reference, "exact", lowbit={"weights": "keep"})
 
 
-def test_attention_that_is_not_supported_is_refused_at_start_up(tmp_path):
-    write_model(tmp_path)
-    assert "kv_cache_dtype not supported" in refusal(tmp_path, kv_cache_dtype="fp8")
-
-
 def test_packed_words_that_vllm_would_scramble_are_refused(tmp_path):
     write_model(tmp_path, "bloom", AWQ, **NO_GROUPS, hidden_size=192, num_attention_heads=2)
     assert "query_key_value.qweight is rearranged" in refusal(tmp_path)

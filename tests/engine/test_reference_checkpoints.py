@@ -1,8 +1,11 @@
 """The checkpoints that the real quantizers wrote, through the real engine."""
 
+import shutil
+
 import pytest
 
-from tests.support.engine import MODES, assert_shared_agrees
+from tests.support.engine import MODES, assert_agrees, assert_shared_agrees, shared_checkpoint
+from tests.support.models import edit_config
 
 NAMES = [
     "awq-llama-g128",
@@ -42,6 +45,10 @@ NAMES = [
     "torchao015-e4m3-noprefix",
     "torchao015-e5m2",
     "torchao018-e4m3",
+    "modelopt-fp8",
+    "modelopt-nvfp4",
+    "ct-w8a8",
+    "ct-w8a8-static",
 ]
 
 
@@ -67,3 +74,10 @@ def test_logits_without_the_step_plan(name):
 )
 def test_the_platform_needs_no_flag_and_then_rounds_nothing(name, flag):
     assert_shared_agrees(name, "exact", quantization=flag)
+
+
+def test_modelopt_with_its_config_in_a_file_of_its_own_and_no_flag(tmp_path):
+    original, reference = shared_checkpoint("modelopt-nvfp4")
+    folder = shutil.copytree(original, tmp_path / "model")
+    edit_config(folder, quantization_config=None)
+    assert_agrees(folder, reference, "exact", quantization=None)

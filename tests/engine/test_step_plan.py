@@ -7,13 +7,13 @@ import torch
 
 from tests.support import engine
 from tests.support.engine import as_tensor, generate, in_fork, runner_of
+from tests.support.families import GEMMA_4_EXPERTS, GEMMA_4_SHARING, GPT_OSS, SMALL_STATE
 from tests.support.models import (
     AWQ,
     BLOCK_FP8,
     COMPRESSED,
     DEEPSEEK,
     GPTQ,
-    SMALL_STATE,
     write_model,
 )
 
@@ -29,6 +29,8 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 FAMILIES = DENSE | {
     "qwen3_moe": (AWQ, EXPERTS | {"norm_topk_prob": True}),
     "qwen3_5_text": (None, SMALL_STATE),
+    "gemma4_text": (AWQ, GEMMA_4_EXPERTS | GEMMA_4_SHARING),
+    "gpt_oss": (None, GPT_OSS),
 }
 STEPS = 6
 
@@ -129,10 +131,13 @@ def test_who_else_has_a_plan(tmp_path, family, settings, options, expected):
 
 
 def logprobs_around_a_reload(model):
+    from vllm.config import set_current_vllm_config
+
     llm = engine.start(model, **engine.EXACT)
     before = engine.prefill_logprobs(llm, [5, 6, 7])
     doubled = [("model.norm.weight", runner_of(llm).model.model.norm.weight * 2)]
-    runner_of(llm).reload_weights(doubled, is_checkpoint_format=False)
+    with torch.no_grad(), set_current_vllm_config(llm.llm_engine.vllm_config):
+        runner_of(llm).reload_weights(doubled, is_checkpoint_format=False)
     return engine.error(engine.prefill_logprobs(llm, [5, 6, 7]), before * 2)
 
 

@@ -5,6 +5,7 @@ from tests.support.experts import (
     FUNCTIONS,
     HIDDEN,
     assert_close,
+    assert_runs_gpt_oss,
     by_loop,
     expert,
     routes,
@@ -104,3 +105,7 @@ def test_384_experts_of_which_8_are_chosen(scheme, tokens, device):
     weights, ids = routes(tokens, 384, 8)
     out = mix(x, experts * 64, weights, ids, device)
     assert_close(out, by_loop(x, experts, weights, ids % 6), FP16_SHARE)
+
+
+def test_biases_and_the_clamped_activation(device):
+    assert_runs_gpt_oss(GPU_SCHEMES["fp32"], device)

@@ -14,12 +14,16 @@ from vllm_plugin_lowbit.platform.plan.program import SLACK, Op
 from vllm_plugin_lowbit.weight import Grid
 
 every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+CACHE_TYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
 ROW_FUNCTIONS = {
     Op.COPY: torch.clone,
     Op.SILU: functional.silu,
     Op.GELU: functional.gelu,
     Op.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
     Op.LARGEST: torch.max,
+    Op.LESS: lambda a, b: (a < b).float(),
+    Op.AT_MOST: lambda a, b: (a <= b).float(),
+    Op.KEEP: lambda a, b: a * (b != 0),
 }
 
 
@@ -89,15 +93,16 @@ def test_conversions(run_kernel, dtype):
     assert torch.equal(out, kernels.dequantize(packed, dtype))
 
 
-@every_dtype
+@pytest.mark.parametrize("dtype", CACHE_TYPES)
 def test_attention(run_kernel, dtype):
-    batch, spans = make_batch([150, 70], size=80, dtype=dtype), [(120, 150), (69, 70)]
+    types = {"dtype": dtype} if dtype.itemsize > 1 else {"cache_dtype": dtype}
+    batch, spans = make_batch([150, 70], size=80, **types), [(120, 150), (69, 70)]
     options = {"scale": 0.2, "soft_cap": 5.0, "window": 90}
     options |= {"alibi_slopes": torch.rand(4) / 10, "sinks": torch.randn(4)}
     query = torch.cat([each[a:b] for each, (a, b) in zip(batch.queries, spans, strict=True)])
     out, cache = torch.zeros_like(query), batch.cache
     sequences = len(spans), *vars(batch.sequences(spans)).values(), batch.block_table.stride(0)
-    pages = *heads(cache), *cache.shape[:3], 80, 80
+    pages = cache, CACHE_TYPES.index(dtype), *cache.stride()[:2], *cache.shape[:3], 80, 80
     run_kernel("attention", *heads(query), *heads(out), *sequences, 4, *pages, *options.values())
     assert_nearly_equal(out, batch.run(spans, **options))
 
@@ -107,7 +112,7 @@ def test_row_operations(run_kernel, op):
     count = 37
     left, right, out = torch.randn(3, count + SLACK).mul(3).unbind()
     function = ROW_FUNCTIONS.get(op) or getattr(torch, op.name.lower())
-    operands = (left, right) if Op.ADD <= op <= Op.MINIMUM else (left,)
+    operands = (left, right) if Op.ADD <= op <= Op.KEEP else (left,)
     expected = function(*(operand[:count] for operand in operands)).view(-1)
     run_kernel("row", int(op), count, left, right, out)
     torch.testing.assert_close(out[: len(expected)], expected, equal_nan=True)

@@ -83,3 +83,36 @@ def test_a_latent_cache_holds_keys_whose_starts_are_the_values(dtype, heads, siz
     assert batch.cache.shape[-1] == size
     assert_matches(batch, scale=size**-0.5)
     assert_matches(batch, scale=size**-0.5, window=37)
+
+
+FP8 = pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+
+
+@FP8
+@pytest.mark.parametrize("size", [64, 100])
+def test_an_fp8_cache(dtype, size):
+    assert_matches(make_batch(LENGTHS, size=size, cache_dtype=dtype), scale=0.2, soft_cap=9.0)
+
+
+@FP8
+def test_an_fp8_cache_rounds_as_torch_does_but_saturates(dtype):
+    values = torch.arange(1 << 16).short().view(torch.float16).nan_to_num(0).view(64, 1, 1024)
+    cache, largest = torch.zeros(1, 1, 64, 2048).to(dtype), torch.finfo(dtype).max
+    attention.write_cache(cache, values, values, torch.arange(64))
+    expected = values.float().clamp(-largest, largest).to(dtype).flatten()
+    assert torch.equal(cache.flatten()[: 1 << 16].view(torch.uint8), expected.view(torch.uint8))
+
+
+def test_the_tokens_of_an_image_see_all_of_it():
+    batch, last = make_batch([150]), torch.arange(150, dtype=torch.int32)
+    last[20:140] = 139
+    query, key, value = (x[0].transpose(0, 1) for x in (batch.queries, batch.keys, batch.values))
+    positions = torch.arange(150)
+    is_seen = (positions <= last[:, None]) & (positions > positions[:, None] - 37)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, is_seen, scale=0.2, enable_gqa=True
+    )
+    out = batch.run([(10, 150)], scale=0.2, window=37, last_visible=last[10:])
+    torch.testing.assert_close(out, expected.transpose(0, 1)[10:])
+    with pytest.raises(RuntimeError, match="last_visible must lie between"):
+        batch.run([(10, 100)], scale=0.2, last_visible=last[10:100])

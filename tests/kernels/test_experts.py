@@ -7,6 +7,7 @@ from tests.support.experts import (
     INT4_SHAPES,
     assert_close,
     assert_dequantizes_int4,
+    assert_runs_gpt_oss,
     by_loop,
     expert,
     routes,
@@ -74,3 +75,14 @@ def test_a_row_has_the_same_bits_in_any_batch(set_threads):
 @pytest.mark.parametrize(("rows", "columns", "groups"), INT4_SHAPES)
 def test_dequant_int4(dtype, kind, rows, columns, groups):
     assert_dequantizes_int4(dtype, kind, rows, columns, groups)
+
+
+def test_biases_and_the_clamped_activation():
+    assert_runs_gpt_oss(SCHEMES["mxfp4"])
+
+
+@pytest.mark.parametrize("shape", [(1, 304), (2, 303), (2, 0), (608,)])
+def test_misshapen_biases_are_refused(shape):
+    stacks = stacks_of([expert(integers)] * 2)
+    with pytest.raises(RuntimeError, match="biases must have"):
+        kernels.moe(torch.randn(1, HIDDEN), *stacks, *routes(1, 2, 2), biases=torch.ones(shape))

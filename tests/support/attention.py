@@ -49,6 +49,7 @@ def make_batch(
     block_size=16,
     dtype=None,
     latent=False,
+    cache_dtype=None,
 ):
     dtype, value_size = dtype or torch.float32, value_size or size
     queries, keys, values = (
@@ -59,8 +60,9 @@ def make_batch(
     if latent:
         values = [key[..., :value_size] for key in keys]
     shape = (table.numel(), cache_heads, block_size, size if latent else size + value_size)
-    cache = torch.full(shape, float("nan"), dtype=dtype)
+    cache = torch.full(shape, float("nan")).to(cache_dtype or dtype)
     attention.write_cache(cache, torch.cat(keys), None if latent else torch.cat(values), slots)
+    keys, values = ([x.to(cache.dtype) for x in each] for each in (keys, values))
     return Batch(queries, keys, values, cache, table)
 
 

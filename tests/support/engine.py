@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 CHECKPOINTS = Path(__file__).resolve().parents[3] / "shared" / "checkpoints"
+OWN_CHECKPOINTS = Path(__file__).resolve().parents[1] / "checkpoints"
 
 EXACT = {"dtype": "float32", "lowbit": {"activations": "float"}}
 MODES = {"exact": (EXACT, 0.005), "default": ({}, 0.04)}
@@ -123,7 +124,7 @@ def assert_agrees(model, reference, mode, lowbit=None, limit=None, **options):
 
 def shared_checkpoint(name):
     """What to serve, which is a file if there is one or else the folder, and its reference."""
-    folder = CHECKPOINTS / name
+    folder = OWN_CHECKPOINTS / name if (OWN_CHECKPOINTS / name).is_dir() else CHECKPOINTS / name
     if not folder.is_dir():
         pytest.skip("the reference checkpoints are not in ../shared/checkpoints")
     model = next(

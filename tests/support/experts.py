@@ -37,6 +37,36 @@ def by_loop(x, experts, weights, ids, function=F.silu, gated=True):
     return out
 
 
+def as_gpt_oss(x, experts, weights, ids, biases):
+    out = 0
+    for index, projections in enumerate(experts):
+        dense = [weight.dequantize(torch.float64) for weight in projections]
+        gate, up, down = zip(
+            dense, biases[index].double().split([INNER, INNER, HIDDEN]), strict=True
+        )
+        opening = F.linear(x.double(), *gate).clamp(max=7)
+        inner = F.silu(1.702 * opening) / 1.702 * (F.linear(x.double(), *up).clamp(-7, 7) + 1)
+        out = out + (weights * (ids == index)).sum(1, keepdim=True) * F.linear(inner, *down)
+    return out
+
+
+def assert_runs_gpt_oss(make, device="cpu"):
+    """With its gradients. Some of the inner values are clamped, and some are not."""
+    experts, biases = [expert(make) for _ in range(3)], torch.randn(3, 2 * INNER + HIDDEN)
+    spread = 7 / experts[0][0].dequantize().norm(dim=1).mean()
+    x, (weights, ids) = torch.randn(5, HIDDEN).mul(spread).requires_grad_(), routes(5, 3, 2)
+    options = {
+        "nonlinearity": "clamped_swiglu",
+        "activations": "float",
+        "biases": biases.to(device),
+    }
+    routing = weights.to(device), ids.to(device)
+    out = kernels.moe(x.to(device), *stacks_of(experts, device), *routing, **options).cpu()
+    expected = as_gpt_oss(x, experts, weights, ids, biases)
+    assert_close(out, expected, 2e-5)
+    assert_close(*(torch.autograd.grad(each.sum(), x)[0] for each in (out, expected)), 1e-4)
+
+
 def assert_close(actual, expected, share):
     """Every element, to a share of its row's largest."""
     assert ((actual - expected).abs() <= share * expected.abs().amax(1, keepdim=True)).all()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.models import write_model
+from tests.support.models import logits_of, write_model
 
 Type = gguf.GGMLQuantizationType
 # Where a block's fp16 scales are.
@@ -213,19 +213,13 @@ def write_gguf(
     path, family="llama", kind_of=lambda name: "Q4_0", metadata=None, split=0, **settings
 ):
     """Saves a tiny random model, and returns its `input_ids` and the `logits` of transformers."""
-    from transformers import AutoModelForCausalLM
-
     source = path.parent / "source"
     tokens = write_model(source, family, **settings)["input_ids"]
     architecture, own_metadata, tensors, values = convert(source, kind_of)
     save(path, architecture, own_metadata | (metadata or {}), tensors, split_max_tensors=split)
     (source / "model.safetensors").unlink()
     save_file({name: value.clone() for name, value in values.items()}, source / "model.safetensors")
-    dense = AutoModelForCausalLM.from_pretrained(
-        source, dtype=torch.float32, attn_implementation="eager"
-    )
-    with torch.no_grad():
-        return {"input_ids": tokens, "logits": dense(tokens[None]).logits[0]}
+    return {"input_ids": tokens, "logits": logits_of(source, tokens)}
 
 
 def byte_pair_metadata(tokenizer, pre, size=0):

@@ -37,22 +37,6 @@ DEEPSEEK = {
     "scoring_func": "sigmoid",
     "topk_method": "noaux_tc",
 }
-LINEAR_ATTENTION = {
-    "num_hidden_layers": 4,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "linear_key_head_dim": 64,
-    "linear_value_head_dim": 64,
-    "rope_parameters": {
-        "rope_type": "default",
-        "rope_theta": 1e4,
-        "partial_rotary_factor": 0.5,
-        "mrope_section": [3, 3, 2],
-        "mrope_interleaved": True,
-    },
-}
-# A state this small shares its pages with attention blocks of a few dozen tokens.
-SMALL_STATE = LINEAR_ATTENTION | {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 DEEPSEEK_V32 = {  # The sizes of its attention are fixed by vLLM's kernels.
     **{key: value for key, value in DEEPSEEK.items() if value is not None},
     "architectures": ["DeepseekV32ForCausalLM"],
@@ -98,45 +82,70 @@ BLOCK_FP8 = (writers.fp8_config(), lambda name, weight: writers.fp8(weight))
 def is_projection(name):
     return not any(
         word in name for word in ("embed", "lm_head", "wte", "wpe")
-    ) and not name.endswith(".gate")
+    ) and not name.endswith((".gate", "_gate", "_a", "_b", "_ba", ".router", ".router.proj"))
+
+
+def sized(**settings):
+    """A setting of None is left out."""
+    return {key: value for key, value in (SIZES | settings).items() if value is not None}
+
+
+def randomize(model):
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.data += torch.randn_like(parameter) / 10
+        else:
+            parameter.data.normal_(std=parameter.shape[-1] ** -0.5)
+    is_gemma_4, is_qwen = (model.config.model_type.startswith(x) for x in ("gemma4", "qwen3_5"))
+    for name, tensor in model.state_dict().items():
+        # As in a trained model, a layer must add less than it finds. Otherwise these two are so
+        # chaotic that transformers in bf16 is further from its own fp32 than the limit allows.
+        if is_qwen and name.endswith("embed_tokens.weight"):
+            tensor.normal_(std=2)
+        elif is_gemma_4 and ".post_" in name:
+            tensor *= 0.3
+        elif name.endswith("A_log"):  # As drawn, most heads would forget everything at once.
+            tensor.uniform_(-5, -1)
+        elif name.endswith("layer_scalar"):
+            tensor.uniform_(0.7, 1.3)
+        elif name.endswith("q_norm.weight") and is_gemma_4:  # Its attention has no other scale.
+            tensor *= len(tensor) ** -0.5
+    return model
+
+
+def logits_of(folder, tokens, attention="eager"):
+    from transformers import AutoModelForCausalLM
+
+    dense = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation=attention
+    )
+    with torch.no_grad():
+        return dense(tokens[None]).logits[0]
 
 
 def write_model(folder, family="llama", format_=None, quantizes=is_projection, **settings):
     """Saves a checkpoint in `folder`, and returns its `input_ids` and `logits`.
 
     `format_` is a config and a function from a layer's name and weight to its values and tensors.
-    A setting of None is left out.
     """
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    given = {key: value for key, value in (SIZES | settings).items() if value is not None}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **given))
-    for parameter in model.parameters():
-        if parameter.dim() == 1:
-            parameter.data += torch.randn_like(parameter) / 10
-        else:
-            parameter.data.normal_(std=parameter.shape[-1] ** -0.5)
-    for name, parameter in model.named_parameters():
-        if name.endswith("A_log"):  # As drawn, most heads would forget everything at once.
-            parameter.data.uniform_(-5, -1)
+    given = sized(**settings)
+    model = randomize(AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **given)))
     model.half().save_pretrained(folder)
 
     file = folder / "model.safetensors"
     values, stored = {name: tensor.float() for name, tensor in load_file(file).items()}, {}
     for name, tensor in values.items():
         layer = name.removesuffix(".weight")
-        if format_ and tensor.dim() == 2 and quantizes(layer):
+        if format_ and tensor.dim() == 2 and layer != name and quantizes(layer):
             values[name], tensors = format_[1](layer, tensor)
             stored |= {f"{layer}.{suffix}": part.contiguous() for suffix, part in tensors.items()}
         else:
             stored[name] = tensor.half()
     save_file(values, file)
-    dense = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
     tokens = torch.randint(3, given["vocab_size"], (24,))
-    with torch.no_grad():
-        logits = dense(tokens[None]).logits[0]
+    logits = logits_of(folder, tokens)
     file.unlink()
     save_file(stored, file)
     if format_:

@@ -8,19 +8,24 @@ from vllm_plugin_lowbit.formats.base import Format, Unquantized, parse_config
 from vllm_plugin_lowbit.formats.compressed_tensors import CompressedTensors
 from vllm_plugin_lowbit.formats.fp8 import Fp8
 from vllm_plugin_lowbit.formats.gguf.format import Gguf
+from vllm_plugin_lowbit.formats.gpt_oss import Mxfp4
 from vllm_plugin_lowbit.formats.gptq import Gptq
+from vllm_plugin_lowbit.formats.modelopt import ModelOpt
 from vllm_plugin_lowbit.formats.stored import CheckpointError, StoredMatrix
 
 __all__ = ["CheckpointError", "Format", "StoredMatrix", "Unquantized", "format_from_config"]
 
 FORMATS: dict[str, type[Format]] = {
-    format_.quant_method: format_ for format_ in (Awq, Gptq, CompressedTensors, Fp8, Gguf)
+    format_.quant_method: format_
+    for format_ in (Awq, Gptq, CompressedTensors, Fp8, ModelOpt, Mxfp4, Gguf)
 }
+ALIASES = {alias: name for name, format_ in FORMATS.items() for alias in format_.aliases}
 
 
 def format_from_config(config: Mapping[str, Any], source: str = "config.json") -> Format:
     """The reader for a `quantization_config`. Errors name `source` as its file."""
     method = str(config.get("quant_method")).lower()
+    method = ALIASES.get(method, method)
     if method not in FORMATS:
         raise CheckpointError(
             f"quant_method in {source} is {config.get('quant_method')!r}, but lowbit reads "

@@ -42,6 +42,7 @@ class Format(BaseModel, ABC):
     """A checkpoint's quantization config. Keys that change no value are ignored."""
 
     quant_method: ClassVar[str]
+    aliases: ClassVar[tuple[str, ...]] = ()  # What vLLM may have put in its place.
     # Every tensor that a matrix can have but `weight`, and which dimension follows the outputs.
     suffixes: ClassVar[Mapping[str, int | None]] = {}
     packs_embeddings: ClassVar[bool] = False  # Even in models that expect no format to.

@@ -1,9 +1,11 @@
-"""The integer weights of compressed-tensors, in its `pack-quantized` form."""
+"""The integer weights of compressed-tensors: packed into words, or one to a byte."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
 
+from vllm_plugin_lowbit.formats.base import Scheme
 from vllm_plugin_lowbit.formats.integers import IntegerScheme, unpack_fields
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import QuantizedWeight
@@ -13,22 +15,32 @@ from vllm_plugin_lowbit.weight import QuantizedWeight
 class CompressedIntegers(IntegerScheme):
     has_act_order: bool
 
-    optional = ("weight_shape", "weight_zero_point", "weight_g_idx")
+    codes_suffix: ClassVar = "weight_packed"
+    # Activations have finer scales of their own, so the stored ones are not used.
+    optional = (
+        "weight_shape",
+        "weight_zero_point",
+        "weight_g_idx",
+        "input_scale",
+        "input_zero_point",
+    )
 
     @property
     def required(self) -> tuple[str, ...]:
         zeros = () if self.symmetric else ("weight_zero_point",)
         order = ("weight_g_idx",) if self.has_act_order else ()
-        return ("weight_packed", "weight_scale", *zeros, *order)
+        return (self.codes_suffix, "weight_scale", *zeros, *order)
 
     def read(self, matrix: StoredMatrix) -> QuantizedWeight:
-        rows, columns = matrix.rows, matrix.columns
-        shape = (rows, self.words(columns))
-        words = matrix.get("weight_packed", shape, [torch.int32], self.description)
-        scales = matrix.scales("weight_scale", (rows, self.groups(columns)), self.description)
+        codes, shape = self._codes(matrix), (matrix.rows, self.groups(matrix.columns))
+        scales = matrix.scales("weight_scale", shape, self.description)
         self._check_shape(matrix)
-        codes = unpack_fields(words, self.bits, 1, columns)
         return self.weight(codes, scales, self._zeros(matrix), self._order(matrix))
+
+    def _codes(self, matrix: StoredMatrix) -> torch.Tensor:
+        shape = (matrix.rows, self.words(matrix.columns))
+        words = matrix.get(self.codes_suffix, shape, [torch.int32], self.description)
+        return unpack_fields(words, self.bits, 1, matrix.columns)
 
     def changes_nothing(self, matrix: StoredMatrix, suffix: str) -> bool:
         self._check_shape(matrix)
@@ -63,3 +75,46 @@ class CompressedIntegers(IntegerScheme):
         if (zeros != self.midpoint).any():
             raise matrix.error(suffix, "is not zero, but the config says symmetric")
         return None
+
+
+class UnpackedIntegers(CompressedIntegers):
+    """W8A8 and W4A8."""
+
+    codes_suffix = "weight"
+
+    def _codes(self, matrix: StoredMatrix) -> torch.Tensor:
+        signed = matrix.get("weight", (matrix.rows, matrix.columns), [torch.int8])
+        codes = signed.view(torch.uint8) + self.midpoint
+        if int(codes.max()) >> self.bits:
+            raise matrix.error("weight", f"holds values that do not fit {self.bits} bits")
+        return codes
+
+
+@dataclass(frozen=True)
+class OneScale(Scheme):
+    """A scale and a zero point for the whole tensor, read as the same for each row."""
+
+    by_row: CompressedIntegers
+
+    optional = CompressedIntegers.optional
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        return self.by_row.required
+
+    def read(self, matrix: StoredMatrix) -> QuantizedWeight:
+        return self.by_row.read(self._repeated(matrix))
+
+    def changes_nothing(self, matrix: StoredMatrix, suffix: str) -> bool:
+        return self.by_row.changes_nothing(self._repeated(matrix), suffix)
+
+    def dummy(self, rows: int, columns: int) -> QuantizedWeight:
+        return self.by_row.dummy(rows, columns)
+
+    def _repeated(self, matrix: StoredMatrix) -> StoredMatrix:
+        repeated = {
+            suffix: tensor.view(1, 1).repeat(matrix.rows, 1)
+            for suffix, tensor in matrix.tensors.items()
+            if suffix in ("weight_scale", "weight_zero_point") and tensor.numel() == 1
+        }
+        return replace(matrix, tensors=matrix.tensors | repeated)

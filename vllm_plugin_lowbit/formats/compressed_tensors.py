@@ -5,13 +5,18 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import BaseModel, Field, PositiveInt, field_validator, model_validator
 
 from vllm_plugin_lowbit.formats.base import Format, GroupSize, Scheme, matches
-from vllm_plugin_lowbit.formats.compressed_integers import CompressedIntegers
+from vllm_plugin_lowbit.formats.compressed_integers import (
+    CompressedIntegers,
+    OneScale,
+    UnpackedIntegers,
+)
 from vllm_plugin_lowbit.formats.fp4 import Fp4Scheme
 from vllm_plugin_lowbit.formats.fp8 import Fp8Scheme
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
 PackingName = Literal[
     "pack-quantized",
+    "int-quantized",
     "float-quantized",
     "naive-quantized",
     "nvfp4-pack-quantized",
@@ -19,7 +24,7 @@ PackingName = Literal[
 ]
 STRATEGIES = {
     ("int", 4): ("channel", "group"),
-    ("int", 8): ("channel", "group"),
+    ("int", 8): ("tensor", "channel", "group"),
     ("float", 4): ("group", "tensor_group"),
     ("float", 8): ("tensor", "channel", "group", "block"),
 }
@@ -61,12 +66,14 @@ class ConfigGroup(BaseModel):
     input_activations: Activations | None = None
     format: PackingName | None = None
 
-    def scheme(self, weights: Weights) -> Scheme:
+    def scheme(self, weights: Weights, packing: str) -> Scheme:
         group = weights.group_size if weights.group_size and "group" in weights.strategy else -1
         if weights.type == "int":
-            return CompressedIntegers(
+            is_packed = (self.format or packing) not in ("int-quantized", "naive-quantized")
+            integers = (CompressedIntegers if is_packed else UnpackedIntegers)(
                 weights.num_bits, group, weights.symmetric, weights.has_act_order
             )
+            return OneScale(integers) if weights.strategy == "tensor" else integers
         if weights.num_bits == 4:
             return Fp4Scheme(group, has_global_scale=weights.strategy == "tensor_group")
         blocks: dict[str, Any] = {"block": weights.block_structure, "group": (1, group)}
@@ -84,6 +91,7 @@ class CompressedTensors(Format):
         "weight_g_idx": None,
         "weight_global_scale": None,
         "input_scale": None,
+        "input_zero_point": None,
         "input_global_scale": None,
     }
 
@@ -109,7 +117,7 @@ class CompressedTensors(Format):
 
     def scheme_for(self, layer: str) -> Scheme:
         if (group := self._group_for(layer)) and group.weights:
-            return group.scheme(group.weights)
+            return group.scheme(group.weights, self.format)
         raise CheckpointError(
             f"{layer} is stored quantized, but none of the targets in config_groups names it. "
             "Check the quantization config in config.json."

@@ -10,7 +10,11 @@ from vllm_plugin_lowbit.formats.base import Format
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
 # Where older quantizers put what is now config.json's quantization_config, and their method.
-SEPARATE_CONFIGS = {"quant_config.json": "awq", "quantize_config.json": "gptq"}
+SEPARATE_CONFIGS = {
+    "quant_config.json": "awq",
+    "quantize_config.json": "gptq",
+    "hf_quant_config.json": "modelopt",
+}
 
 LFS_POINTER = b"version https://git-lfs"
 

@@ -1,6 +1,7 @@
-"""NVFP4 and MXFP4 as compressed-tensors stores them: e2m1 codes, two to a byte."""
+"""NVFP4 and MXFP4: e2m1 codes, two to a byte."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -11,7 +12,6 @@ from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div
 
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1 = MAGNITUDES + tuple(-value for value in MAGNITUDES)
-GLOBAL_SCALE = "weight_global_scale"
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,16 @@ class Fp4Scheme(Scheme):
     group_size: int
     has_global_scale: bool  # NVFP4 has one, over e4m3 scales. MXFP4's are powers of two.
 
+    codes_suffix: ClassVar = "weight_packed"
+    global_suffix: ClassVar = "weight_global_scale"
     optional = ("input_global_scale",)  # Activations are never rounded to four bits.
 
     @property
     def required(self) -> tuple[str, ...]:
-        return ("weight_packed", "weight_scale", *([GLOBAL_SCALE] if self.has_global_scale else []))
+        return (self.codes_suffix, "weight_scale", *[self.global_suffix] * self.has_global_scale)
+
+    def global_factor(self, stored: float) -> float:
+        return 1 / stored
 
     @property
     def scale_dtypes(self) -> tuple[torch.dtype, ...]:
@@ -32,7 +37,7 @@ class Fp4Scheme(Scheme):
     def read(self, matrix: StoredMatrix) -> QuantizedWeight:
         rows, columns = matrix.rows, matrix.columns
         pairs = matrix.get(
-            "weight_packed", (rows, ceil_div(columns, 2)), [torch.uint8], "of 4 bits"
+            self.codes_suffix, (rows, ceil_div(columns, 2)), [torch.uint8], "of 4 bits"
         )
         shape = (rows, ceil_div(columns, self.group_size))
         scheme = f"in groups of {self.group_size}"
@@ -40,8 +45,8 @@ class Fp4Scheme(Scheme):
         codes = torch.empty((*pairs.shape, 2), dtype=torch.uint8)
         torch.bitwise_and(pairs, 15, out=codes[..., 0])
         torch.bitwise_right_shift(pairs, 4, out=codes[..., 1])
-        divisor = matrix.scalar(GLOBAL_SCALE) if self.has_global_scale else 1.0
-        return self._weight(codes.flatten(1)[:, :columns], scales, divisor)
+        stored = matrix.scalar(self.global_suffix) if self.has_global_scale else 1.0
+        return self._weight(codes.flatten(1)[:, :columns], scales, self.global_factor(stored))
 
     def changes_nothing(self, matrix: StoredMatrix, suffix: str) -> bool:
         return True
@@ -52,8 +57,8 @@ class Fp4Scheme(Scheme):
         scales = torch.full(shape, columns**-0.5 / 3, dtype=torch.float32)
         return self._weight(codes, scales.to(self.scale_dtypes[0]), 1.0)
 
-    def _weight(self, codes: torch.Tensor, scales: torch.Tensor, divisor: float) -> QuantizedWeight:
+    def _weight(self, codes: torch.Tensor, scales: torch.Tensor, factor: float) -> QuantizedWeight:
         levels = [Grid(scales, 1, self.group_size)]
         if self.has_global_scale:
-            levels.append(Grid(torch.tensor([[1 / divisor]], dtype=torch.float32), *codes.shape))
+            levels.append(Grid(torch.tensor([[factor]], dtype=torch.float32), *codes.shape))
         return QuantizedWeight(codes, 4, E2M1, tuple(levels))

@@ -52,6 +52,11 @@ class StoredMatrix:
         is_exponent = values.dtype == torch.uint8
         return self.finite(suffix, values.view(torch.float8_e8m0fnu) if is_exponent else values)
 
+    def bias(self) -> torch.Tensor:
+        if "bias" not in self.tensors:
+            raise self.error("bias", "is missing from the checkpoint")
+        return self.finite("bias", self.get("bias", [self.rows], FLOAT_DTYPES))
+
     def scalar(self, suffix: str) -> float:
         """A positive scale for the whole layer."""
         stored = self.tensors[suffix]

@@ -1,6 +1,6 @@
 """Frozen, packed experts in the place of one of transformers' experts modules."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,20 +9,27 @@ from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.hf.packed_module import PackedModule
 from vllm_plugin_lowbit.kernels.dense import Activations
 from vllm_plugin_lowbit.kernels.experts import NONLINEARITIES, Nonlinearity
-from vllm_plugin_lowbit.kernels.gradients import FUNCTIONS
+from vllm_plugin_lowbit.kernels.gradients import FUNCTIONS, activate
 
 # Each projection's names in checkpoints.
 SPELLINGS = {"gate": ("gate_proj", "w1"), "up": ("up_proj", "w3"), "down": ("down_proj", "w2")}
 
 
 class PackedExpertsLayer(PackedModule):
+    biases: torch.Tensor | None
+
     def __init__(
-        self, original: Any, stacks: Mapping[str, kernels.PackedExperts], activations: Activations
+        self,
+        original: Any,
+        stacks: Mapping[str, kernels.PackedExperts],
+        activations: Activations,
+        biases: torch.Tensor | None,
     ) -> None:
         super().__init__()
         self.num_experts = len(original.down_proj)
         self.nonlinearity, self.activations = _nonlinearity_of(original), activations
         self._layouts = {role: stack.layouts for role, stack in stacks.items()}
+        self.register_buffer("biases", biases, persistent=False)
         for role, stack in stacks.items():
             self.hold(f"{role}_data", stack.data)
             self.hold(f"{role}_table", stack.table)
@@ -48,6 +55,7 @@ class PackedExpertsLayer(PackedModule):
             top_k_index,
             nonlinearity=self.nonlinearity,
             activations=self.activations,
+            biases=self.biases,
         )
 
     def extra_repr(self) -> str:
@@ -65,10 +73,11 @@ def can_pack(original: Any) -> bool:
 
 def shapes_of(original: Any) -> dict[str, tuple[int, int]]:
     """Of each projection of one expert."""
-    is_unusual = original.has_bias or original.is_transposed or original.has_post_expert_norm
-    if is_unusual or not original.is_concatenated:
+    is_gpt_oss = type(original).__name__ == "GptOssExperts"  # formats/gpt_oss.py knows its layout.
+    is_unusual = original.has_bias or original.is_transposed or not original.is_concatenated
+    if original.has_post_expert_norm or (is_unusual and not is_gpt_oss):
         raise _unsupported(original)
-    hidden, inner = original.down_proj.shape[1:]
+    hidden, inner = original.down_proj.shape[1:][:: -1 if original.is_transposed else 1]
     gate = {"gate": (inner, hidden)} if original.has_gate else {}
     return gate | {"up": (inner, hidden), "down": (hidden, inner)}
 
@@ -78,20 +87,19 @@ def _nonlinearity_of(original: Any) -> Nonlinearity:
     gate = torch.linspace(-40, 40, 641)[None]
     up = gate.flip(1) + 1
 
-    def agrees(function: Callable[[torch.Tensor], torch.Tensor]) -> bool:
-        if not original.has_gate:
-            return torch.allclose(original.act_fn(gate), function(gate), atol=1e-5)
-        theirs = original._apply_gate(torch.cat([gate, up], 1))
-        return torch.allclose(theirs, function(gate) * up, atol=1e-5)
-
-    for name in NONLINEARITIES:
-        if agrees(FUNCTIONS[name]):
+    if original.has_gate:
+        joined = torch.stack([gate, up], 1 if original.is_concatenated else 2).flatten(1)
+        theirs, names, inputs = original._apply_gate(joined), NONLINEARITIES, [up, gate]
+    else:
+        theirs, names, inputs = original.act_fn(gate), tuple(FUNCTIONS), [gate]
+    for name in names:
+        if torch.allclose(theirs, activate(name, *inputs), atol=1e-5):
             return name
     raise _unsupported(original)
 
 
 def _unsupported(original: Any) -> NotImplementedError:
     return NotImplementedError(
-        f"lowbit cannot pack {type(original).__name__}. It runs experts that have no bias, clamp "
-        f"or norm, and one of the activations {', '.join(NONLINEARITIES)}."
+        f"lowbit cannot pack {type(original).__name__}. Beside gpt-oss's, it runs experts that "
+        f"have no bias, clamp or norm, and one of the activations {', '.join(FUNCTIONS)}."
     )

@@ -138,7 +138,17 @@ class Filler:
             for expert in range(len(layer.down_proj))
         ]
         stacks = {role: kernels.stack([each.pop(role) for each in experts]) for role in shapes}
-        self._model.set_submodule(name, PackedExpertsLayer(layer, stacks, self._activations))
+        biases = None
+        if layer.has_bias:
+            rows = [
+                self._stored.take_bias(f"{name}.{expert}.{role}_proj", shape[0])
+                for expert in range(len(experts))
+                for role, shape in shapes.items()
+            ]
+            biases = torch.cat(rows).view(len(experts), -1).to(self._device, torch.float32)
+        self._model.set_submodule(
+            name, PackedExpertsLayer(layer, stacks, self._activations, biases)
+        )
 
     def _read_expert(
         self, name: str, shapes: dict[str, tuple[int, int]]
@@ -158,7 +168,7 @@ class Filler:
     def _freeze_routers(self) -> None:
         """Under "all-linear" PEFT would adapt their parameters, in a way that allows no dropout."""
         for block in self._model.modules():
-            router = getattr(block, "gate", None)
+            router = getattr(block, "gate", getattr(block, "router", None))
             has_packed_experts = isinstance(getattr(block, "experts", None), PackedExpertsLayer)
             if (
                 has_packed_experts

@@ -34,7 +34,11 @@ def load_model(
     if there is one. `dtype` defaults to fp32 on a CPU, and to the checkpoint's on a GPU.
     """
     from accelerate import init_empty_weights
-    from transformers import AutoModelForCausalLM
+    from transformers import (
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        AutoModelForCausalLM,
+        AutoModelForImageTextToText,
+    )
 
     from vllm_plugin_lowbit.hf.checkpoint import is_local, open_checkpoint
     from vllm_plugin_lowbit.hf.filling import Filler
@@ -52,8 +56,10 @@ def load_model(
     config = checkpoint.config
     config.name_or_path = str(Path(name).expanduser().absolute()) if is_local(name) else name
     usual = torch.float32 if device.type == "cpu" else config.dtype or torch.bfloat16
+    # With its tower, so that an adapter's layers have the names that the engine knows.
+    sees = hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(
+        model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_config(
             config, dtype=dtype or usual, trust_remote_code=False
         )
     Filler(model, checkpoint, device, activations).fill()

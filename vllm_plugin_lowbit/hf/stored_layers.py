@@ -14,6 +14,7 @@ from transformers.core_model_loading import (
 )
 
 from vllm_plugin_lowbit.formats import CheckpointError, StoredMatrix
+from vllm_plugin_lowbit.formats.gpt_oss import split_experts
 from vllm_plugin_lowbit.formats.stored import DOWNLOAD_AGAIN
 from vllm_plugin_lowbit.hf.checkpoint import Checkpoint
 from vllm_plugin_lowbit.weight import QuantizedWeight
@@ -38,6 +39,9 @@ class StoredLayers:
         renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
         converters = [each for each in mapping if isinstance(each, WeightConverter)]
         inner, outer = (dict(each.named_children()) for each in (model.base_model, model))
+        if model.config.model_type == "gpt_oss":
+            for stacked in list(checkpoint.tensors):
+                checkpoint.tensors.update(split_experts(stacked, checkpoint.tensors.pop(stacked)))
         for stored_name in list(checkpoint.tensors):
             name = apply_renamings(stored_name, renamings)
             if ".experts." not in name and apply_converters(name, converters)[1] is not None:
@@ -59,6 +63,12 @@ class StoredLayers:
         tensors = {key: self.tensors[layer].pop(key) for key in self.of_matrix(layer)}
         name = self._stored_names.get(layer, layer)
         return self._format.read(StoredMatrix(name, rows, columns, tensors))
+
+    def take_bias(self, layer: str, rows: int) -> torch.Tensor:
+        matrix = StoredMatrix(layer, rows, 1, self.tensors[layer])
+        bias = matrix.bias()
+        del self.tensors[layer]["bias"]
+        return bias
 
     def unstack_experts(self, layer: str) -> None:
         """Gives each expert its own part of tensors that hold them all."""

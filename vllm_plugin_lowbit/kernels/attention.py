@@ -2,7 +2,7 @@
 
 A cache is [blocks, heads, block size, key size + value size]. The order inside a page is the
 kernels' own, so only `write_cache` may fill it. A latent cache has room for keys alone: it is
-written without values, and the start of each key is read as its value.
+written without values, and the start of each key is read as its value. Any other may be FP8.
 """
 
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ BLOCK_SIZE_MULTIPLE = 16
 MAX_HEAD_SIZE = 1024
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sequences:
     """One step's batch, in int32. A sequence's queries are its last tokens."""
 
@@ -44,8 +44,12 @@ def paged_attention(
     soft_cap: float | None = None,
     alibi_slopes: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
+    last_visible: torch.Tensor | None = None,
 ) -> None:
-    """Fills `out`. `window` counts a query's own token; slopes and sinks are fp32, one a head."""
+    """Fills `out`. `window` counts a query's own token; slopes and sinks are fp32, one a head.
+
+    `last_visible` is the last position that each query sees, in int32. By default it is its own.
+    """
     torch.ops.lowbit.paged_attention.default(
         out,
         with_unit_stride(query),
@@ -58,4 +62,5 @@ def paged_attention(
         soft_cap or 0.0,
         alibi_slopes,
         sinks,
+        last_visible,
     )

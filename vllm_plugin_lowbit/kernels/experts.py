@@ -9,8 +9,9 @@ from vllm_plugin_lowbit.kernels import backends
 from vllm_plugin_lowbit.kernels.dense import Activations, may_quantize, with_unit_stride
 from vllm_plugin_lowbit.kernels.packed import PackedWeight
 
-Nonlinearity = Literal["silu", "gelu", "gelu_tanh", "relu2"]
+Nonlinearity = Literal["silu", "gelu", "gelu_tanh", "relu2", "clamped_swiglu"]
 NONLINEARITIES = get_args(Nonlinearity)  # In the order of csrc/cpu/kernel_table.h.
+SWIGLU_LIMIT, SWIGLU_SLOPE = 7.0, 1.702
 
 
 class PackedExperts(NamedTuple):
@@ -62,11 +63,15 @@ def moe(
     *,
     nonlinearity: Nonlinearity = "silu",
     activations: Activations = "auto",
+    biases: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """For each row of `x`, the weighted sum over its experts of `down(f(gate(x)) * up(x))`.
 
     Without a gate it is `down(f(up(x)))`. `topk_weights` and `topk_ids` are [tokens, k], and a
     negative id adds nothing. On a CPU, a row's bits do not depend on its batch.
+
+    `clamped_swiglu` is gpt-oss's gating, which also changes `up`. `biases` has a row for each
+    expert, with those of its gate, up and down in turn. They get no gradient.
     """
     if nonlinearity not in NONLINEARITIES:
         raise ValueError(f"nonlinearity is {nonlinearity!r}. Choose from {NONLINEARITIES}.")
@@ -81,6 +86,7 @@ def moe(
         *down,
         NONLINEARITIES.index(nonlinearity),
         may_quantize(activations),
+        None if biases is None else with_unit_stride(biases.detach()),
     )
 
 

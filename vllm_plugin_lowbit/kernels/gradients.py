@@ -5,13 +5,20 @@ model that was loaded in inference mode.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 from vllm_plugin_lowbit.kernels.dense import Activations, linear, with_unit_stride
-from vllm_plugin_lowbit.kernels.experts import NONLINEARITIES, PackedExperts, unstack
+from vllm_plugin_lowbit.kernels.experts import (
+    NONLINEARITIES,
+    SWIGLU_LIMIT,
+    SWIGLU_SLOPE,
+    PackedExperts,
+    unstack,
+)
 
 FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
@@ -19,6 +26,16 @@ FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "relu2": lambda x: functional.relu(x).square(),
 }
+
+
+def activate(name: str, up: torch.Tensor, gate: torch.Tensor | None = None) -> torch.Tensor:
+    """What an expert does between its products."""
+    if gate is None:
+        return FUNCTIONS[name](up)
+    if name != "clamped_swiglu":
+        return FUNCTIONS[name](gate) * up
+    gate = gate.clamp(max=SWIGLU_LIMIT)
+    return gate * torch.sigmoid(SWIGLU_SLOPE * gate) * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
 
 
 def _keep_weight(ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
@@ -52,25 +69,27 @@ def _keep_routes(ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
 def _moe(ctx: Any, grad: torch.Tensor) -> tuple:
     """Runs each expert again, so that the forward pass keeps none of their inner values."""
     x, weights, ids = ctx.saved_tensors
-    *fields, nonlinearity, quantize = ctx.settings
+    *fields, nonlinearity, quantize, biases = ctx.settings
     stacks = [PackedExperts(*fields[at : at + 3]) for at in (0, 3, 6) if fields[at] is not None]
-    function = FUNCTIONS[NONLINEARITIES[nonlinearity]]
     activations: Activations = "auto" if quantize else "float"
     of_x, of_weights = torch.zeros_like(x), torch.zeros_like(weights)
     experts = list(zip(*map(unstack, stacks), strict=True))
     for expert in ids.unique().tolist():
         if expert not in range(len(experts)) or any(part is None for part in experts[expert]):
             continue
-        *gate, up, down = experts[expert]
+        parts: Any = experts[expert]
+        sizes = [part.out_features for part in parts]
+        own = [None] * len(parts) if biases is None else biases[expert].split(sizes)
+        *inner, down = (
+            partial(linear, weight=part, bias=bias, activations=activations)
+            for part, bias in zip(parts, own, strict=True)
+        )
         tokens, places = torch.where(ids == expert)
         with torch.enable_grad():
             rows, shares = (
                 t.detach().requires_grad_() for t in (x[tokens], weights[tokens, places])
             )
-            inner = linear(rows, up, activations=activations)
-            if gate:
-                inner = inner * function(linear(rows, gate[0], activations=activations))
-            out = linear(inner if gate else function(inner), down, activations=activations)
+            out = down(activate(NONLINEARITIES[nonlinearity], *(f(rows) for f in inner[::-1])))
             weighted = (out * shares[:, None]).to(x.dtype)
         of_rows, of_weights[tokens, places] = torch.autograd.grad(
             weighted, (rows, shares), grad[tokens]

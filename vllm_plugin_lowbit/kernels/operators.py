@@ -17,7 +17,7 @@ _SCHEMAS = {
     "linear": "Tensor x, Tensor packed, int[] layout, Tensor? bias, bool quantize_activations",
     "linear_grad_input": "Tensor grad, Tensor packed, int[] layout",
     "moe": f"Tensor x, Tensor topk_weights, Tensor topk_ids, {_EXPERTS}, int nonlinearity, "
-    "bool quantize_activations",
+    "bool quantize_activations, Tensor? biases=None",
     "dequant_int4": "Tensor qweight, Tensor scales, Tensor? zeros, bool signed",
 }
 for _name, _arguments in _SCHEMAS.items():

@@ -1,8 +1,10 @@
 """vLLM's attention backend on our paged kernel."""
 
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionImpl,
@@ -15,11 +17,17 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from vllm_plugin_lowbit.kernels import attention
 
+FP8_TYPES = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+
 
 class LowbitAttentionBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar = ["auto"]
+    supported_kv_cache_dtypes: ClassVar[list[Any]] = ["auto", *FP8_TYPES]
 
     @staticmethod
     def get_name() -> str:
@@ -62,8 +70,33 @@ class LowbitAttentionBackend(AttentionBackend):
         return True
 
     @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
+
+    @classmethod
     def supports_kv_connector(cls) -> bool:
         return False
+
+
+@dataclass
+class WithImages(attention.Sequences):
+    """A step in which the tokens of an image see all of it."""
+
+    # The last position that each token sees. Gemma 4 clears it, by this name, where they must not.
+    mm_prefix_range_tensor: torch.Tensor | None
+
+
+def _last_visible(batch: CommonAttentionMetadata) -> torch.Tensor | None:
+    starts, lengths = batch.query_start_loc.tolist(), batch.seq_lens.tolist()
+    spans = zip(starts, starts[1:], lengths, strict=False)
+    own = [torch.arange(length - (stop - start), length) for start, stop, length in spans]
+    has_images = False
+    for request, images in (batch.mm_req_doc_ranges or {}).items():
+        positions = own[request]
+        for first, last in images:
+            if (inside := (first <= positions) & (positions < last)).any():
+                positions[inside], has_images = min(last, lengths[request] - 1), True
+    return torch.cat(own).int() if has_images else None
 
 
 class SequencesBuilder(AttentionMetadataBuilder):
@@ -79,7 +112,11 @@ class SequencesBuilder(AttentionMetadataBuilder):
         batch = common_attn_metadata
         if batch.causal is not True:
             raise NotImplementedError("lowbit runs only causal attention on a CPU.")
-        return attention.Sequences(batch.query_start_loc, batch.seq_lens, batch.block_table_tensor)
+        fields = batch.query_start_loc, batch.seq_lens, batch.block_table_tensor
+        may_have_images = batch.max_query_len > 1 and any((batch.mm_req_doc_ranges or {}).values())
+        if may_have_images and (last_visible := _last_visible(batch)) is not None:
+            return WithImages(*fields, last_visible)
+        return attention.Sequences(*fields)
 
 
 class LowbitAttention(AttentionImpl):
@@ -111,13 +148,26 @@ class LowbitAttention(AttentionImpl):
 
     def do_kv_cache_update(
         self,
-        layer: torch.nn.Module,
+        layer: Any,
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
         slot_mapping: torch.Tensor,
     ) -> None:
-        attention.write_cache(kv_cache, key, value, slot_mapping)
+        cache, key_scale, value_scale = self._typed(layer, kv_cache)
+        if (key_scale, value_scale) != (1, 1):
+            key, value = key.float() / key_scale, value.float() / value_scale
+        attention.write_cache(cache, key, value, slot_mapping)
+
+    def _typed(self, layer: Any, cache: torch.Tensor) -> tuple[torch.Tensor, float, float]:
+        """vLLM holds an FP8 cache as bytes, and the scales of its keys and values in the layer."""
+        if self.kv_cache_dtype not in FP8_TYPES:
+            return cache, 1, 1
+        owner = layer
+        if name := layer.kv_sharing_target_layer_name:
+            owner = get_forward_context().no_compile_layers[name]
+        typed = cache.view(FP8_TYPES[self.kv_cache_dtype])
+        return typed, owner._k_scale_float, owner._v_scale_float
 
     def forward(
         self,
@@ -133,15 +183,17 @@ class LowbitAttention(AttentionImpl):
     ) -> torch.Tensor:
         if attn_metadata is None:  # A profiling run, which has no cache.
             return output.zero_()
+        cache, key_scale, value_scale = self._typed(layer, kv_cache)
         attention.paged_attention(
             output,
             query,
-            kv_cache,
+            cache,
             attn_metadata,
-            scale=self.scale,
+            scale=self.scale * key_scale,
             window=self.sliding_window,
             soft_cap=self.logits_soft_cap,
             alibi_slopes=self.alibi_slopes,
             sinks=None if self.sinks is None else self.sinks.float(),
+            last_visible=getattr(attn_metadata, "mm_prefix_range_tensor", None),
         )
-        return output
+        return output if value_scale == 1 else output.mul_(value_scale)

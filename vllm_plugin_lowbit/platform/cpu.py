@@ -81,6 +81,8 @@ class LowbitCpuPlatform(CpuPlatform):
         vllm_config.profiler_config.torch_profiler_dump_cuda_time_total = False
         if model is not None and model.original_max_model_len is None:
             model.original_max_model_len = AUTO_FIT
+        if model is not None and model.is_mm_prefix_lm:  # An image's tokens all see each other.
+            vllm_config.scheduler_config.disable_chunked_mm_input = True
         # Binding would shrink each worker's affinity mask to what OpenMP wants.
         os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"

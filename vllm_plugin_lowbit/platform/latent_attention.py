@@ -5,7 +5,7 @@ kernel is causal, so prompts, their chunks and cached prefixes need no path of t
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from vllm.v1.attention.backend import CommonAttentionMetadata, MLAAttentionImpl
@@ -15,6 +15,8 @@ from vllm_plugin_lowbit.platform.attention import LowbitAttentionBackend, Sequen
 
 
 class LowbitLatentBackend(LowbitAttentionBackend):
+    supported_kv_cache_dtypes: ClassVar = ["auto"]
+
     @staticmethod
     def get_impl_cls() -> Any:
         return LowbitLatentAttention
@@ -29,6 +31,10 @@ class LowbitLatentBackend(LowbitAttentionBackend):
 
     @classmethod
     def supports_sink(cls) -> bool:
+        return False
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
         return False
 
 

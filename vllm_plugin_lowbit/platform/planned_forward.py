@@ -1,7 +1,7 @@
 """Puts a step plan in the place of a vLLM model's forward pass."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ from vllm_plugin_lowbit.platform.plan.recording import Recording, record
 TRIAL_TOKENS = (11, 13)
 # For half of the tokens' hidden states. It is loose because the eager pass rounds to 16 bits.
 MAX_TRIAL_ERROR = 0.2
-ADAPTER_SLOTS = "adapter_slots"  # The one input that is no argument of the model.
+# Two inputs are no arguments of the model. Gemma 4 leaves the second in an attribute as it embeds.
+ADAPTER_SLOTS, PER_LAYER = "adapter_slots", "per_layer_embeddings"
 
 Trial = Callable[[int], AbstractContextManager[dict[str, Any]]]
 
@@ -71,8 +72,13 @@ class PlannedForward:
 
             def forward(*tensors: torch.Tensor) -> list[torch.Tensor]:
                 named = dict(zip(inputs, tensors, strict=True))
-                slots = named.get(ADAPTER_SLOTS)
-                with nullcontext() if slots is None else self._adapters.reading(slots):
+                with ExitStack() as stand_ins:
+                    if ADAPTER_SLOTS in named:
+                        stand_ins.enter_context(self._adapters.reading(named[ADAPTER_SLOTS]))
+                    if PER_LAYER in named:
+                        own = getattr(self._model, PER_LAYER)
+                        stand_ins.callback(setattr, self._model, PER_LAYER, own)
+                        setattr(self._model, PER_LAYER, named[PER_LAYER])
                     return self._flat_results(self._eager(**_with_tensors(arguments, named)))
 
             try:
@@ -90,8 +96,15 @@ class PlannedForward:
         return arguments | {"inputs_embeds": self._model.embed_input_ids(arguments["input_ids"])}
 
     def _inputs(self, arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
-        slots = {ADAPTER_SLOTS: self._adapters.token_lora_indices} if self._adapters else {}
-        return _tensors_by_name(arguments) | slots
+        inputs = _tensors_by_name(arguments)
+        if self._adapters:
+            inputs[ADAPTER_SLOTS] = self._adapters.token_lora_indices
+        if (
+            "inputs_embeds" in inputs
+            and (rows := getattr(self._model, PER_LAYER, None)) is not None
+        ):
+            inputs[PER_LAYER] = rows[: len(inputs["inputs_embeds"])]
+        return inputs
 
     def _groups(self) -> list[tuple[torch.Tensor, ...]]:
         context: Any = get_forward_context()

@@ -6,6 +6,7 @@ from typing import Any
 
 import psutil
 import torch
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -25,6 +26,8 @@ class LowbitWorker(CPUWorker):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         define_missing_runner_ops()
+        # With AMX or AVX-512 BF16, vLLM would repack its own layers by operators that it lacks.
+        LinearBase._cpu_skip_gemm_dispatch = True  # type: ignore[attr-defined]
         if self.model_config.is_hybrid:
             importlib.import_module("vllm_plugin_lowbit.platform.linear_attention")
         native.set_thread_count(max(1, host.usable_cores() // self._ranks_on_this_host()))

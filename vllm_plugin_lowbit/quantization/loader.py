@@ -74,6 +74,7 @@ class StrictLoader(DefaultModelLoader):
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> torch.nn.Module:
         from vllm_plugin_lowbit.quantization.adoption import adopt_heads, adopt_routers
+        from vllm_plugin_lowbit.quantization.gpt_oss import adopt_gpt_oss
         from vllm_plugin_lowbit.quantization.source import WeightSource
 
         model = super().create_model(vllm_config, model_config, prefix)
@@ -87,6 +88,8 @@ class StrictLoader(DefaultModelLoader):
             may_equal_head = model_config.word_embeddings_untied_by_checkpoint
             adopt_heads(model, new_source, may_equal_head or lowbit.format.packs_embeddings)
             adopt_routers(model, new_source, stored)
+        if type(model).__name__ == "GptOssForCausalLM":
+            adopt_gpt_oss(model)
         return model
 
     def _prepare_weights(self, *args: Any, **kwargs: Any) -> tuple[str, list[str], bool, str]:

@@ -1,5 +1,7 @@
 """vLLM's routed experts on packed weights. vLLM itself routes, and runs the shared experts."""
 
+from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -11,12 +13,13 @@ from vllm_plugin_lowbit.formats import StoredMatrix
 from vllm_plugin_lowbit.formats.incoming import IncomingMatrix
 from vllm_plugin_lowbit.kernels.experts import NONLINEARITIES, Nonlinearity
 from vllm_plugin_lowbit.quantization.placeholder import Placeholder, stored_name
-from vllm_plugin_lowbit.quantization.sharding import Share, cut_expert
+from vllm_plugin_lowbit.quantization.sharding import Share, cut_expert, inner_rows
 from vllm_plugin_lowbit.quantization.source import WeightSource
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
 Key = tuple[int, str]  # An expert, and vLLM's shard id for one of its projections.
 DOWN = "w2"
+VLLM_NAMES = {"swigluoai": "clamped_swiglu"}
 
 
 class LowbitMoEMethod(FusedMoEMethodBase):
@@ -28,6 +31,8 @@ class LowbitMoEMethod(FusedMoEMethodBase):
         super().__init__(moe)
         self.source = source
         self.stacks: list[kernels.PackedExperts] = []
+        self._biases: dict[Key, dict[str, torch.Tensor]] = defaultdict(dict)
+        self._inner_rows: dict[int, slice | torch.Tensor] = {}
         self._nonlinearity = _nonlinearity_of(moe)
         self._incoming: dict[Key, IncomingMatrix] = {}
         self._halved: set[Key] = set()
@@ -56,16 +61,20 @@ class LowbitMoEMethod(FusedMoEMethodBase):
         self._names = {shard: name for shard, name in names.items() if name is not None}
         place_of = layer.expert_map_manager.map_global_to_local
         self._local = {expert for expert in range(self.moe.num_experts) if place_of(expert) >= 0}
+        extra = {"bias": 0} if self.moe.has_bias else {}
         for prefix in ("w13_", "w2_"):
-            self.source.add_placeholders(layer, params_dtype, self._receive, prefix)
+            self.source.add_placeholders(layer, params_dtype, self._receive, prefix, extra)
+        layer.register_buffer("joined_biases", None, persistent=False)
 
-    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+    def process_weights_after_loading(self, layer: Any) -> None:
         for expert in sorted(self._local) if not self.stacks else ():
             for key in ((expert, shard) for shard in self._names):
                 if self.source.is_dummy:
                     self._deliver(key, self.source.dummy(self._matrix(key)))
                 else:
                     self._incoming_for(key).finish()
+        if self.moe.has_bias and layer.joined_biases is None:
+            layer.joined_biases = self._join_biases()
         self.source.commit(self.stacks, self._dtype)
 
     def get_fused_moe_quant_config(self, layer: torch.nn.Module) -> None:
@@ -92,6 +101,7 @@ class LowbitMoEMethod(FusedMoEMethodBase):
             topk_ids,
             nonlinearity=self._nonlinearity,
             activations=self.source.options.activations,
+            biases=layer.joined_biases,
         )
 
     def _receive(
@@ -107,10 +117,24 @@ class LowbitMoEMethod(FusedMoEMethodBase):
         if expert_id not in self._local:
             return False
         key, name = (expert_id, shard_id), stored_name(loaded_weight)
+        if suffix == "bias":
+            self._biases[key][suffix] = loaded_weight.clone()
+            return True
         if name is None and shard_id != DOWN:
             self._halved.add(key)
         self._incoming_for(key).add(suffix, loaded_weight, name)
         return True
+
+    def _join_biases(self) -> torch.Tensor:
+        size = (len(self._names) - 1) * self._share.size + self._hidden
+        joined = torch.zeros(self.moe.num_experts, size, dtype=torch.float32)
+        for expert in () if self.source.is_dummy else self._local:
+            keys = [(expert, shard) for shard in self._names]
+            *inner, down = (replace(self._matrix(k), tensors=self._biases[k]).bias() for k in keys)
+            own = [bias[self._inner_rows[expert]] for bias in inner]
+            joined[expert] = torch.cat([*own, down * (self._share.index == 0)])  # Ranks are summed.
+        self._biases.clear()
+        return joined.to(self.source.device)
 
     def _check_halves(self, key: Key, weight: QuantizedWeight) -> None:
         """vLLM splits the scales of a fused gate and up in two, even through a block."""
@@ -143,6 +167,8 @@ class LowbitMoEMethod(FusedMoEMethodBase):
         if any(key not in self._read for key in keys):
             return
         whole = [self.source.rounded(self._read.pop(key), self._prefix) for key in keys]
+        if self.moe.has_bias:
+            self._inner_rows[expert] = inner_rows(whole[-1], self._share)
         self._packed[expert] = [
             self.source.pack(part, self._dtype) for part in cut_expert(whole, self._share)
         ]
@@ -154,10 +180,10 @@ class LowbitMoEMethod(FusedMoEMethodBase):
 
 def _nonlinearity_of(moe: FusedMoEConfig) -> Nonlinearity:
     name = moe.activation.value.removesuffix("_no_mul")
+    name = VLLM_NAMES.get(name, name)
     unsupported = {
         f"the activation {name}": name not in NONLINEARITIES,
         "a clamped activation": moe.swiglu_limit is not None,
-        "biases": moe.has_bias,
     }
     if found := [feature for feature, present in unsupported.items() if present]:
         raise NotImplementedError(f"lowbit cannot run experts with {' or '.join(found)}.")

@@ -36,16 +36,24 @@ class Part:
         return whole.slice_rows(*self.rows.bounds).slice_columns(*self.columns.bounds)
 
 
+def inner_rows(down: QuantizedWeight, share: Share) -> slice | torch.Tensor:
+    """This rank's share of an expert's inner dimension.
+
+    Computing it in the sorted order of `down` needs no gather, here or across ranks.
+    """
+    rows = slice(*share.bounds)
+    return rows if down.permutation is None else down.permutation[rows]
+
+
 def cut_expert(projections: Sequence[QuantizedWeight], share: Share) -> list[QuantizedWeight]:
-    """This rank's share of the inner dimension of an expert, whose last projection is `down`."""
+    """The last projection is `down`."""
     *inner, down = projections
-    start, stop = share.bounds
-    if down.permutation is None:
-        return [*(part.slice_rows(start, stop) for part in inner), down.slice_columns(start, stop)]
-    # Computing the inner values in down's sorted order needs no gather, here or across ranks.
-    rows = down.permutation[start:stop]
-    in_order = replace(down, permutation=None)
-    return [*(part.take_rows(rows) for part in inner), in_order.slice_columns(start, stop)]
+    rows = inner_rows(down, share)
+    cut = [
+        part.slice_rows(*share.bounds) if isinstance(rows, slice) else part.take_rows(rows)
+        for part in inner
+    ]
+    return [*cut, replace(down, permutation=None).slice_columns(*share.bounds)]
 
 
 def parts_of(layer: torch.nn.Module, rows: list[int], columns: int) -> dict[ShardId, Part]:

@@ -1,7 +1,7 @@
 """Where a layer's weights come from, and what is done to them before they are packed."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -21,6 +21,7 @@ Packed = kernels.PackedWeight | kernels.PackedExperts
 
 # Errors in these few weights cost the most accuracy, so they are never rounded on load.
 NEVER_ROUNDED = ("lm_head", "gate", "router", "shared_expert_gate", "score", "classifier")
+TOWERS = {"visual", "vision_tower", "embed_vision", "audio_tower", "embed_audio"}
 
 
 class WeightSource:
@@ -37,13 +38,18 @@ class WeightSource:
         self._config = config
 
     def add_placeholders(
-        self, layer: torch.nn.Module, dtype: torch.dtype, receive: Callable, prefix: str = ""
+        self,
+        layer: torch.nn.Module,
+        dtype: torch.dtype,
+        receive: Callable,
+        prefix: str = "",
+        extra: Mapping[str, int] | None = None,
     ) -> None:
         """Registers an empty parameter for each tensor that the format can have.
 
         vLLM hands each stored tensor, whole, to `receive(suffix, parameter, tensor, ...)`.
         """
-        for suffix, output_dim in {"weight": 0, **self.format.suffixes}.items():
+        for suffix, output_dim in {"weight": 0, **self.format.suffixes, **(extra or {})}.items():
             empty = torch.empty(0, dtype=dtype, device=self.device)
             placeholder = Placeholder(empty, requires_grad=False)
             placeholder.weight_loader = partial(receive, suffix)
@@ -87,4 +93,5 @@ class WeightSource:
 
     @staticmethod
     def _is_ordinary(name: str) -> bool:
-        return name.rpartition(".")[2] not in NEVER_ROUNDED
+        parts = name.split(".")
+        return parts[-1] not in NEVER_ROUNDED and TOWERS.isdisjoint(parts)

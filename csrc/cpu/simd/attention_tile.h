@@ -7,7 +7,7 @@
 #include <limits>
 
 #include "cpu/attention.h"
-#include "cpu/simd/vector.h"
+#include "cpu/simd/codecs.h"
 
 namespace lowbit::LOWBIT_ISA {
 
@@ -21,7 +21,19 @@ void transpose_panel(const char* from, int size, Element* to) {
   }
 }
 
-template <DType Type>
+// An e4m3 value comes out kE4M3Unit times too small.
+template <CacheType Type>
+LOWBIT_INLINE Floats load_cached(const char* from) {
+  if constexpr (is_fp8(Type)) {
+    using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+    const Halves codes = __builtin_convertvector(load<Bytes>(from), Halves) << 8;
+    return from_f16(Type == CacheType::kE4M3 ? e4m3_as_f16(codes) : codes);
+  } else {
+    return load_floats<DType(Type)>(from);
+  }
+}
+
+template <CacheType Type>
 class AttentionKernel {
  public:
   AttentionKernel(const Attention& attention, const AttentionTile& tile)
@@ -33,7 +45,8 @@ class AttentionKernel {
   void run() {
     for (int row = 0; row < tile_.rows; ++row) start_row(row);
     const int32_t begin = rows_[0].first_visible;
-    const int32_t end = rows_[tile_.rows - 1].position + 1;
+    int32_t end = 0;
+    for (int row = 0; row < tile_.rows; ++row) end = std::max(end, rows_[row].last_visible + 1);
     for (int32_t span = begin / kSpan * kSpan; span < end; span += kSpan) {
       locate_span(span, std::max(begin - span, 0), std::min(end - span, kSpan));
       locate_next_span(span + kSpan, end);
@@ -51,7 +64,8 @@ class AttentionKernel {
   }
 
  private:
-  using Element = std::conditional_t<Type == DType::kF32, uint32_t, uint16_t>;
+  using Element = std::conditional_t<Type == CacheType::kF32, uint32_t, uint16_t>;  // If latent.
+  static constexpr float kUnit = Type == CacheType::kE4M3 ? kE4M3Unit : 1;
   static constexpr int kSpanPanels = 4;
   static constexpr int kSpan = kSpanPanels * kKeyPanel;
   static constexpr int kBytes = size_of(Type);
@@ -64,7 +78,7 @@ class AttentionKernel {
     int64_t token;
     int head;
     int32_t position;
-    int32_t first_visible;
+    int32_t first_visible, last_visible;
   };
 
   void start_row(int index) {
@@ -76,6 +90,7 @@ class AttentionKernel {
     row.position = a.sequences.lengths[tile_.sequence] -
                    (a.sequences.query_starts[tile_.sequence + 1] - row.token);
     row.first_visible = a.window ? std::max<int64_t>(0, row.position + 1 - a.window) : 0;
+    row.last_visible = a.last_visible ? a.last_visible[row.token] : row.position;
     // A sink is one more key, whose value is zero.
     row.peak = std::numeric_limits<float>::lowest();
     row.totals = Floats{};
@@ -119,7 +134,7 @@ class AttentionKernel {
   static LOWBIT_INLINE Floats read(const char* from, const char* next, int element, int vector) {
     if (vector * kLanes * kBytes % kLineBytes == 0)
       __builtin_prefetch(next + element * kBytes, 0, 2);
-    return load_floats<Type>(from + element * kBytes);
+    return load_cached<Type>(from + element * kBytes);
   }
 
   // Once for all of the tile's rows, of which latent attention has one for every head.
@@ -157,10 +172,10 @@ class AttentionKernel {
     Floats peaks = splat(row.peak);
     LOWBIT_UNROLL for (int v = 0; v < kSpan / kLanes; ++v) {
       const Ints positions = lane_numbers() + (span + v * kLanes);
-      Floats score = load<Floats>(weights + v * kLanes) * a.scale;
+      Floats score = load<Floats>(weights + v * kLanes) * (a.scale * kUnit);
       if (a.soft_cap != 0.0f) score = a.soft_cap * tanh(score / a.soft_cap);
       if (a.alibi_slopes) score += a.alibi_slopes[row.head] * to_floats(positions - row.position);
-      score = positions <= row.position ? score : splat(kMasked);
+      score = positions <= row.last_visible ? score : splat(kMasked);
       scores[v] = positions >= row.first_visible ? score : splat(kMasked);
       peaks = max(scores[v], peaks);
     }
@@ -215,7 +230,7 @@ class AttentionKernel {
   void finish_row(int index) {
     const Row& row = rows_[index];
     float* output = outputs_ + index * output_stride_;
-    const float inverse = 1.0f / sum_lanes(row.totals);
+    const float inverse = kUnit / sum_lanes(row.totals);
     for (int i = 0; i < output_stride_; i += kLanes) {
       store(output + i, load<Floats>(output + i) * inverse);
     }
@@ -240,8 +255,9 @@ class AttentionKernel {
 };
 
 inline void attend(const Attention& attention, const AttentionTile& tile) {
-  with_dtype(attention.cache.dtype(),
-             [&](auto type) { AttentionKernel<type>(attention, tile).run(); });
+  with_constant<int(CacheType::kE5M2) + 1>(int(attention.cache.type) + 1, [&](auto number) {
+    AttentionKernel<CacheType(number - 1)>(attention, tile).run();
+  });
 }
 
 }  // namespace lowbit::LOWBIT_ISA

@@ -32,11 +32,24 @@ inline Floats apply(Nonlinearity nonlinearity, Floats x) {
   }
 }
 
+// gpt-oss's. A NaN passes both clamps.
+inline Floats clamped_swiglu(Floats gate, Floats up) {
+  const Floats limit = splat(7.0f);
+  gate = gate > limit ? limit : gate;
+  up = max(-limit, up > limit ? limit : up);
+  return gate * sigmoid(1.702f * gate) * (up + 1.0f);
+}
+
 inline void activate(Nonlinearity nonlinearity, const float* gate, int64_t count, float* up) {
   for (int64_t i = 0; i < count; i += kLanes) {
     const Floats value = load<Floats>(up + i);
-    store(up + i,
-          gate ? apply(nonlinearity, load<Floats>(gate + i)) * value : apply(nonlinearity, value));
+    if (!gate) {
+      store(up + i, apply(nonlinearity, value));
+    } else if (nonlinearity == Nonlinearity::kClampedSwiglu) {
+      store(up + i, clamped_swiglu(load<Floats>(gate + i), value));
+    } else {
+      store(up + i, apply(nonlinearity, load<Floats>(gate + i)) * value);
+    }
   }
 }
 

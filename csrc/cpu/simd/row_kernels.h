@@ -66,6 +66,9 @@ inline void run_row(const RowInstruction& instruction, const Frame& frame) {
     case RowOp::kDivide: return binary([](Floats a, Floats b) { return a / b; });
     case RowOp::kMaximum: return binary(larger);
     case RowOp::kMinimum: return binary([&](Floats a, Floats b) { return -larger(-a, -b); });
+    case RowOp::kLess: return binary([](Floats a, Floats b) { return to_floats(-(a < b)); });
+    case RowOp::kAtMost: return binary([](Floats a, Floats b) { return to_floats(-(a <= b)); });
+    case RowOp::kKeep: return binary([](Floats a, Floats b) { return b != 0.0f ? a : Floats{}; });
     case RowOp::kTanh: return unary([](Floats x) { return tanh(x); });
     case RowOp::kSigmoid: return unary([](Floats x) { return sigmoid(x); });
     case RowOp::kSilu: return unary([](Floats x) { return apply(Nonlinearity::kSilu, x); });

@@ -1,9 +1,10 @@
 """The model families: what llama.cpp calls their tensors, and what it did to them."""
 
-from vllm_plugin_lowbit.formats.gguf import qwen35
+from vllm_plugin_lowbit.formats.gguf import gemma4, gpt_oss, qwen35
 from vllm_plugin_lowbit.formats.gguf.places import (
     ATTENTION,
     DOWN,
+    GEMMA_NORMS,
     HEAD_NORMS,
     MLP,
     NORMS,
@@ -12,15 +13,9 @@ from vllm_plugin_lowbit.formats.gguf.places import (
     Family,
     Place,
     experts,
-    norm,
 )
 from vllm_plugin_lowbit.formats.gguf.settings import Settings
 
-GEMMA_NORMS = {
-    "post_attention_norm": norm("post_attention_layernorm"),
-    "ffn_norm": norm("pre_feedforward_layernorm"),
-    "post_ffw_norm": norm("post_feedforward_layernorm"),
-}
 PHI_FUSED = {
     "attn_qkv": Place(
         "self_attn.qkv_proj", lambda s: ((s.heads + 2 * s.kv_heads) * s.head_size, s.hidden)
@@ -90,7 +85,7 @@ FAMILIES = {
     ("llama", True): Family(
         "mixtral",
         "MixtralForCausalLM",
-        ATTENTION | experts("block_sparse_moe", "w1", "w3", "w2"),
+        ATTENTION | experts("block_sparse_moe.", "w1", "w3", "w2"),
         _mixtral,
         True,
     ),
@@ -100,11 +95,14 @@ FAMILIES = {
     ("qwen3moe", True): Family(
         "qwen3_moe",
         "Qwen3MoeForCausalLM",
-        ATTENTION | HEAD_NORMS | experts("mlp", "gate_proj", "up_proj", "down_proj"),
+        ATTENTION | HEAD_NORMS | experts("mlp.", "gate_proj", "up_proj", "down_proj"),
         _qwen3_moe,
     ),
     ("qwen35", False): qwen35.DENSE,
     ("qwen35moe", True): qwen35.WITH_EXPERTS,
+    ("gemma4", False): gemma4.FAMILY,
+    ("gemma4", True): gemma4.FAMILY,
+    ("gpt-oss", True): gpt_oss.FAMILY,
     ("gemma3", False): Family(
         "gemma3_text",
         "Gemma3ForCausalLM",

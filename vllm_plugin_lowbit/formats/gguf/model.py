@@ -1,7 +1,7 @@
 """A GGUF file as transformers would have stored it: a config, and tensors under its names."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,9 +12,10 @@ from vllm_plugin_lowbit.formats.gguf.blocks import FLOAT_TYPES, LOSSLESS
 from vllm_plugin_lowbit.formats.gguf.container import Container, StoredTensor
 from vllm_plugin_lowbit.formats.gguf.families import FAMILIES
 from vllm_plugin_lowbit.formats.gguf.format import BLOCKS, COLUMNS, TYPE
+from vllm_plugin_lowbit.formats.gguf.fused import split_fused
 from vllm_plugin_lowbit.formats.gguf.places import Place
 from vllm_plugin_lowbit.formats.gguf.rope import FACTOR_TENSORS, rope_parameters
-from vllm_plugin_lowbit.formats.gguf.settings import UNMAPPED, Settings
+from vllm_plugin_lowbit.formats.gguf.settings import UNMAPPED
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 VISION = ("v.", "mm.")  # Ollama keeps these in the same file. Only text is served.
@@ -56,11 +57,13 @@ class GgufModel:
             raise self.file.error(f"has {what}", f"From GGUF, lowbit reads: {known}.")
         self.architecture, self.family = architecture, FAMILIES[kind]
         self.settings = parse_metadata(
-            Settings, self.file, f"{architecture}.", self.family.implied_keys
+            self.family.settings, self.file, f"{architecture}.", self.family.implied_keys
         )
         self.is_tied = HEAD not in self.file.tensors
         self.size = sum(tensor.data.nbytes for tensor in self.file.tensors.values())
         self._check_counts()
+        self.settings.vocabulary = self.vocabulary_size
+        self.settings.tensor_names = frozenset(self.file.tensors)
         self._places = self._place_tensors()
 
     @property
@@ -112,6 +115,10 @@ class GgufModel:
         """A quantized matrix comes as the tensors that the `Gguf` format reads."""
         for stored_name, place in self._places.items():
             stored = self._in_transformers_order(stored_name)
+            if stored_name.endswith("_exps.bias"):
+                for expert, bias in enumerate(self._as_floats(stored_name, stored)):
+                    yield place.name.format(expert), bias
+                continue
             if len(stored.shape) == 1 or "ffn_gate_inp" in stored_name or place.restore:
                 yield place.name, self._as_floats(stored_name, stored)
                 continue
@@ -185,17 +192,28 @@ class GgufModel:
 
         table = (self.vocabulary_size, settings.hidden)
         add(EMBEDDING, Place("model.embed_tokens.weight", lambda _: table))
-        for layer in range(settings.layers):
-            recurrent = family.recurrent_layer if settings.is_recurrent(layer) else None
-            for part, place in (recurrent or family.layer).items():
-                stored_name, name = f"blk.{layer}.{part}", f"model.layers.{layer}.{place.name}"
+        skipped = set(FACTOR_TENSORS)
+
+        def add_all(stored_prefix: str, prefix: str, parts: Mapping[str, Place]) -> None:
+            shapes = {part: place.shape(settings) for part, place in parts.items()}
+            split_fused(self.file.tensors, stored_prefix, shapes)
+            for part, place in parts.items():
+                stored_name, name = stored_prefix + part, prefix + place.name
+                if not place.is_needed:
+                    skipped.add(stored_name + place.endings[0])
+                    continue
                 add(stored_name + place.endings[0], place._replace(name=name + place.endings[1]))
                 if place.may_have_bias and f"{stored_name}.bias" in self.file.tensors:
-                    add(f"{stored_name}.bias", place._replace(name=f"{name}.bias"), dimensions=1)
+                    add(f"{stored_name}.bias", place._replace(name=f"{name}.bias"), dimensions=-1)
+
+        add_all("", "model.", family.outside_layers(settings))
+        for layer in range(settings.layers):
+            parts = family.layer(settings, layer) if callable(family.layer) else family.layer
+            add_all(f"blk.{layer}.", f"model.layers.{layer}.", parts)
         add("output_norm.weight", Place("model.norm.weight", lambda _: table[1:]))
         if not self.is_tied:
             add(HEAD, Place("lm_head.weight", lambda _: table))
-        others = self.file.tensors.keys() - places.keys() - set(FACTOR_TENSORS)
+        others = self.file.tensors.keys() - places.keys() - skipped
         unneeded = (
             *VISION,
             *(f"blk.{block}." for block in range(settings.layers, settings.blocks)),

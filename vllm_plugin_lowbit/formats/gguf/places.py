@@ -21,34 +21,42 @@ class Place(NamedTuple):
     rows: Order | None = None
     columns: Order | None = None
     restore: Callable[[torch.Tensor], torch.Tensor] | None = None  # For a few values, in fp32.
+    is_needed: bool = True  # If not, it may be there or not, and is never read.
     endings: tuple[str, str] = (".weight", ".weight")  # In the file, and in transformers.
+
+    def sized_by(self, settings: Settings) -> "Place":
+        """For a layer whose sizes are not the model's."""
+        return self._replace(shape=lambda _: self.shape(settings))
 
 
 class Family(NamedTuple):
     model_type: str
     architecture: str
-    layer: Mapping[str, Place]
-    config: Callable[[Settings, Config], Config] = lambda settings, common: {}
+    layer: Mapping[str, Place] | Callable[[Any, int], Mapping[str, Place]]
+    config: Callable[[Any, Config], Config] = lambda settings, common: {}
     pairs_rotated_rows: bool = False  # q and k are reordered for a RoPE on neighbours.
     norm_offset: float = 0.0  # What was added to every norm's weight.
     implied_keys: Callable[[Config], Config] = lambda keys: {}
-    recurrent_layer: Mapping[str, Place] | None = None
+    outside_layers: Callable[[Any], Mapping[str, Place]] = lambda settings: {}
+    settings: type[Settings] = Settings
 
 
 def norm(name: str) -> Place:
     return Place(name, lambda s: (s.hidden,))
 
 
-def experts(parent: str, gate: str, up: str, down: str) -> dict[str, Place]:
+def experts(parent: str, gate: str, up: str, down: str, router: str = "gate") -> dict[str, Place]:
+    """`parent` ends in a dot, or is empty."""
+
     def inwards(s: Settings) -> tuple[int, ...]:
         return s.experts, s.expert_inner or s.inner, s.hidden
 
     return {
-        "ffn_gate_inp": Place(f"{parent}.gate", lambda s: (s.experts, s.hidden)),
-        "ffn_gate_exps": Place(f"{parent}.experts.{{}}.{gate}", inwards),
-        "ffn_up_exps": Place(f"{parent}.experts.{{}}.{up}", inwards),
+        "ffn_gate_inp": Place(f"{parent}{router}", lambda s: (s.experts, s.hidden)),
+        "ffn_gate_exps": Place(f"{parent}experts.{{}}.{gate}", inwards),
+        "ffn_up_exps": Place(f"{parent}experts.{{}}.{up}", inwards),
         "ffn_down_exps": Place(
-            f"{parent}.experts.{{}}.{down}", lambda s: (s.experts, s.hidden, inwards(s)[1])
+            f"{parent}experts.{{}}.{down}", lambda s: (s.experts, s.hidden, inwards(s)[1])
         ),
     }
 
@@ -74,4 +82,13 @@ DOWN = {"ffn_down": Place("mlp.down_proj", lambda s: (s.hidden, s.inner))}
 MLP = DOWN | {
     "ffn_gate": Place("mlp.gate_proj", lambda s: (s.inner, s.hidden)),
     "ffn_up": Place("mlp.up_proj", lambda s: (s.inner, s.hidden)),
+}
+GEMMA_NORMS = {
+    "post_attention_norm": norm("post_attention_layernorm"),
+    "ffn_norm": norm("pre_feedforward_layernorm"),
+    "post_ffw_norm": norm("post_feedforward_layernorm"),
+}
+# Where the norm before the MLP keeps transformers' name.
+RENAMED_NORM = {part: place for part, place in ATTENTION.items() if part != "ffn_norm"} | {
+    "post_attention_norm": NORMS["ffn_norm"]
 }

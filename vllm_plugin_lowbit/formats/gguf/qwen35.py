@@ -3,14 +3,13 @@
 import torch
 
 from vllm_plugin_lowbit.formats.gguf.places import (
-    ATTENTION,
     HEAD_NORMS,
     MLP,
+    RENAMED_NORM,
     Config,
     Family,
     Place,
     experts,
-    norm,
 )
 from vllm_plugin_lowbit.formats.gguf.settings import Settings
 
@@ -40,13 +39,9 @@ def _by_head(s: Settings) -> tuple[int, ...]:
     return s.linear_value_heads, s.hidden
 
 
-NORMS = {
-    "attn_norm": norm("input_layernorm"),
-    "post_attention_norm": norm("post_attention_layernorm"),
-}
+NORMS = {part: place for part, place in RENAMED_NORM.items() if part.endswith("norm")}
 FULL = (
-    {part: place for part, place in ATTENTION.items() if part != "ffn_norm"}
-    | NORMS
+    RENAMED_NORM
     | HEAD_NORMS
     | {"attn_q": Place("self_attn.q_proj", lambda s: (2 * s.heads * s.head_size, s.hidden))}
 )
@@ -87,7 +82,7 @@ LINEAR = NORMS | {
         endings=(".bias", ""),
     ),
 }
-EXPERTS = experts("mlp", "gate_proj", "up_proj", "down_proj") | {
+EXPERTS = experts("mlp.", "gate_proj", "up_proj", "down_proj") | {
     "ffn_gate_inp_shexp": Place(
         "mlp.shared_expert_gate", lambda s: (s.hidden,), restore=torch.atleast_2d
     ),
@@ -122,19 +117,11 @@ def _with_experts(s: Settings, common: Config) -> Config:
     }
 
 
-DENSE = Family(
-    "qwen3_5_text",
-    "Qwen3_5ForCausalLM",
-    FULL | MLP,
-    _dense,
-    norm_offset=1.0,
-    recurrent_layer=LINEAR | MLP,
-)
+def layer_places(s: Settings, index: int) -> dict[str, Place]:
+    return (LINEAR if s.is_recurrent(index) else FULL) | (EXPERTS if s.experts else MLP)
+
+
+DENSE = Family("qwen3_5_text", "Qwen3_5ForCausalLM", layer_places, _dense, norm_offset=1.0)
 WITH_EXPERTS = Family(
-    "qwen3_5_moe_text",
-    "Qwen3_5MoeForCausalLM",
-    FULL | EXPERTS,
-    _with_experts,
-    norm_offset=1.0,
-    recurrent_layer=LINEAR | EXPERTS,
+    "qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", layer_places, _with_experts, norm_offset=1.0
 )

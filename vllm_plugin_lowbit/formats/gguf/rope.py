@@ -13,6 +13,7 @@ FREQUENCIES, LONG, SHORT = FACTOR_TENSORS = (
     "rope_factors_long.weight",
     "rope_factors_short.weight",
 )
+STILL = 1e20  # A factor from which a pair of elements does not turn at all.
 LLAMA_3 = {
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
@@ -26,13 +27,13 @@ def rope_parameters(settings: Settings, file: Container) -> dict[str, Any]:
         raise file.error(f"rotates {rotated} elements of a head of {settings.head_size}")
     parameters: dict[str, Any] = {"rope_type": "default", "rope_theta": settings.rope_base}
     if rotated != settings.head_size:
-        # It is multiplied and rounded down again, so half an element more keeps the product whole.
-        share = rotated / settings.head_size
-        is_exact = int(settings.head_size * share) == rotated
-        parameters["partial_rotary_factor"] = (
-            share if is_exact else (rotated + 0.5) / settings.head_size
-        )
+        parameters["partial_rotary_factor"] = _share(rotated, settings.head_size)
     return parameters | _scaling(settings, file, rotated)
+
+
+def _share(part: int, whole: int) -> float:
+    """It is multiplied and rounded down again, so half an element more keeps the product whole."""
+    return part / whole if int(part / whole * whole) == part else (part + 0.5) / whole
 
 
 def _scaling(settings: Settings, file: Container, rotated: int) -> dict[str, Any]:
@@ -60,12 +61,16 @@ def _scaling(settings: Settings, file: Container, rotated: int) -> dict[str, Any
         "original_max_position_embeddings": original,
         "beta_fast": settings.yarn_fast,
         "beta_slow": settings.yarn_slow,
+        "truncate": settings.yarn_truncates,
     }
 
 
 def _fixed_factors(factors: list[float], settings: Settings) -> dict[str, Any]:
     """Llama 3's rule if that gives them, since every backend has a fast path for it."""
-    most = max(factors)
+    most, turning = max(factors), factors.count(1)
+    if 0 < turning < len(factors) and min(factors[turning:]) >= STILL:
+        share = _share(2 * turning, 2 * len(factors))
+        return {"rope_type": "proportional", "partial_rotary_factor": share}
 
     def by_rule(index: int) -> float:
         wavelength = 2 * math.pi * settings.rope_base ** (index / len(factors))

@@ -52,6 +52,11 @@ class Settings(BaseModel):
     rope_attention_factor: Positive | None = Field(None, alias="rope.scaling.attn_factor")
     yarn_fast: Positive = Field(32.0, alias="rope.scaling.yarn_beta_fast")
     yarn_slow: Positive = Field(1.0, alias="rope.scaling.yarn_beta_slow")
+    yarn_truncates: bool = Field(True, alias="rope.scaling.yarn_truncate")
+
+    # These two come from the tensors.
+    vocabulary: int = 0
+    tensor_names: frozenset[str] = frozenset()
 
     @property
     def layers(self) -> int:
@@ -78,5 +83,4 @@ UNMAPPED = {
     "rope.scaling.yarn_log_multiplier": (0,),
     "rope.scaling.yarn_attn_factor": (),  # The factor itself, or a multiple of the usual one.
     "rope.scaling.yarn_ext_factor": (-1, 1),
-    "rope.scaling.yarn_truncate": (True,),
 }

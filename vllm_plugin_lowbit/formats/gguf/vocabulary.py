@@ -17,6 +17,11 @@ TURN_ENDS = (
     "<|end|>",
     "<|endoftext|>",
     "<end_of_turn>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|return|>",
+    "<|call|>",
 )
 LOOKS_LIKE_A_MARKER = re.compile(r"<\|.+\|>|<(start|end)_of_turn>")
 
@@ -51,7 +56,7 @@ class Markers(BaseModel):
 
 
 class Vocabulary(Markers):
-    model: Literal["gpt2", "llama"] = Field(alias="ggml.model")
+    model: Literal["gpt2", "llama", "gemma4"] = Field(alias="ggml.model")
     pre: str = Field("default", alias="ggml.pre")
     scores: list[float] = Field([], alias="ggml.scores")
     merges: list[str] = Field([], alias="ggml.merges")
@@ -74,6 +79,8 @@ def read_vocabulary(model: GgufModel) -> Vocabulary:
         raise model.file.error(f"has {size} tokens, {counts}")
     for column in (vocabulary.tokens, vocabulary.types, vocabulary.scores):
         del column[model.vocabulary_size :]  # Tokens for images may have no embedding.
+    if vocabulary.model == "gemma4":  # As llama.cpp does, whatever the file says.
+        vocabulary.adds_bos = True
     if vocabulary.adds_space is None:
         vocabulary.adds_space = not model.architecture.startswith("gemma")
     if vocabulary.pre == "default" and model.architecture.startswith("qwen"):
@@ -88,10 +95,12 @@ def token_ids(model: GgufModel) -> dict[str, int | list[int] | None]:
     markers = parse_metadata(Markers, model.file, "tokenizer.")
     added = (TokenType.CONTROL, TokenType.USER_DEFINED)
     listed = enumerate(zip(markers.tokens, markers.types, strict=False))
-    named = [index for index, (token, kind) in listed if token in TURN_ENDS and kind in added]
+    named = {token: i for i, (token, kind) in listed if token in TURN_ENDS and kind in added}
+    if "<|return|>" in named:  # In gpt-oss, <|end|> also ends the reasoning before an answer.
+        named.pop("<|end|>", None)
     bos, *ends = (
         index if index is not None and index < model.vocabulary_size else None
-        for index in (markers.bos, markers.eos, markers.eot, markers.eom, *named)
+        for index in (markers.bos, markers.eos, markers.eot, markers.eom, *named.values())
     )
     return {
         "bos_token_id": bos,

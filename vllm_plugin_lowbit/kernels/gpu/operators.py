@@ -59,24 +59,30 @@ def embedding(
 
 
 def moe(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, *rest: Any) -> torch.Tensor:
-    *stacks, nonlinearity, _ = rest
-    gate, up, down = (tuple(stacks[start : start + 3]) for start in (0, 3, 6))
+    gate, up, down = (rest[start : start + 3] for start in (0, 3, 6))
+    nonlinearity, _, biases = (*rest[9:], None)[:3]  # The dispatcher drops a default.
     experts, (inner, hidden) = len(up[1]), up[2][:2]
     _check_inputs(x, hidden)
     _require(ids.dim() == 2 and len(ids) == len(x), "topk_ids must have a row for each token")
     _require(weights.shape == ids.shape, "topk_weights must have the shape of topk_ids")
     _require(ids.is_contiguous() and weights.is_contiguous(), "the routes must be contiguous")
+    is_gated = gate[0] is not None
+    _require(is_gated or nonlinearity != mixture.CLAMPED_SWIGLU, "clamped_swiglu needs a gate")
+    sizes = (inner * is_gated, inner, hidden)
+    fits = biases is None or biases.shape == (experts, sum(sizes))
+    _require(fits, f"biases must have a row for each expert, and {sum(sizes)} columns")
     if ids.numel() == 0:
         return torch.zeros_like(x, memory_format=torch.contiguous_format)
     routes = routing.sort_routes(
         ids.view(-1), experts, tiling.expert_tile_tokens(ids.numel(), experts)
     )
+    of_gate, of_up, of_down = (None,) * 3 if biases is None else biases.split(sizes, 1)
     activated = mixture.activate(
-        _project(x, routes, (experts, inner), *up),
-        None if gate[0] is None else _project(x, routes, (experts, inner), *gate),
+        _project(x, routes, (experts, inner), of_up, *up),
+        _project(x, routes, (experts, inner), of_gate, *gate) if is_gated else None,
         nonlinearity,
     )
-    results = _project(activated, routes, (experts, hidden), *down)
+    results = _project(activated, routes, (experts, hidden), of_down, *down)
     return mixture.combine(results, weights, ids, gate[1], up[1], down[1])
 
 
@@ -84,6 +90,7 @@ def _project(
     x: torch.Tensor,
     routes: Routes,
     experts_and_rows: tuple[int, int],
+    biases: torch.Tensor | None,
     data: torch.Tensor,
     stack_table: torch.Tensor,
     layouts: Sequence[int],
@@ -97,7 +104,7 @@ def _project(
         )
         kernel = table.choose(table.Case(x.device, layout, x.dtype, is_grouped=True), len(x))
         kernel.run(out, x, data, layout, Group(routes, stack_table, index))
-    return out
+    return out if biases is None else out.add_(biases[routes.ids.clamp(0, len(biases) - 1)])
 
 
 def _layout_of(packed: torch.Tensor, fields: Sequence[int]) -> Layout:

@@ -16,8 +16,8 @@ from vllm_plugin_lowbit.platform.plan.cells import constant_values, is_constant
 SLACK = 16  # csrc/cpu/row_ops.h explains it, and has the operations in this order.
 Op = IntEnum(
     "Op",
-    "COPY ADD SUBTRACT MULTIPLY DIVIDE MAXIMUM MINIMUM TANH SIGMOID SILU GELU GELU_TANH "
-    "RSQRT SQRT EXP LOG COS SIN SUM LARGEST",
+    "COPY ADD SUBTRACT MULTIPLY DIVIDE MAXIMUM MINIMUM LESS AT_MOST KEEP TANH SIGMOID SILU GELU "
+    "GELU_TANH RSQRT SQRT EXP LOG COS SIN SUM LARGEST",
     start=0,
 )
 

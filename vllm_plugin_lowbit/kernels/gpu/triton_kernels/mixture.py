@@ -4,8 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
+from vllm_plugin_lowbit.kernels.experts import NONLINEARITIES, SWIGLU_LIMIT, SWIGLU_SLOPE
+
 TILE = 1024
-SILU, GELU, GELU_TANH, RELU_SQUARED = map(tl.constexpr, range(4))  # As kernels.experts lists them.
+SILU, GELU, GELU_TANH, RELU_SQUARED, CLAMPED_SWIGLU = map(tl.constexpr, range(len(NONLINEARITIES)))
+LIMIT, SLOPE = tl.constexpr(SWIGLU_LIMIT), tl.constexpr(SWIGLU_SLOPE)
 
 
 @triton.jit
@@ -21,6 +24,10 @@ def activate_kernel(
         values = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif nonlinearity == GELU_TANH:
         values = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif nonlinearity == CLAMPED_SWIGLU:
+        x = tl.where(x > LIMIT, LIMIT, x)
+        values = x * tl.sigmoid(SLOPE * x)
+        ups = tl.where(ups > LIMIT, LIMIT, tl.where(ups < -LIMIT, -LIMIT, ups)) + 1
     else:
         tl.static_assert(nonlinearity == RELU_SQUARED)
         values = tl.where(x < 0, 0.0, x * x)

@@ -1,0 +1,69 @@
+"""--kv-cache-dtype fp8 against transformers with keys and values rounded the same way."""
+
+import pytest
+import torch
+
+from tests.support import engine
+from tests.support.engine import assert_agrees, in_fork, refusal
+from tests.support.families import GEMMA_4_SHARING, LINEAR_ATTENTION
+from tests.support.models import AWQ, DEEPSEEK, edit_tensors, logits_of, write_model
+
+
+def with_rounded_cache(folder, tokens, dtype, scales=(1, 1)):
+    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    from transformers.masking_utils import sdpa_mask
+
+    def attend(module, query, key, value, *args, **kwargs):
+        rounded = ((x / s).to(dtype).float() * s for x, s in zip((key, value), scales, strict=True))
+        return sdpa_attention_forward(module, query, *rounded, *args, **kwargs)
+
+    AttentionInterface.register("rounded", attend)
+    AttentionMaskInterface.register("rounded", sdpa_mask)
+    return {"input_ids": tokens, "logits": logits_of(folder, tokens, "rounded")}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "name", "dtype"),
+    [
+        ("llama", {}, "fp8_e4m3", torch.float8_e4m3fn),
+        ("gemma4_text", GEMMA_4_SHARING, "fp8", torch.float8_e4m3fn),
+        ("qwen3_5_text", LINEAR_ATTENTION, "fp8_e5m2", torch.float8_e5m2),
+    ],
+)
+def test_without_scales(tmp_path, family, settings, name, dtype):
+    exact = write_model(tmp_path, family, **settings)
+    rounded = with_rounded_cache(tmp_path, exact["input_ids"], dtype)
+    assert engine.error(rounded["logits"], exact["logits"]) > 0.005
+    assert_agrees(tmp_path, rounded, "exact", {"weights": "keep"}, kv_cache_dtype=name)
+
+
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_a_checkpoints_scales_are_used(tmp_path, is_eager):
+    tokens, scales = write_model(tmp_path, "qwen3")["input_ids"], (0.03, 0.07)
+    rounded = with_rounded_cache(tmp_path, tokens, torch.float8_e4m3fn, scales)
+    stored = {
+        f"model.layers.{layer}.self_attn.{part}_scale": torch.tensor(scale)
+        for layer in range(2)
+        for part, scale in zip("kv", scales, strict=True)
+    }
+    edit_tensors(tmp_path, lambda tensors: tensors.update(stored))
+    options = {"kv_cache_dtype": "fp8", "enforce_eager": is_eager}
+    assert_agrees(tmp_path, rounded, "exact", {"weights": "keep"}, **options)
+
+
+def blocks_and_host_calls(folder, **options):
+    llm = engine.start(folder, kv_cache_memory_bytes=1 << 22, **options)
+    runner = engine.runner_of(llm)
+    return runner.kv_cache_config.num_blocks, runner.planned.plan.host_calls
+
+
+def test_twice_as_many_tokens_fit_and_the_plan_stays(tmp_path):
+    write_model(tmp_path, format_=AWQ)
+    blocks, _ = in_fork(blocks_and_host_calls, tmp_path)
+    assert in_fork(blocks_and_host_calls, tmp_path, kv_cache_dtype="fp8") == (2 * blocks, [])
+
+
+def test_latent_attention_refuses_it(tmp_path):
+    write_model(tmp_path, "deepseek_v3", **DEEPSEEK)
+    assert "kv_cache_dtype not supported" in refusal(tmp_path, kv_cache_dtype="fp8")

@@ -1,0 +1,99 @@
+"""Qwen3.5, Gemma 4 and gpt-oss against transformers, and from GGUF also against llama.cpp."""
+
+import pytest
+import torch
+
+from tests.hf.test_loading import assert_agrees as assert_loads
+from tests.support import engine
+from tests.support.engine import assert_agrees, in_fork, refusal, shared_checkpoint
+from tests.support.families import GPT_OSS, RECENT
+from tests.support.models import COMPRESSED, edit_config, edit_tensors, logits_of, write_model
+
+every_family = pytest.mark.parametrize("name", RECENT)
+
+
+@every_family
+def test_unquantized_and_rounded_on_load(tmp_path, name):
+    family, settings = RECENT[name]
+    reference = write_model(tmp_path, family, **settings)
+    assert_agrees(tmp_path, reference, "exact", lowbit={"weights": "keep"}, enforce_eager=True)
+    assert_agrees(tmp_path, reference, "default")
+    assert_loads(tmp_path, reference)
+
+
+@every_family
+def test_int4(tmp_path, name):
+    reference = write_model(tmp_path, RECENT[name][0], COMPRESSED, **RECENT[name][1])
+    assert_agrees(tmp_path, reference, "exact")
+    assert_loads(tmp_path, reference)
+
+
+@every_family
+def test_a_file_from_llama_cpps_own_converter(name):
+    file, reference = shared_checkpoint(f"gguf-{name}")
+    assert engine.error(reference["llama_cpp_logits"], reference["logits"]) < 0.04
+    assert_agrees(file, reference, "exact")
+    assert_agrees(file, reference | {"logits": reference["llama_cpp_logits"]}, "default")
+    assert_loads(file, reference)
+
+
+def write_mxfp4(folder):
+    """Random codes, large enough to be clamped. transformers says what they mean."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tokens, packed = write_model(folder, "gpt_oss", **GPT_OSS)["input_ids"], {}
+
+    def replace_values(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, columns, rows = tensors[name].shape
+            blocks = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(119, 126, blocks.shape[:3], dtype=torch.uint8)
+            tensors[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+            packed.update({f"{name}_blocks": blocks, f"{name}_scales": scales})
+
+    def replace_tensors(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            del tensors[name]
+        tensors.update(packed)
+
+    edit_tensors(folder, replace_values)
+    logits = logits_of(folder, tokens)
+    edit_tensors(folder, replace_tensors)
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    return {"input_ids": tokens, "logits": logits}
+
+
+@pytest.mark.parametrize("options", [{"quantization": None}, {"tensor_parallel_size": 2}], ids=str)
+def test_gpt_oss_in_its_own_mxfp4(tmp_path, options):
+    reference = write_mxfp4(tmp_path)
+    assert_agrees(tmp_path, reference, "exact", **options)
+    assert_loads(tmp_path, reference)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.pop("model.layers.1.mlp.experts.down_proj_bias"), "down_proj.bias is missing"),
+        (lambda t: t.pop("model.layers.1.self_attn.sinks"), "sinks"),
+        (lambda t: t.update({"model.layers.0.mlp.extra": torch.ones(2)}), "mlp.extra"),
+    ],
+)
+def test_a_damaged_gpt_oss_is_refused(tmp_path, change, message):
+    write_mxfp4(tmp_path)
+    edit_tensors(tmp_path, change)
+    assert message in refusal(tmp_path)
+
+
+def dummy_logprobs(folder):
+    return engine.prefill_logprobs(engine.start(folder, load_format="dummy"), [5, 6, 7]).numpy()
+
+
+def test_gpt_oss_with_dummy_weights(tmp_path):
+    write_mxfp4(tmp_path)
+    assert torch.from_numpy(in_fork(dummy_logprobs, tmp_path)).isfinite().all()
+
+
+def test_speculative_decoding_is_refused_by_name(tmp_path):
+    write_model(tmp_path)
+    drafting = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
+    assert "speculative decoding" in refusal(tmp_path, speculative_config=drafting)

@@ -1,0 +1,60 @@
+"""Settings for tiny models of the families whose layers are unusual."""
+
+LINEAR_ATTENTION = {
+    "num_hidden_layers": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+# A state this small shares its pages with attention blocks of a few dozen tokens.
+SMALL_STATE = LINEAR_ATTENTION | {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+SHARED_EXPERT = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+}
+GEMMA_4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 11,
+    "global_head_dim": 64,
+    "final_logit_softcapping": 5.0,
+    "vocab_size_per_layer_input": 200,
+    "hidden_size_per_layer_input": 0,
+}
+# As the small models are built, and as the large ones are.
+GEMMA_4_SHARING = GEMMA_4 | {
+    "hidden_size_per_layer_input": 32,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+GEMMA_4_EXPERTS = GEMMA_4 | {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+}
+GPT_OSS = {
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "sliding_window": 11,
+    "max_position_embeddings": 131072,
+}
+RECENT = {
+    "qwen3.5": ("qwen3_5_text", LINEAR_ATTENTION),
+    "qwen3.5-moe": ("qwen3_5_moe_text", LINEAR_ATTENTION | SHARED_EXPERT),
+    "gemma4": ("gemma4_text", GEMMA_4_SHARING),
+    "gemma4-moe": ("gemma4_text", GEMMA_4_EXPERTS),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
+}

@@ -1,0 +1,35 @@
+"""Loads gpt-oss as vLLM loads other models.
+
+Its own code cuts and copies the experts itself, and skips any tensor that it does not know.
+"""
+
+import math
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
+
+from vllm_plugin_lowbit.formats.gpt_oss import split_experts
+from vllm_plugin_lowbit.kernels.experts import SWIGLU_LIMIT, SWIGLU_SLOPE
+
+MAPPER = WeightsMapper(
+    orig_to_new_substr={".self_attn.": ".attn.", ".embed_tokens.": ".embedding."},
+    orig_to_new_stacked={f".{part}_proj.": (".qkv_proj.", part) for part in "qkv"},
+)
+# vLLM's model has these built in, whatever the config says.
+FIXED = {"swiglu_limit": SWIGLU_LIMIT, "swiglu_alpha": SWIGLU_SLOPE, "rms_norm_eps": 1e-5}
+
+
+def adopt_gpt_oss(model: Any) -> None:
+    for key, value in FIXED.items():
+        if not math.isclose(found := getattr(model.config, key, value), value, rel_tol=1e-6):
+            raise NotImplementedError(f"{key} is {found}, but vLLM runs gpt-oss only with {value}.")
+    model.model.load_weights = None
+    model.load_weights = partial(_load, model)
+
+
+def _load(model: torch.nn.Module, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
+    parts = (part for stored in weights for part in split_experts(*stored))
+    return AutoWeightsLoader(model).load_weights(parts, mapper=MAPPER)
