@@ -9,18 +9,12 @@ import threading
 import time
 from pathlib import Path
 
-import psutil
-
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
 from vllm import LLM
 
+from vllm_plugin_lowbit.host import anonymous_bytes
 from vllm_plugin_lowbit.quantization.loader import StrictLoader
-
-
-def anonymous_bytes() -> int:
-    memory = psutil.Process().memory_info()
-    return memory.rss - memory.shared
 
 
 def main() -> None:

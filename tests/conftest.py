@@ -10,6 +10,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
+    OMP_WAIT_POLICY="passive",  # Tests share the cores, and torch would spin on them.
     VLLM_PLUGINS="lowbit",
     VLLM_CACHE_ROOT=str(Path(__file__).resolve().parents[1] / "build" / "vllm-cache"),
 )
@@ -21,6 +22,13 @@ collect_ignore.append("gpu_smoke")  # Slow, so it runs only when it is named.
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as failed")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.hookimpl(wrapper=True)

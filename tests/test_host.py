@@ -3,7 +3,6 @@ import os
 import pytest
 
 from vllm_plugin_lowbit import host
-from vllm_plugin_lowbit.platform.cache_budget import GIB, cache_budget
 
 
 @pytest.fixture
@@ -54,11 +53,3 @@ def test_cached_files_count_as_free_memory(cgroups, membership, names):
         dict(zip(names, [4000, 3900, "active_file 700\ninactive_file 200"], strict=True)),
     )
     assert host.free_memory() == 1000
-
-
-@pytest.mark.parametrize(
-    ("free", "per_sequence", "budget"),
-    [(8, 1 / 8, 2), (500, 1 / 8, 4), (8, 1 / 1024, 1 / 8), (64, 16, 18), (3, 16, 1.5)],
-)
-def test_the_cache_takes_a_modest_share(free, per_sequence, budget):
-    assert cache_budget(free * GIB, int(per_sequence * GIB), 128) == budget * GIB

@@ -41,6 +41,16 @@ def free_memory() -> int:
     return max(0, min(limits))
 
 
+def anonymous_bytes() -> int:
+    """What this process holds, without the files that it has mapped."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+
+def size_text(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.2f} MiB"
+
+
 def _groups(controller: str) -> Iterator[Path]:
     """Our cgroup and its ancestors, in either version. A container sees only the last of them."""
     for line in _text(MEMBERSHIP).splitlines():

@@ -7,6 +7,7 @@ from typing import Self
 
 import torch
 
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 FLOAT_CODES = {
     torch.float8_e4m3fn: "fp8-e4m3",
     torch.float8_e5m2: "fp8-e5m2",

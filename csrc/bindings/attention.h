@@ -25,6 +25,8 @@ inline PagedCache as_cache(const Tensor& cache, int64_t key_size, int64_t value_
           "cache must be [blocks, heads, block size, ", width, "], with contiguous pages");
   require(cache.size(2) > 0 && cache.size(2) % kKeyPanel == 0,
           "the cache's block size must be a multiple of ", kKeyPanel);
+  require(cache.size(1) <= kMaxCount && std::max(cache.size(0), cache.size(2)) <= kMaxSize,
+          "cache is too large");
   require(!is_latent || !is_fp8(cache_type(cache)), "a latent cache cannot be FP8");
   return {static_cast<char*>(cache.data_ptr()),
           cache_type(cache),
@@ -63,8 +65,8 @@ inline Sequences as_sequences(const Tensor& query_starts, const Tensor& lengths,
           "query_starts must run from 0 to the number of tokens, ", tokens);
   for (int64_t s = 0; s < count; ++s) {
     const int64_t queries = int64_t{all.query_starts[s + 1]} - all.query_starts[s];
-    require(0 <= queries && queries <= all.lengths[s], "sequence ", s, " has ", queries,
-            " queries and a length of ", all.lengths[s]);
+    require(0 <= queries && queries <= all.lengths[s] && all.lengths[s] <= kMaxSize, "sequence ", s,
+            " has ", queries, " queries and a length of ", all.lengths[s]);
     const int64_t used = ceil_div(all.lengths[s], cache.block_size);
     require(used <= table_width, "sequence ", s, " is longer than its row of block_table");
     for (const int32_t block : std::span(all.blocks(s), used)) {
@@ -80,8 +82,8 @@ inline Attention attention_settings(const PagedCache& cache, int64_t heads, doub
                                     int64_t window, double soft_cap,
                                     const OptionalTensor& alibi_slopes,
                                     const OptionalTensor& sinks) {
-  require(heads % cache.heads == 0, heads, " query heads cannot share ", cache.heads,
-          " cached ones");
+  require(0 < heads && heads <= kMaxCount && heads % cache.heads == 0, heads,
+          " query heads cannot share ", cache.heads, " cached ones");
   require(!cache.is_latent || round_up(cache.value_size, kKeyPanel) <= cache.key_size,
           "latent values, rounded up to ", kKeyPanel, ", must fit in their keys");
   require(window >= 0, "window must not be negative");

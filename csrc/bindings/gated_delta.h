@@ -14,7 +14,6 @@ inline GatedDelta delta_settings(const Tensor& histories, const Tensor& memories
                                  const Tensor& filters, const Tensor& log_rates,
                                  const Tensor& rate_biases, int64_t key_heads, int64_t key_size,
                                  int64_t value_size) {
-  constexpr int64_t kMaxCount = 1024;
   for (const int64_t size : {key_size, value_size}) {
     require(0 < size && size <= kMaxHeadSize && size % kMemoryColumns == 0,
             "head sizes must be multiples of ", kMemoryColumns, ", up to ", kMaxHeadSize);

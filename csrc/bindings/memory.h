@@ -10,6 +10,7 @@
 namespace lowbit {
 
 inline Tensor new_tensor(std::initializer_list<int64_t> shape, ScalarType type) {
+  require(std::max(shape) <= kMaxSize, "the result would be too large");
   Tensor tensor = torch::stable::empty(shape, type, std::nullopt,
                                        torch::stable::Device(torch::headeronly::DeviceType::CPU));
   // A large tensor is fresh memory, and faulting it in by small pages costs a tenth of a product.

@@ -15,7 +15,8 @@ PYBIND11_MODULE(_cpu, m) {
   m.def("select_isa", select_isa);
   m.def("thread_count", thread_count);
   m.def("set_thread_count", [](int count) {
-    require(count >= 1, "the number of threads must be at least 1, not ", count);
+    require(1 <= count && count <= kMaxCount, "threads must number 1 to ", kMaxCount, ", not ",
+            count);
     set_thread_count(count);
   });
   m.def("packed_bytes", [](const LayoutFields& fields) { return as_layout(fields).bytes(); });

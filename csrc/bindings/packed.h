@@ -10,7 +10,6 @@ using LayoutFields = std::vector<int64_t>;
 constexpr size_t kLayoutFields = 11;
 
 inline Layout as_layout(const LayoutFields& fields) {
-  constexpr int64_t kMaxSize = 1 << 28;
   require(fields.size() == kLayoutFields, "layout must have ", kLayoutFields, " fields, not ",
           fields.size());
   auto next = fields.begin();

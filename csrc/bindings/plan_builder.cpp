@@ -6,6 +6,8 @@
 
 #include <pybind11/stl.h>
 
+#include <mutex>
+
 #include "bindings/adapters.h"
 #include "bindings/attention.h"
 #include "bindings/experts.h"
@@ -21,14 +23,27 @@ using OptionalKept = std::optional<Kept>;
 
 constexpr size_t kTensorsPerGroup = 4;
 
-class PlanBuilder {
+class PlanBuilder : public std::enable_shared_from_this<PlanBuilder> {
  public:
   PlanBuilder(std::vector<float> constants, int64_t kept_floats, int64_t temporary_floats)
       : sizes_{std::ssize(constants), kept_floats, temporary_floats},
-        plan_(std::move(constants), temporary_floats) {}
+        plan_(std::move(constants), temporary_floats) {
+    for (const int64_t size : sizes_) require(0 <= size && size <= kMaxSize, "a plan is too large");
+  }
 
-  int64_t handle() const { return reinterpret_cast<intptr_t>(this); }
-  static PlanBuilder& at(int64_t handle) { return *reinterpret_cast<PlanBuilder*>(handle); }
+  // Operators name a plan by a number, and keep it alive while they run.
+  int64_t new_handle() {
+    std::lock_guard lock(handles_mutex_);
+    handles_.push_back(weak_from_this());
+    return handles_.size() - 1;
+  }
+
+  static std::shared_ptr<PlanBuilder> at(int64_t handle) {
+    std::lock_guard lock(handles_mutex_);
+    const auto plan = size_t(handle) < handles_.size() ? handles_[handle].lock() : nullptr;
+    require(plan != nullptr, "no plan has the handle ", handle);
+    return plan;
+  }
 
   Kept keep(Tensor tensor) {
     tensors_.push_back(std::move(tensor));
@@ -42,6 +57,8 @@ class PlanBuilder {
     std::vector<Run> runs;
     int64_t results = 0;
     for (size_t i = 0; i < counts.size(); ++i) {
+      require(counts[i] > 0 && (RowOp(op) < RowOp::kSum || repeats.at(i) == 0),
+              "a run must have values, and a reduction cannot repeat one");
       const auto operand = [&](int side) {
         const bool single = repeats.at(i) >> side & 1;
         return Operand{place(in.at(2 * i + side), single ? 1 : counts[i]), single};
@@ -68,6 +85,7 @@ class PlanBuilder {
 
   void lookup(Addresses in, Addresses out, Kept table, int64_t columns) {
     const Rows rows = as_rows(tensor(table), "table", columns);
+    require(tensor(table).size(0) > 0, "table must have rows");
     plan_.add_lookup(rows, tensor(table).size(0), columns, place(in.at(0), 1),
                      place(out.at(0), columns));
   }
@@ -77,17 +95,20 @@ class PlanBuilder {
     const Place x = place(in.at(0), factor.columns), slot = place(in.at(1), 1);
     const Place product = place(out.at(0), factor.rows);
     plan_.add([=](PlanBatch& batch, const Frame& frame, int64_t) {
-      if (!(*frame[slot] < factor.slots)) return void(batch.has_bad_index = true);
-      factor.multiply(*frame[slot], frame[x], frame[product]);
+      const float number = *frame[slot];
+      if (!(number < factor.slots)) return void(batch.has_bad_index = true);
+      factor.multiply(number < 0 ? -1 : int64_t(number), frame[x], frame[product]);
     });
   }
 
   void top_k(Addresses in, Addresses out, int count, int k) {
+    require(k <= count, "top_k cannot take ", k, " of ", count);
     plan_.add_top_k(count, k, place(in.at(0), count), place(out.at(0), k), place(out.at(1), k));
   }
 
   void cache_write(Addresses in, Addresses, Kept cache, int group, int key_size, int value_size) {
     const PagedCache pages = cache_of(cache, group, key_size, value_size);
+    require(!pages.is_latent, "a plan cannot write a latent cache");
     plan_.add_cache_write(pages, group, place(in.at(0), pages.heads * key_size),
                           place(in.at(1), pages.heads * value_size));
   }
@@ -134,8 +155,9 @@ class PlanBuilder {
     plan_.add([=](PlanBatch& batch) {
       layer.run(batch.kept(x), batch.kept(sums), batch.tokens, hidden, chosen,
                 [&](int64_t token, int64_t i) {
-                  return std::pair(int64_t(load<float>(batch.kept(ids).at(token, i))),
-                                   load<float>(batch.kept(weights).at(token, i)));
+                  const float id = load<float>(batch.kept(ids).at(token, i));
+                  require(std::abs(id) <= kMaxSize, "topk_ids holds ", id);
+                  return std::pair(int64_t(id), load<float>(batch.kept(weights).at(token, i)));
                 });
     });
   }
@@ -171,7 +193,7 @@ class PlanBuilder {
 
   Place place(int64_t address, int64_t count) const {
     const int64_t space = address % 4, offset = address / 4;
-    require(address >= 0 && space < 3 && count > 0 && offset + count + kRowSlack <= sizes_[space],
+    require(address >= 0 && space < 3 && count > 0 && count <= sizes_[space] - kRowSlack - offset,
             "address ", address, " has no room for ", count, " values");
     return {Space(space), int32_t(offset)};
   }
@@ -187,33 +209,36 @@ class PlanBuilder {
   }
 
   PagedCache note_cache(int group, const PagedCache& pages) {
+    require(0 <= group && group < kMaxCount, "there is no group ", group);
     PagedCache& smallest =
         smallest_caches_[plan_.segments()].try_emplace(group, pages).first->second;
-    require(group >= 0 && smallest.block_size == pages.block_size,
+    require(smallest.block_size == pages.block_size,
             "the layers of a group must share a block size");
     smallest.blocks = std::min(smallest.blocks, pages.blocks);
     return pages;
   }
 
+  static inline std::mutex handles_mutex_;
+  static inline std::vector<std::weak_ptr<PlanBuilder>> handles_;
   int64_t sizes_[3];
   Plan plan_;
   std::vector<Tensor> tensors_;
   std::map<int, std::map<int, PagedCache>> smallest_caches_;  // By segment, then by group.
 };
 
-int64_t keep_op(int64_t plan, Tensor tensor) { return PlanBuilder::at(plan).keep(tensor); }
+int64_t keep_op(int64_t plan, Tensor tensor) { return PlanBuilder::at(plan)->keep(tensor); }
 
 void run_op(int64_t plan, int64_t segment, Tensor arena, int64_t tokens,
             std::vector<Tensor> groups) {
-  PlanBuilder::at(plan).run(segment, arena, tokens, groups);
+  PlanBuilder::at(plan)->run(segment, arena, tokens, groups);
 }
 
 }  // namespace
 
 void define_plan_builder(pybind11::module_& module) {
-  pybind11::class_<PlanBuilder>(module, "Plan")
+  pybind11::class_<PlanBuilder, std::shared_ptr<PlanBuilder>>(module, "Plan")
       .def(pybind11::init<std::vector<float>, int64_t, int64_t>())
-      .def_property_readonly("handle", &PlanBuilder::handle)
+      .def("new_handle", &PlanBuilder::new_handle)
       .def("rows", &PlanBuilder::rows)
       .def("linear", &PlanBuilder::linear)
       .def("embedding", &PlanBuilder::embedding)

@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
 #include <sstream>
 #include <stdexcept>
 #include <vector>
@@ -15,6 +16,10 @@ namespace lowbit {
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
+
+// Far above any model's, and low enough that no product of two overflows.
+constexpr int64_t kMaxSize = 1 << 28;   // Rows, columns and positions.
+constexpr int64_t kMaxCount = 1 << 12;  // Heads, taps, cache groups and threads.
 
 template <class... Parts>
 void require(bool holds, const Parts&... message) {
@@ -42,6 +47,7 @@ inline void require_unit_stride(const Tensor& tensor, const char* name) {
 inline Rows as_rows(const Tensor& tensor, const char* name, int64_t columns) {
   require(tensor.dim() == 2 && tensor.size(1) == columns, name, " must be a matrix of ", columns,
           " columns");
+  require(std::max(tensor.size(0), columns) <= kMaxSize, name, " is too large");
   require_unit_stride(tensor, name);
   return {tensor.data_ptr(), float_dtype(tensor, name), tensor.stride(0)};
 }

@@ -20,7 +20,8 @@ struct ChunkSource {
 
   bool is_adjacent() const {
     bool in_order = column_stride == 1 && code_columns[0] >= 0;
-    for (int i = 0; i < kChunkColumns; ++i) in_order &= code_columns[i] - i == code_columns[0];
+    for (int i = 0; i < kChunkColumns; ++i)
+      in_order &= code_columns[i] == int64_t{code_columns[0]} + i;
     return in_order;
   }
 

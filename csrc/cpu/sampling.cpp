@@ -33,8 +33,6 @@ void for_each_logit(const Logits& logits, const Visit& visit) {
   }
 }
 
-constexpr float kMasked = -std::numeric_limits<float>::infinity();
-
 void keep_top_k(float* logits, int64_t count, int64_t k) {
   std::vector<float> best;
   float cutoff = kMasked;

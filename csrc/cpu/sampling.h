@@ -1,9 +1,13 @@
 // Choosing a token from one row of logits.
 #pragma once
 
+#include <limits>
+
 #include "common.h"
 
 namespace lowbit {
+
+constexpr float kMasked = -std::numeric_limits<float>::infinity();
 
 struct Logits {
   const void* data;

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -42,7 +43,10 @@ bool spin_until(const Ready& ready) {
 class Pool {
  public:
   explicit Pool(int threads) : runs_(threads) {
-    for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i] { serve(i); });
+    try {
+      for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i] { serve(i); });
+    } catch (const std::system_error&) {  // The others take the runs of those that cannot start.
+    }
   }
 
   ~Pool() {

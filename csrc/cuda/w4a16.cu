@@ -125,7 +125,7 @@ LOWBIT_DEVICE const uint8_t* weight_for(const Int4Product& product, int tile) {
   if (expert < 0 || expert >= routes.expert_count) return nullptr;
   const int64_t offset = routes.table[2 * expert], layout = routes.table[2 * expert + 1];
   const bool is_ours = layout == routes.layout && 0 <= offset && offset <= routes.last_offset;
-  return is_ours ? product.weight.data + offset : nullptr;
+  return is_ours && offset % 16 == 0 ? product.weight.data + offset : nullptr;
 }
 
 template <DType kType, int kOctets, Scaling kScaling>

@@ -41,7 +41,9 @@ def convert(folder, target):
     config = conversion.ModelBase.load_hparams(folder, False)
     converter = conversion.get_model_class(config["architectures"][0])
     converter.no_mtp = True
-    model = converter(folder, gguf.LlamaFileType.ALL_F32, target, fuse_qkv="num_local_experts" in config)
+    model = converter(
+        folder, gguf.LlamaFileType.ALL_F32, target, fuse_qkv="num_local_experts" in config
+    )
 
     def no_tokenizer():
         model.gguf_writer.add_tokenizer_model("none")

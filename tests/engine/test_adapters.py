@@ -7,10 +7,10 @@ from safetensors.torch import load_file, save_file
 from tests.support import engine
 from tests.support.adapters import write_adapter
 from tests.support.engine import MODES, as_tensor, error, in_fork, shared_checkpoint
+from tests.support.families import EXPERTS
 from tests.support.models import AWQ, write_model
 
 LORA = {"enable_lora": True, "max_loras": 2, "max_model_len": 64}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 
 
 def request_for(folder, number):
@@ -66,7 +66,11 @@ def assert_served_as_trained(name, tmp_path, mode="exact", ranks=(16, 3), **opti
         "awq-mixtral-g64",
         "ct-w4a16-asym-g128",
         "fp8-block-qwen3",
+        "gguf-gemma4",
+        "gguf-gemma4-moe",
+        "gguf-gpt-oss",
         "gguf-q4_k_m",
+        "gguf-qwen3.5",
         "gptq-4bit-g64-descact",
         "torchao018-e4m3",
     ],

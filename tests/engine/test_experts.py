@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tests.support import engine
-from tests.support.engine import assert_agrees, in_fork, refusal
+from tests.support.engine import assert_agrees, dummy_logprobs, in_fork, refusal
+from tests.support.families import WIDE_EXPERTS
 from tests.support.models import (
     AWQ,
     BLOCK_FP8,
@@ -16,15 +17,14 @@ from tests.support.models import (
     edit_config,
     edit_tensors,
     is_projection,
+    stack_experts,
     write_model,
 )
-
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 384}
 
 
 @pytest.mark.parametrize("format_", [GPTQ, BLOCK_FP8], ids=["act-order", "fp8"])
 def test_experts_cut_through_a_group_or_block(tmp_path, format_):
-    reference = write_model(tmp_path, "qwen3_moe", format_, **EXPERTS)
+    reference = write_model(tmp_path, "qwen3_moe", format_, **WIDE_EXPERTS)
     assert_agrees(tmp_path, reference, "exact", tensor_parallel_size=2)
 
 
@@ -32,44 +32,34 @@ def test_shared_experts_on_the_transformers_backend(tmp_path):
     def quantizes(name):
         return is_projection(name) and "shared_expert_gate" not in name
 
-    settings = EXPERTS | {"shared_expert_intermediate_size": 64}
+    settings = WIDE_EXPERTS | {"shared_expert_intermediate_size": 64}
     assert_agrees(tmp_path, write_model(tmp_path, "qwen2_moe", AWQ, quantizes, **settings), "exact")
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
 def test_a_router_that_is_stored_packed(tmp_path, family):
-    reference = write_model(tmp_path, family, COMPRESSED, lambda name: "layers" in name, **EXPERTS)
+    reference = write_model(
+        tmp_path, family, COMPRESSED, lambda name: "layers" in name, **WIDE_EXPERTS
+    )
     assert_agrees(tmp_path, reference, "exact")
-
-
-def stack_experts(tensors):
-    """From one tensor an expert to transformers' own layout, with the gate and up fused."""
-    for name in [name for name in tensors if ".experts.0.down_proj." in name]:
-        prefix, suffix = name.split("0.down_proj.weight")
-        gate, up, down = (
-            torch.stack([tensors.pop(f"{prefix}{e}.{part}_proj.weight{suffix}") for e in range(4)])
-            for part in ("gate", "up", "down")
-        )
-        tensors[f"{prefix}gate_up_proj{suffix}"] = torch.cat([gate, up], 1)
-        tensors[f"{prefix}down_proj{suffix}"] = down
 
 
 @pytest.mark.parametrize("format_", [None, BLOCK_FP8], ids=["16-bit", "fp8"])
 def test_stacked_experts(tmp_path, format_):
-    reference = write_model(tmp_path, "qwen3_moe", format_, **EXPERTS)
+    reference = write_model(tmp_path, "qwen3_moe", format_, **WIDE_EXPERTS)
     edit_tensors(tmp_path, stack_experts)
     assert_agrees(tmp_path, reference, "exact", lowbit={"weights": "keep"})
 
 
 def test_stacked_scales_that_span_the_gate_and_up_are_refused(tmp_path):
-    write_model(tmp_path, "qwen3_moe", BLOCK_FP8, **EXPERTS | {"moe_intermediate_size": 208})
+    write_model(tmp_path, "qwen3_moe", BLOCK_FP8, **WIDE_EXPERTS | {"moe_intermediate_size": 208})
     edit_tensors(tmp_path, stack_experts)
     assert "a block that spans the gate and up" in refusal(tmp_path)
 
 
 def test_a_missing_expert_is_named(tmp_path):
     name = "model.layers.1.mlp.experts.2.up_proj"
-    write_model(tmp_path, "qwen3_moe", AWQ, **EXPERTS)
+    write_model(tmp_path, "qwen3_moe", AWQ, **WIDE_EXPERTS)
     edit_tensors(tmp_path, lambda tensors: tensors.pop(f"{name}.qzeros"))
     assert f"{name}.qzeros is missing" in refusal(tmp_path)
 
@@ -97,13 +87,9 @@ def test_latent_attention_with_chunks_and_a_cached_prefix(tmp_path):
     assert widths == {DEEPSEEK["kv_lora_rank"] + DEEPSEEK["qk_rope_head_dim"]}
 
 
-def dummy_logprobs(folder):
-    return engine.prefill_logprobs(engine.start(folder, load_format="dummy"), [5, 6, 7]).numpy()
-
-
 @pytest.mark.parametrize("format_", [None, GPTQ], ids=["rounded", "gptq"])
 def test_dummy_weights_give_finite_outputs(tmp_path, format_):
-    write_model(tmp_path, "qwen3_moe", format_, **EXPERTS)
+    write_model(tmp_path, "qwen3_moe", format_, **WIDE_EXPERTS)
     (tmp_path / "model.safetensors").unlink()
     assert torch.from_numpy(in_fork(dummy_logprobs, tmp_path)).isfinite().all()
 

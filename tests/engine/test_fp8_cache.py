@@ -1,12 +1,15 @@
 """--kv-cache-dtype fp8 against transformers with keys and values rounded the same way."""
 
+import json
+import shutil
+
 import pytest
 import torch
 
 from tests.support import engine
-from tests.support.engine import assert_agrees, in_fork, refusal
+from tests.support.engine import assert_agrees, in_fork, refusal, shared_checkpoint
 from tests.support.families import GEMMA_4_SHARING, LINEAR_ATTENTION
-from tests.support.models import AWQ, DEEPSEEK, edit_tensors, logits_of, write_model
+from tests.support.models import AWQ, DEEPSEEK, edit_config, edit_tensors, logits_of, write_model
 
 
 def with_rounded_cache(folder, tokens, dtype, scales=(1, 1)):
@@ -64,6 +67,17 @@ def test_twice_as_many_tokens_fit_and_the_plan_stays(tmp_path):
     assert in_fork(blocks_and_host_calls, tmp_path, kv_cache_dtype="fp8") == (2 * blocks, [])
 
 
-def test_latent_attention_refuses_it(tmp_path):
-    write_model(tmp_path, "deepseek_v3", **DEEPSEEK)
-    assert "kv_cache_dtype not supported" in refusal(tmp_path, kv_cache_dtype="fp8")
+def test_latent_attention_refuses_it_and_takes_the_cache_that_it_suggests(tmp_path):
+    reference = write_model(tmp_path, "deepseek_v3", **DEEPSEEK)
+    assert "Try --kv-cache-dtype bfloat16" in refusal(tmp_path, kv_cache_dtype="fp8")
+    assert_agrees(tmp_path, reference, "default", {"weights": "keep"}, kv_cache_dtype="bfloat16")
+
+
+def test_a_modelopt_checkpoint_chooses_it_unless_the_user_says_otherwise(tmp_path):
+    folder = shutil.copytree(shared_checkpoint("modelopt-fp8")[0], tmp_path / "model")
+    edit_config(folder, quantization_config=None)
+    settings = json.loads((folder / "hf_quant_config.json").read_text())
+    settings["quantization"]["kv_cache_quant_algo"] = "FP8"
+    (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+    blocks, _ = in_fork(blocks_and_host_calls, folder, kv_cache_dtype="bfloat16")
+    assert in_fork(blocks_and_host_calls, folder) == (2 * blocks, [])

@@ -6,7 +6,7 @@ from tests.support.chat_model import write_chat_model
 from tests.support.server import serve
 
 
-@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0"])
+@pytest.mark.parametrize("kind", ["Q4_0", pytest.param("Q8_0", marks=pytest.mark.slow)])
 def test_it_answers_and_stops_at_the_end_of_its_turn(tmp_path, kind):
     file = tmp_path / "alone" / "model.gguf"
     original = write_chat_model(file, kind)

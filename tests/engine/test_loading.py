@@ -4,7 +4,6 @@ import json
 import shutil
 import threading
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -20,6 +19,7 @@ from tests.support.models import (
     is_projection,
     write_model,
 )
+from vllm_plugin_lowbit.host import anonymous_bytes
 
 LAYER = "model.layers.1"
 
@@ -189,17 +189,13 @@ def peak_of_loading(folder):
     """The most anonymous memory that loading adds, and the bytes that stay packed."""
     from vllm_plugin_lowbit.quantization.loader import StrictLoader
 
-    def anonymous(process=psutil.Process()):  # noqa: B008
-        memory = process.memory_info()
-        return memory.rss - memory.shared
-
     def watched(loader, model, config, load=StrictLoader.load_weights):
         def watch():
             while not done.wait(0.0005):
-                samples.append(anonymous())
+                samples.append(anonymous_bytes())
 
         done = threading.Event()
-        samples.append(anonymous())
+        samples.append(anonymous_bytes())
         threading.Thread(target=watch).start()
         load(loader, model, config)
         methods = [

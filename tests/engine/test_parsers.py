@@ -48,7 +48,10 @@ def test_a_whole_answer(client):
     (choice,) = client.chat.completions.create(**REQUEST).choices
     (call,) = choice.message.tool_calls
     assert (choice.message.reasoning, choice.finish_reason) == (REASONING, "tool_calls")
-    assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Oslo"})
+    assert (call.function.name, json.loads(call.function.arguments)) == (
+        "weather",
+        {"city": "Oslo"},
+    )
 
 
 def test_a_streamed_answer(client):

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from tests.hf.test_loading import assert_agrees as assert_loads
 from tests.support import engine
-from tests.support.engine import assert_agrees, in_fork, refusal, shared_checkpoint
+from tests.support.engine import assert_agrees, dummy_logprobs, in_fork, refusal, shared_checkpoint
 from tests.support.families import GPT_OSS, RECENT
+from tests.support.loading import assert_loads
 from tests.support.models import COMPRESSED, edit_config, edit_tensors, logits_of, write_model
 
 every_family = pytest.mark.parametrize("name", RECENT)
@@ -82,10 +82,6 @@ def test_a_damaged_gpt_oss_is_refused(tmp_path, change, message):
     write_mxfp4(tmp_path)
     edit_tensors(tmp_path, change)
     assert message in refusal(tmp_path)
-
-
-def dummy_logprobs(folder):
-    return engine.prefill_logprobs(engine.start(folder, load_format="dummy"), [5, 6, 7]).numpy()
 
 
 def test_gpt_oss_with_dummy_weights(tmp_path):

@@ -6,50 +6,7 @@ import pytest
 
 from tests.support.engine import MODES, assert_agrees, assert_shared_agrees, shared_checkpoint
 from tests.support.models import edit_config
-
-NAMES = [
-    "awq-llama-g128",
-    "awq-llama-g128-odd-groups",
-    "awq-llama-g32-skip",
-    "awq-mixtral-g64",
-    "awq-qwen2-g64",
-    "awq-qwen3moe-g128",
-    "ct-fp8-block",
-    "ct-fp8-dynamic",
-    "ct-fp8-static",
-    "ct-mxfp4a16",
-    "ct-nvfp4a16",
-    "ct-w4a16-actorder-group",
-    "ct-w4a16-asym-g128",
-    "ct-w4a16-g128",
-    "ct-w4a16-g32-kimi-moe",
-    "ct-w8a16",
-    "fp8-block-deepseek-v3",
-    "fp8-block-qwen3",
-    "fp8-block-qwen3-odd-blocks",
-    "gguf-iq4_nl",
-    "gguf-iq4_xs",
-    "gguf-q2_k",
-    "gguf-q3_k_m",
-    "gguf-q4_0",
-    "gguf-q4_k_m",
-    "gguf-q5_k_m",
-    "gguf-q8_0",
-    "gptq-4bit-g128",
-    "gptq-4bit-g32-asym-v1",
-    "gptq-4bit-g32-asym-v2",
-    "gptq-4bit-g64-descact",
-    "gptq-8bit-g128",
-    "plain-llama-bf16",
-    "torchao015-e4m3",
-    "torchao015-e4m3-noprefix",
-    "torchao015-e5m2",
-    "torchao018-e4m3",
-    "modelopt-fp8",
-    "modelopt-nvfp4",
-    "ct-w8a8",
-    "ct-w8a8-static",
-]
+from tests.support.references import NAMES
 
 
 @pytest.mark.parametrize("mode", MODES)

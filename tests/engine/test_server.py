@@ -71,6 +71,7 @@ def test_an_answer_in_a_json_schema(client):
     assert isinstance(parsed["is_capital"], bool)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_block_fp8_deepseek_config_on_two_ranks_with_dummy_weights(tmp_path, dtype):
     write_model(tmp_path, "deepseek_v3", BLOCK_FP8, **DEEPSEEK)

@@ -7,7 +7,7 @@ import torch
 
 from tests.support import engine
 from tests.support.engine import as_tensor, generate, in_fork, runner_of
-from tests.support.families import GEMMA_4_EXPERTS, GEMMA_4_SHARING, GPT_OSS, SMALL_STATE
+from tests.support.families import EXPERTS, GEMMA_4_EXPERTS, GEMMA_4_SHARING, GPT_OSS, SMALL_STATE
 from tests.support.models import (
     AWQ,
     BLOCK_FP8,
@@ -25,7 +25,6 @@ DENSE = {
     "mistral": (COMPRESSED, WINDOW),
     "gemma3_text": (AWQ, WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}),
 }
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 FAMILIES = DENSE | {
     "qwen3_moe": (AWQ, EXPERTS | {"norm_topk_prob": True}),
     "qwen3_5_text": (None, SMALL_STATE),

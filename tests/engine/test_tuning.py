@@ -16,6 +16,7 @@ EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 SCRIPT, CHATS = EXAMPLES / "tune_chat.py", EXAMPLES / "chats.jsonl"
 
 
+@pytest.mark.slow
 def test_a_made_up_fact_is_learned_and_served(tmp_path, monkeypatch):
     file, adapter = tmp_path / "model" / "model.gguf", tmp_path / "adapter"
     write_chat_model(file, "Q4_0")

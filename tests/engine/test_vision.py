@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from tests.hf.test_loading import assert_agrees as assert_loads
 from tests.support import engine
+from tests.support.adapters import write_adapter
 from tests.support.engine import MODES, as_tensor, in_fork, runner_of
+from tests.support.loading import assert_loads
 from tests.support.vision_models import FAMILIES, write_vision_model
 
 
@@ -18,7 +19,10 @@ def prompt_logprobs(folder, prompts, **options):
     for prompt in prompts:
         (output,) = llm.generate(prompt, settings, use_tqdm=False)
         results.append((output.prompt_token_ids, as_tensor(output.prompt_logprobs[1:]).numpy()))
-    return results, runner_of(llm).planned.plan.host_calls
+    runner = runner_of(llm)
+    towers = (layer for name, layer in runner.model.named_modules() if "vis" in name)
+    assert not any(hasattr(layer, "cpu_linear") for layer in towers)  # That is PyTorch's product.
+    return results, runner.planned.plan.host_calls
 
 
 @pytest.mark.parametrize(
@@ -36,3 +40,22 @@ def test_text_and_an_image(tmp_path, family, mode):
             ours, theirs = torch.from_numpy(logprobs)[start:], reference["logits"][:-1][start:]
             assert engine.error(ours, theirs) < limit
     assert_loads(tmp_path, cases[0][1])
+
+
+def logprobs_with_adapter(folder, tokens):
+    from vllm.lora.request import LoRARequest
+
+    options = {"enable_lora": True, "language_model_only": True, "skip_tokenizer_init": False}
+    llm = engine.start(folder, **options, dtype="float32", lowbit={"weights": "keep"})
+    adapter = LoRARequest("adapter", 1, str(folder / "adapter"))
+    (output,) = engine.generate(llm, [[*tokens, 0]], adapter, max_tokens=1, prompt_logprobs=-1)
+    return as_tensor(output.prompt_logprobs[1:]).numpy()
+
+
+@pytest.mark.parametrize("family", list(FAMILIES)[:2])
+def test_an_adapter_on_all_linear_layers_serves_without_the_tower(tmp_path, family):
+    reference = write_vision_model(tmp_path, family)[0][1]
+    adapted = write_adapter(tmp_path, tmp_path / "adapter", reference["input_ids"])
+    served = in_fork(logprobs_with_adapter, tmp_path, reference["input_ids"].tolist())
+    assert engine.error(torch.from_numpy(served), adapted) < 0.005
+    assert engine.error(reference["logits"], adapted) > 0.02

@@ -5,11 +5,10 @@ import json
 import pytest
 import torch
 
-from tests.engine.test_architectures import FAMILIES
-from tests.engine.test_parallel import SPLITS
-from tests.engine.test_reference_checkpoints import NAMES
 from tests.support.engine import MODES, assert_agrees, error, shared_checkpoint
+from tests.support.families import OLDER
 from tests.support.models import DEEPSEEK_V32, write_model
+from tests.support.references import NAMES, SPLITS
 from tests.support.server import serve
 
 GPUS = torch.cuda.device_count()
@@ -43,9 +42,9 @@ def test_fp32(name):
     assert_checkpoint_agrees(name, "exact", enforce_eager=True)
 
 
-@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize("case", OLDER)
 def test_other_families(tmp_path, case):
-    family, format_, settings = FAMILIES[case]
+    family, format_, settings = OLDER[case]
     assert_agrees(
         tmp_path, write_model(tmp_path, family, format_, **settings), "default", **OPTIONS
     )

@@ -9,13 +9,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.engine.test_architectures import FAMILIES
-from tests.engine.test_experts import EXPERTS, stack_experts
-from tests.engine.test_gguf import FAMILIES as GGUF_FAMILIES
-from tests.engine.test_reference_checkpoints import NAMES
 from tests.support import writers
-from tests.support.engine import MODES, error, shared_checkpoint
+from tests.support.engine import MODES, shared_checkpoint
+from tests.support.families import OLDER, WIDE_EXPERTS
+from tests.support.gguf_families import FAMILIES as GGUF_FAMILIES
 from tests.support.gguf_files import write_gguf
+from tests.support.loading import assert_loads
 from tests.support.models import (
     AWQ,
     BLOCK_FP8,
@@ -23,8 +22,10 @@ from tests.support.models import (
     DEEPSEEK,
     edit_config,
     edit_tensors,
+    stack_experts,
     write_model,
 )
+from tests.support.references import NAMES
 from tests.support.weights import integers
 from vllm_plugin_lowbit import hf
 from vllm_plugin_lowbit.formats import CheckpointError
@@ -33,35 +34,27 @@ from vllm_plugin_lowbit.hf.packed_module import PackedModule
 Q = "model.layers.0.self_attn.q_proj"
 
 
-def assert_agrees(path, reference, mode="exact"):
-    model = hf.load_model(path, activations="float" if mode == "exact" else "auto")
-    with torch.no_grad():
-        logits = model(reference["input_ids"][None]).logits[0]
-    assert error(logits, reference["logits"]) < MODES[mode][1]
-    return model
-
-
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", NAMES)
 def test_reference_checkpoints(name, mode):
-    model = assert_agrees(*shared_checkpoint(name), mode)
+    model = assert_loads(*shared_checkpoint(name), mode)
     assert model.dtype == torch.float32
     is_packed = any(isinstance(layer, PackedModule) for layer in model.modules())
     assert is_packed == (not name.startswith("plain"))
     assert not [name for name, _ in model.named_parameters() if ".experts." in name]
 
 
-@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize("case", OLDER)
 def test_other_families(tmp_path, case):
-    family, format_, settings = FAMILIES[case]
-    assert_agrees(tmp_path, write_model(tmp_path, family, format_, **settings))
+    family, format_, settings = OLDER[case]
+    assert_loads(tmp_path, write_model(tmp_path, family, format_, **settings))
 
 
 @pytest.mark.parametrize("family", ["llama 3", "qwen3-moe", "gemma3", "phi3, long rope"])
 def test_a_tied_gguf_keeps_one_packed_table_and_generates(tmp_path, family):
     family, settings = GGUF_FAMILIES[family]
     reference = write_gguf(tmp_path / "m.gguf", family, tie_word_embeddings=True, **settings)
-    model = assert_agrees(tmp_path / "m.gguf", reference)
+    model = assert_loads(tmp_path / "m.gguf", reference)
     model.tie_weights()
     assert model.lm_head.data is model.get_input_embeddings().data
     assert all(parameter.dim() == 1 for parameter in model.parameters())
@@ -71,9 +64,9 @@ def test_a_tied_gguf_keeps_one_packed_table_and_generates(tmp_path, family):
 
 @pytest.mark.parametrize("format_", [None, BLOCK_FP8], ids=["16-bit", "fp8"])
 def test_stacked_experts_are_packed(tmp_path, format_):
-    reference = write_model(tmp_path, "qwen3_moe", format_, **EXPERTS)
+    reference = write_model(tmp_path, "qwen3_moe", format_, **WIDE_EXPERTS)
     edit_tensors(tmp_path, stack_experts)
-    assert isinstance(assert_agrees(tmp_path, reference).model.layers[0].mlp.experts, PackedModule)
+    assert isinstance(assert_loads(tmp_path, reference).model.layers[0].mlp.experts, PackedModule)
     edit_tensors(
         tmp_path,
         lambda t: t.pop("model.layers.0.mlp.experts.down_proj" + "_scale_inv" * bool(format_)),
@@ -86,15 +79,15 @@ def test_kimis_name_and_a_layer_for_drafting(tmp_path):
     reference = write_model(tmp_path, "deepseek_v3", BLOCK_FP8, **DEEPSEEK)
     edit_config(tmp_path, model_type="kimi_k2", num_nextn_predict_layers=1)
     edit_tensors(tmp_path, lambda t: t.update({"model.layers.2.enorm.weight": torch.ones(128)}))
-    assert_agrees(tmp_path, reference)
+    assert_loads(tmp_path, reference)
 
 
 def test_a_configs_rules_see_the_checkpoints_own_names(tmp_path):
     group = writers.config_group(symmetric=False) | {"targets": ["re:.*block_sparse_moe.*"]}
     other = writers.config_group(bits=8) | {"targets": ["re:.*self_attn.*"]}
     format_ = writers.compressed_config(group, other), COMPRESSED[1]
-    assert_agrees(
-        tmp_path, write_model(tmp_path, "mixtral", format_, lambda n: "block_" in n, **EXPERTS)
+    assert_loads(
+        tmp_path, write_model(tmp_path, "mixtral", format_, lambda n: "block_" in n, **WIDE_EXPERTS)
     )
 
 
@@ -121,7 +114,7 @@ def test_shards_an_old_config_and_leftovers(tmp_path):
             {name: tensors[name] for name in tensors if places[name] == file}, tmp_path / file
         )
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-    assert_agrees(tmp_path, reference)
+    assert_loads(tmp_path, reference)
     (tmp_path / "part-1.safetensors").unlink()
     with pytest.raises(CheckpointError, match=r"lists part-1\.safetensors, which is missing"):
         hf.load_model(tmp_path)

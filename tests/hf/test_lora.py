@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from tests.support.adapters import with_adapter
+from tests.support.families import EXPERTS
 from tests.support.gguf_files import write_gguf
 from tests.support.models import AWQ, write_model
 from tests.support.weights import SCHEMES, integers
@@ -17,7 +18,6 @@ from vllm_plugin_lowbit import hf, kernels
 from vllm_plugin_lowbit.formats.gguf import read_blocks
 
 fast_or_plain = pytest.mark.parametrize("fast", [True, False])
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 
 
 def adapted_layer(weight, dtype):

@@ -3,11 +3,12 @@
 import platform
 import shutil
 import subprocess
-import sysconfig
 from pathlib import Path
 
 import pytest
 import torch
+
+from tests.support.building import cmake_build
 
 HERE = Path(__file__).resolve().parent
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
@@ -18,17 +19,8 @@ def build(isa):
     tools = [shutil.which(name) for name in (CROSS_COMPILER, "qemu-aarch64")]
     if platform.machine() != "x86_64" or not all(tools) or not Path("/usr/include/simde").is_dir():
         pytest.skip("needs x86-64 with qemu-user, g++-aarch64-linux-gnu and libsimde-dev")
-    folder, scripts = HERE.parents[1] / "build" / isa, Path(sysconfig.get_path("scripts"))
-    settings = {
-        "ISA": isa,
-        "CMAKE_MAKE_PROGRAM": scripts / "ninja",
-        "CMAKE_CXX_COMPILER": CROSS_COMPILER if isa == "neon_dot" else "c++",
-        "CMAKE_CXX_COMPILER_LAUNCHER": shutil.which("ccache") or "",
-    }
-    definitions = [f"-D{name}={value}" for name, value in settings.items()]
-    for step in (["-G", "Ninja", "-S", HERE, "-B", folder, *definitions], ["--build", folder]):
-        subprocess.run([scripts / "cmake", *step], check=True)
-    return folder / "run_kernel"
+    compiler = CROSS_COMPILER if isa == "neon_dot" else "c++"
+    return cmake_build(HERE, isa, ISA=isa, CMAKE_CXX_COMPILER=compiler) / "run_kernel"
 
 
 # An Arm processor without the dot product takes the generic path.

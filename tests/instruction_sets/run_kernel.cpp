@@ -77,6 +77,27 @@ void run_attention() {
           .sinks = file()});
 }
 
+void run_gated_delta() {
+  const GatedDelta layer{
+      rows(),   rows(),
+      rows(),   {number(), file<int32_t>(), file<int32_t>(), file<int32_t>(), number()},
+      rows(),   rows(),
+      number(), number(),
+      number(), number(),
+      number(), file(),
+      file(),   file()};
+  for (int head = 0; head < layer.key_heads; ++head) kernels().run_delta_rule(layer, 0, head);
+}
+
+void run_on_vectors(const std::string& kernel) {
+  const int count = number();
+  const float* x = file();
+  float* out = file();
+  if (kernel == "exponentiate") kernels().exponentiate(x, count, number<float>(), out);
+  if (kernel == "activate") kernels().activate(Nonlinearity(number()), x, count, out);
+  if (kernel == "plain") kernels().multiply_plain(rows(), count, x, out);
+}
+
 void run_row() {
   const auto start_of = [](int space) { return Place{Space(space), 0}; };
   const RowInstruction instruction{
@@ -94,6 +115,8 @@ int main(int, char** arguments) {
   if (kernel == "linear") run_linear();
   if (kernel == "dequantize") run_dequantize();
   if (kernel == "attention") run_attention();
+  if (kernel == "gated_delta") run_gated_delta();
+  if (kernel == "exponentiate" || kernel == "activate" || kernel == "plain") run_on_vectors(kernel);
   if (kernel == "row") run_row();
   std::puts(active_isa().c_str());
 }

@@ -6,13 +6,17 @@ import pytest
 import torch
 from torch.nn import functional
 
+from tests.support import gated_delta
 from tests.support.attention import make_batch
 from tests.support.weights import SCHEMES, integers
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.kernels.cpu.library import native
+from vllm_plugin_lowbit.kernels.experts import NONLINEARITIES
+from vllm_plugin_lowbit.kernels.gradients import activate
 from vllm_plugin_lowbit.platform.plan.program import SLACK, Op
 from vllm_plugin_lowbit.weight import Grid
 
+pytestmark = pytest.mark.slow
 every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 CACHE_TYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
 ROW_FUNCTIONS = {
@@ -116,3 +120,43 @@ def test_row_operations(run_kernel, op):
     expected = function(*(operand[:count] for operand in operands)).view(-1)
     run_kernel("row", int(op), count, left, right, out)
     torch.testing.assert_close(out[: len(expected)], expected, equal_nan=True)
+
+
+def test_gated_delta(run_kernel):
+    layer = gated_delta.make_layer()
+    out, inputs, gates, *table, histories, memories = layer.arguments([(0, gated_delta.LENGTH)])[:8]
+    sizes = (
+        gated_delta.KEY_HEADS,
+        gated_delta.VALUE_HEADS,
+        gated_delta.KEY_SIZE,
+        gated_delta.VALUE_SIZE,
+    )
+    states = *rows(histories), *rows(memories), *sizes, gated_delta.TAPS
+    run_kernel(
+        "gated_delta",
+        *rows(inputs),
+        *rows(gates),
+        *rows(out),
+        1,
+        *table,
+        1,
+        *states,
+        *layer.weights,
+    )
+    torch.testing.assert_close(out, layer.expected(0).float())
+
+
+@pytest.mark.parametrize("name", NONLINEARITIES)
+def test_activations(run_kernel, name):
+    gate, up = torch.randn(2, 48).mul(5).unbind()
+    expected = activate(name, up, gate)
+    run_kernel("activate", 48, gate, up, NONLINEARITIES.index(name))
+    torch.testing.assert_close(up, expected, rtol=1e-5, atol=2e-5)
+
+
+def test_exponentials_and_the_adapters_product(run_kernel):
+    x, out, matrix = torch.randn(37), torch.zeros(37), torch.randn(5, 37).half()
+    run_kernel("exponentiate", 37, x, out, 5.0)
+    torch.testing.assert_close(out, (x - 5).exp())
+    run_kernel("plain", 5, x, out, *rows(matrix))
+    torch.testing.assert_close(out[:5], matrix.float() @ x)

@@ -3,47 +3,10 @@
 import pytest
 import torch
 
-from tests.support.attention import make_batch
-from tests.support.gated_delta import make_layer
+from tests.support.operators import operator_names, sample_arguments
 from tests.support.weights import integers
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.kernels.cpu import packing
-
-
-def trainable(*shape):
-    return torch.randn(shape, requires_grad=True)
-
-
-def sample_arguments():
-    weight = integers(20, 64, shuffled=True)
-    data, layout = kernels.pack(weight)
-    batch = make_batch([20, 3])
-    batch.cache.nan_to_num_()
-    sequences = vars(batch.sequences([(15, 20), (0, 3)])).values()
-    query, keys = torch.randn(8, 4, 64), torch.randn(2, 2, 64)
-    options = (0.1, 0, 0.0, None, torch.randn(4))
-    experts = [kernels.stack([kernels.pack(integers(64, 64))] * 2) for _ in range(3)]
-    routes = (torch.rand(3, 1), torch.tensor([[0], [1], [0]]))
-    nibbles = torch.zeros(2, 4, 8, dtype=torch.uint8)
-    return {
-        "moe": (torch.randn(3, 64), *routes, *experts[0], *experts[1], *experts[2], 0, True),
-        "dequant_int4": (nibbles, torch.rand(2, 4, 2), nibbles[:, :2, :2].contiguous(), False),
-        "pack": packing.pack_arguments(weight),
-        "dequantize": (data, layout, torch.bfloat16),
-        "embedding": (torch.tensor([3, 19]), data, layout, torch.float32),
-        "linear": (trainable(3, 64), data, layout, trainable(20), True),
-        "linear_grad_input": (trainable(3, 20), data, layout),
-        "adapter_product": (torch.randn(3, 64), torch.randn(2, 1, 8, 64), torch.tensor([1, -1, 0])),
-        "gated_delta": make_layer().arguments([(0, 5), (0, 2)]),
-        "keep_top_": (torch.randn(2, 9), torch.tensor([3, 9], dtype=torch.int32), torch.rand(2)),
-        "write_cache": (batch.cache, keys, keys, torch.tensor([5, 17])),
-        "paged_attention": (torch.zeros(8, 4, 64), query, batch.cache, *sequences, *options),
-    }
-
-
-def operator_names():
-    names = torch._C._dispatch_get_all_op_names()
-    return [name.removeprefix("lowbit::") for name in names if name.startswith("lowbit::")]
+from vllm_plugin_lowbit.kernels.cpu.library import native
 
 
 @pytest.mark.parametrize("name", operator_names())
@@ -94,7 +57,7 @@ def test_dequant_int4_compiles_to_one_graph():
         ("gated_delta", 11, lambda heads: 3, "4 value heads cannot share 3"),
         ("keep_top_", 1, lambda k: k - 3, "top_k must be positive"),
         ("write_cache", 3, lambda slots: slots + 60, "outside a cache"),
-        ("write_cache", 1, lambda keys: keys.half(), "the cache's dtype"),
+        ("write_cache", 1, lambda keys: keys.double(), "keys must be float32"),
         ("paged_attention", 3, lambda starts: starts + 1, "query_starts must run from 0"),
         ("paged_attention", 4, lambda lengths: lengths + 20, "longer than its row"),
         ("paged_attention", 4, lambda lengths: lengths - 1, "3 queries and a length of 2"),
@@ -113,3 +76,10 @@ def test_an_unknown_mode_or_device_is_refused():
         kernels.linear(torch.ones(64), kernels.pack(integers(20, 64)), activations="int4")
     with pytest.raises(NotImplementedError, match="none for 'meta'"):
         kernels.pack(integers(20, 64), "meta")
+
+
+def test_a_plan_that_is_gone_cannot_be_run():
+    handle = native.Plan([], 16, 16).new_handle()
+    for number in (handle, -1, 1 << 40):
+        with pytest.raises(RuntimeError, match="no plan has the handle"):
+            torch.ops.lowbit_plan.run(number, 0, torch.zeros(1, 16), 1, [])

@@ -40,7 +40,9 @@ def probe(*launcher, **environment):
 def test_a_cpu_without_avx2_takes_the_generic_path():
     if platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"):
         pytest.skip("needs qemu-x86_64 (the qemu-user package) to emulate an old processor")
-    assert probe("qemu-x86_64", "-cpu", "Nehalem").startswith("generic,")
+    # NumPy must not be told to use this machine's own instructions.
+    described = probe("qemu-x86_64", "-cpu", "Nehalem", OPENBLAS_CORETYPE="Nehalem")
+    assert described.startswith("generic,")
 
 
 def test_the_affinity_mask_and_lowbit_isa_are_obeyed():

@@ -43,8 +43,8 @@ def loaders_after_the_wrapper():
     from vllm.config import DeviceConfig, LoadConfig
     from vllm.engine.arg_utils import EngineArgs
 
+    from vllm_plugin_lowbit.quantization import engine_args
     from vllm_plugin_lowbit.quantization.config import LowbitConfig
-    from vllm_plugin_lowbit.quantization.engine_args import wrap_create_engine_config
 
     def stock(arguments):
         rest = {"device_config": DeviceConfig(), "additional_config": {}}
@@ -53,7 +53,8 @@ def loaders_after_the_wrapper():
         )
 
     EngineArgs.create_engine_config = stock
-    wrap_create_engine_config()
+    engine_args.check_room = engine_args.redirect_single_file = lambda *_: None
+    engine_args.wrap_create_engine_config()
     configs = [
         EngineArgs.create_engine_config(
             types.SimpleNamespace(model="a/b", quantization=None, result=quant)

@@ -148,3 +148,7 @@ def _refusal(model, **options):
     except Exception as problem:
         return str(problem)
     return "The engine started."
+
+
+def dummy_logprobs(folder):
+    return prefill_logprobs(start(folder, load_format="dummy"), [5, 6, 7]).numpy()

@@ -1,4 +1,6 @@
-"""Settings for tiny models of the families whose layers are unusual."""
+"""Settings for tiny models of each family."""
+
+from tests.support.models import AWQ, COMPRESSED, GPTQ
 
 LINEAR_ATTENTION = {
     "num_hidden_layers": 4,
@@ -16,12 +18,9 @@ LINEAR_ATTENTION = {
 }
 # A state this small shares its pages with attention blocks of a few dozen tokens.
 SMALL_STATE = LINEAR_ATTENTION | {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
-SHARED_EXPERT = {
-    "num_experts": 4,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 64,
-    "shared_expert_intermediate_size": 64,
-}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+WIDE_EXPERTS = EXPERTS | {"moe_intermediate_size": 384}
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 64}
 GEMMA_4 = {
     "num_hidden_layers": 4,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
@@ -57,4 +56,30 @@ RECENT = {
     "gemma4": ("gemma4_text", GEMMA_4_SHARING),
     "gemma4-moe": ("gemma4_text", GEMMA_4_EXPERTS),
     "gpt-oss": ("gpt_oss", GPT_OSS),
+}
+NO_GROUPS = {"num_key_value_heads": None, "head_dim": None, "intermediate_size": None}
+OLDER = {
+    "mistral, sliding window": ("mistral", AWQ, {"sliding_window": 7}),
+    "qwen3, tied": ("qwen3", GPTQ, {"tie_word_embeddings": True}),
+    "gemma2, soft cap": (
+        "gemma2",
+        COMPRESSED,
+        {"sliding_window": 7, "attn_logit_softcapping": 1.0},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        AWQ,
+        {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "phi3, fused in the file": ("phi3", GPTQ, {}),
+    "gpt_neox, interleaved heads": ("gpt_neox", AWQ, NO_GROUPS | {"intermediate_size": 192}),
+    "falcon, heads reordered on load": (
+        "falcon",
+        AWQ,
+        NO_GROUPS | {"new_decoder_architecture": True, "num_kv_heads": 2},
+    ),
+    "bloom, alibi": ("bloom", None, NO_GROUPS),
+    "opt": ("opt", COMPRESSED, NO_GROUPS | {"ffn_dim": 192}),
+    "gpt2, transposed": ("gpt2", None, NO_GROUPS),
+    "cohere": ("cohere", AWQ, {}),
 }

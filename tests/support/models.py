@@ -166,3 +166,15 @@ def edit_tensors(folder, change):
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     change(tensors)
     save_file(tensors, file)
+
+
+def stack_experts(tensors):
+    """From one tensor an expert to transformers' own layout, with the gate and up fused."""
+    for name in [name for name in tensors if ".experts.0.down_proj." in name]:
+        prefix, suffix = name.split("0.down_proj.weight")
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{prefix}{e}.{part}_proj.weight{suffix}") for e in range(4)])
+            for part in ("gate", "up", "down")
+        )
+        tensors[f"{prefix}gate_up_proj{suffix}"] = torch.cat([gate, up], 1)
+        tensors[f"{prefix}down_proj{suffix}"] = down

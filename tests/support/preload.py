@@ -6,8 +6,13 @@ import os
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
+import vllm.compilation.backends
 import vllm.entrypoints.llm
+import vllm.model_executor.models.deepseek_v2
+import vllm.model_executor.models.gemma4
+import vllm.model_executor.models.gpt_oss
 import vllm.model_executor.models.transformers
+import vllm.models.qwen3_5
 import vllm.v1.engine.core
 
 import vllm_plugin_lowbit.platform.worker
@@ -21,3 +26,4 @@ vllm.utils.system_utils.cuda_is_in_bad_fork = lambda: False  # An import only as
 if "LOWBIT_EMULATOR" in os.environ:
     importlib.import_module("tests.emulator.device").install()
 gc.freeze()  # vLLM collects garbage several times a start, at a second each time otherwise.
+gc.unfreeze = lambda: None  # And again as it stops.

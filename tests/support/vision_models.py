@@ -66,10 +66,11 @@ def gemma(text_settings):
         tokenizer,
         transformers.Gemma4VideoProcessor(),
     )
-    tower = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 128, "head_dim": 32}
+    tower = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 80, "head_dim": 32}
     config = transformers.Gemma4Config(
         text_config=sized(**text_settings | SIZES | {"vocab_size_per_layer_input": 300}),
-        vision_config=tower | {"num_attention_heads": 2, "num_key_value_heads": 2, "default_output_length": 70},
+        vision_config=tower
+        | {"num_attention_heads": 2, "num_key_value_heads": 2, "default_output_length": 70},
         vision_soft_tokens_per_image=70,
         **ids_of(tokenizer, GEMMA_MARKERS),
     )

@@ -3,14 +3,19 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests import emulator
+from tests.support.building import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def run(variant, *arguments, **variables):
     environment = emulator.environment(variant) | variables
     done = subprocess.run(
         [sys.executable, *arguments],
-        cwd=emulator.ROOT,
+        cwd=ROOT,
         env=environment,
         capture_output=True,
         text=True,

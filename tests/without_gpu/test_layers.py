@@ -111,9 +111,6 @@ def test_the_matrix_that_is_read_back_through_an_identity_drops_its_static_scale
 def cache_scales(folder, kv_cache_dtype):
     from vllm.model_executor.layers.attention import Attention
 
-    from vllm_plugin_lowbit.platform import attention
-
-    attention.LowbitAttentionBackend.supports_kv_cache_dtype = lambda dtype: True  # As on a GPU.
     layers = load_model(folder, kv_cache_dtype=kv_cache_dtype).modules()
     return [
         (layer._k_scale_float, float(layer._v_scale))

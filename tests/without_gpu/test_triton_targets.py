@@ -10,6 +10,8 @@ from tests.without_gpu.dry_run import GPU, dry_run, on_gpu, pack_on_the_host, st
 from tests.without_gpu.machine_code import functions_in
 from vllm_plugin_lowbit import kernels
 
+pytestmark = pytest.mark.slow
+
 # The most shared memory that a block gets. sm_86 shares sm_89's, and its code with sm_80.
 SHARED_BYTES = {
     75: 64 << 10,

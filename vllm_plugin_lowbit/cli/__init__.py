@@ -4,12 +4,23 @@ import argparse
 from collections.abc import Sequence
 
 from vllm_plugin_lowbit.cli.doctor import doctor
+from vllm_plugin_lowbit.cli.inspection import inspect
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="lowbit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("doctor", help="check that the plugin will work here").set_defaults(
-        run=doctor
+    checking = commands.add_parser("doctor", help="check that the plugin will work here")
+    inspecting = commands.add_parser("inspect", help="say what a model is, and whether it fits")
+    inspecting.add_argument("model", help="a folder, a name on the hub, or a GGUF or torchao file")
+    inspecting.add_argument(
+        "--weights",
+        choices=["int8", "int4", "fp8", "keep"],
+        default="int8",
+        help="how a checkpoint that is not quantized will be rounded (default: int8)",
     )
-    return parser.parse_args(arguments).run()
+    for command, run in ((checking, doctor), (inspecting, inspect)):
+        command.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+        command.set_defaults(run=run)
+    given = vars(parser.parse_args(arguments))
+    return given.pop("run")(**given)

@@ -1,45 +1,79 @@
-"""`lowbit doctor`: finds the faults that keep vLLM from ever calling the plugin."""
+"""`lowbit doctor`: will the plugin work here?"""
 
+import json
 import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 from vllm_plugin_lowbit import installation
+from vllm_plugin_lowbit.cli.text import printable
 
 
-def doctor() -> int:
-    checks = [
-        (f"vLLM {installation.version_of('vllm')}", installation.vllm_version_problem()),
-        ("entry points are installed", installation.entry_point_problem()),
-        (_setting("VLLM_PLUGINS"), installation.plugin_list_problem()),
-        (_setting("VLLM_TARGET_DEVICE"), installation.target_device_problem()),
-        _native_library(),
-        *_gpus(),
-    ]
-    for finding, problem in checks:
-        print(f"FAIL  {problem}" if problem else f"ok    {finding}")
-    return int(any(problem for _, problem in checks))
+class Check(NamedTuple):
+    finding: str
+    problem: str | None = None  # With its fix.
+
+
+def doctor(as_json: bool) -> int:
+    checks = [*_set_up(), *_devices()]
+    is_ok = not any(check.problem for check in checks)
+    if as_json:
+        print(json.dumps({"ok": is_ok, "checks": [check._asdict() for check in checks]}, indent=2))
+    else:
+        for finding, problem in checks:
+            print(printable(f"FAIL  {problem}" if problem else f"ok    {finding}"))
+    return int(not is_ok)
+
+
+def _set_up() -> Iterator[Check]:
+    yield Check(f"vLLM {installation.version_of('vllm')}", installation.vllm_version_problem())
+    yield Check(f"torch {installation.version_of('torch')}", installation.torch_version_problem())
+    for group in installation.ENTRY_POINT_GROUPS:
+        yield Check(f"the entry point in {group} loads", installation.entry_point_problem(group))
+    yield Check(_setting("VLLM_PLUGINS"), installation.plugin_list_problem())
+    yield Check(_setting("VLLM_TARGET_DEVICE"), installation.target_device_problem())
 
 
 def _setting(variable: str) -> str:
     return f"{variable} is {os.environ[variable]!r}" if variable in os.environ else f"no {variable}"
 
 
-def _native_library() -> tuple[str, str | None]:
+def _devices() -> Iterator[Check]:
     try:
-        from vllm_plugin_lowbit.kernels.cpu.library import describe
-    except (ImportError, ValueError) as error:
-        return "", str(error)
-    return f"CPU kernels: {describe()}", None
+        import torch
+    except (ImportError, OSError) as error:
+        yield Check(
+            "torch loads", f"torch did not load ({error}). Reinstall vLLM, which brings it."
+        )
+        return
+    yield from _device("CPU kernels", "cpu", "Try a lower LOWBIT_ISA, such as generic.")
+    for index in range(torch.cuda.device_count()):
+        yield from _device(f"GPU {index}", f"cuda:{index}", "Try installing with LOWBIT_CUDA=0.")
+    if not torch.cuda.device_count():
+        yield Check("no NVIDIA GPU, so models will run on the CPU")
 
 
-def _gpus() -> list[tuple[str, str | None]]:
+def _device(title: str, name: str, fix: str) -> Iterator[Check]:
     import torch
 
-    from vllm_plugin_lowbit.kernels.gpu.device import describe
+    from vllm_plugin_lowbit.cli.kernel_trials import trials_for
+    from vllm_plugin_lowbit.kernels import backends
 
-    findings: list[tuple[str, str | None]] = []
-    for index in range(torch.cuda.device_count()):
-        try:
-            findings.append((f"GPU {index}: {describe(torch.device('cuda', index))}", None))
-        except NotImplementedError as error:
-            findings.append(("", str(error)))
-    return findings
+    device = torch.device(name)
+    try:
+        description = backends.backend_for(device).describe(device)
+    except (ImportError, RuntimeError, ValueError) as error:
+        yield Check(title, str(error))
+        return
+    yield Check(f"{title}: {description}")
+    for kernel, trial in trials_for(device).items():
+        yield _try(f"{kernel} on {name}", partial(trial, device), fix)
+
+
+def _try(kernel: str, trial: Callable[[], None], fix: str) -> Check:
+    try:
+        trial()
+    except Exception as error:  # A driver or a compiler may raise anything.
+        return Check(f"{kernel} is right", f"{kernel} failed ({error!s:.300}). {fix}")
+    return Check(f"{kernel} is right")

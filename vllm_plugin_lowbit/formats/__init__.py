@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm_plugin_lowbit.formats.awq import Awq
-from vllm_plugin_lowbit.formats.base import Format, Unquantized, parse_config
+from vllm_plugin_lowbit.formats.base import Format, Unquantized
 from vllm_plugin_lowbit.formats.compressed_tensors import CompressedTensors
+from vllm_plugin_lowbit.formats.configs import parse_config
 from vllm_plugin_lowbit.formats.fp8 import Fp8
 from vllm_plugin_lowbit.formats.gguf.format import Gguf
 from vllm_plugin_lowbit.formats.gpt_oss import Mxfp4
@@ -24,7 +25,8 @@ ALIASES = {alias: name for name, format_ in FORMATS.items() for alias in format_
 
 def format_from_config(config: Mapping[str, Any], source: str = "config.json") -> Format:
     """The reader for a `quantization_config`. Errors name `source` as its file."""
-    method = str(config.get("quant_method")).lower()
+    implied = "modelopt" if "quant_algo" in config else None  # Its older exports name no method.
+    method = str(config.get("quant_method") or implied).lower()
     method = ALIASES.get(method, method)
     if method not in FORMATS:
         raise CheckpointError(

@@ -5,7 +5,8 @@ from typing import Annotated, ClassVar, Literal
 import torch
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from vllm_plugin_lowbit.formats.base import Format, GroupSize, Scheme, is_listed
+from vllm_plugin_lowbit.formats.base import Format, Scheme
+from vllm_plugin_lowbit.formats.configs import GroupSize, is_listed
 from vllm_plugin_lowbit.formats.integers import IntegerScheme, unpack_fields
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import QuantizedWeight

@@ -2,16 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import ClassVar
 
-import regex
 import torch
-from pydantic import AfterValidator, BaseModel, ValidationError
+from pydantic import BaseModel
 
-from vllm_plugin_lowbit.formats.stored import FLOAT_DTYPES, CheckpointError, StoredMatrix
-from vllm_plugin_lowbit.weight import QuantizedWeight
-
-Config = TypeVar("Config", bound=BaseModel)
+from vllm_plugin_lowbit.formats.stored import CheckpointError, StoredMatrix
+from vllm_plugin_lowbit.weight import FLOAT_DTYPES, QuantizedWeight
 
 
 class Scheme(ABC):
@@ -63,6 +60,15 @@ class Format(BaseModel, ABC):
             return Floats()
         return self.scheme_for(matrix.name)
 
+    def rounding(self, asked: str) -> str:
+        """What the `weights` option comes to."""
+        return "keep"
+
+    def narrowed(self, weight: QuantizedWeight, dtype: torch.dtype) -> QuantizedWeight:
+        """As vLLM narrows any parameter."""
+        is_wide = weight.codes.dtype == torch.float32 and not self.keeps_fp32
+        return QuantizedWeight(weight.codes.to(dtype)) if is_wide else weight
+
     def is_complete(self, matrix: StoredMatrix) -> bool:
         return all(suffix in matrix.tensors for suffix in self.scheme_of(matrix).required)
 
@@ -104,6 +110,9 @@ class Unquantized(Format):
     def lists_as_skipped(self, layer: str) -> bool:
         return True
 
+    def rounding(self, asked: str) -> str:
+        return asked
+
 
 def unused(matrix: StoredMatrix, suffix: str, scheme: Scheme) -> CheckpointError:
     stored_as = ", ".join(scheme.required)
@@ -117,40 +126,3 @@ def noise(count: int) -> torch.Tensor:
 def sliding(values: torch.Tensor, rows: int) -> torch.Tensor:
     """A matrix that costs no memory, whose every row starts one value later than the last."""
     return values.as_strided((rows, len(values) - rows), (1, 1))
-
-
-def parse_config(model: type[Config], config: Mapping[str, Any], source: str) -> Config:
-    try:
-        return model.model_validate(config)
-    except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
-        found = "is missing" if first["type"] == "missing" else f"is {first['input']!r:.200}"
-        reason = first["msg"].removeprefix("Value error, ")
-        raise CheckpointError(
-            f"{key} in the quantization config of {source} {found}: {reason}."
-        ) from None
-
-
-def is_listed(layer: str, names: list[str] | None) -> bool:
-    """Whether any of `names` is a run of whole parts of the layer's name."""
-    return any(f".{name}." in f".{layer}." for name in names or ())
-
-
-def matches(pattern: str, layer: str) -> bool:
-    """Whether a config's regular expression matches the start of a layer's name."""
-    try:
-        return regex.match(pattern, layer, timeout=1) is not None
-    except (regex.error, TimeoutError) as error:
-        raise CheckpointError(
-            f"The quantization config's pattern {pattern!r} cannot be matched: {error}."
-        ) from None
-
-
-def _check_group_size(size: int) -> int:
-    if size != -1 and size <= 0:
-        raise ValueError("a group size is positive, or -1 for one group a row")
-    return size
-
-
-GroupSize = Annotated[int, AfterValidator(_check_group_size)]

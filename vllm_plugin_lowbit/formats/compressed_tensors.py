@@ -4,12 +4,13 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, PositiveInt, field_validator, model_validator
 
-from vllm_plugin_lowbit.formats.base import Format, GroupSize, Scheme, matches
+from vllm_plugin_lowbit.formats.base import Format, Scheme
 from vllm_plugin_lowbit.formats.compressed_integers import (
     CompressedIntegers,
     OneScale,
     UnpackedIntegers,
 )
+from vllm_plugin_lowbit.formats.configs import GroupSize, matches
 from vllm_plugin_lowbit.formats.fp4 import Fp4Scheme
 from vllm_plugin_lowbit.formats.fp8 import Fp8Scheme
 from vllm_plugin_lowbit.formats.stored import CheckpointError

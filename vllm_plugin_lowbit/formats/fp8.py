@@ -6,9 +6,10 @@ from typing import ClassVar, Literal
 import torch
 from pydantic import AliasChoices, Field, PositiveInt
 
-from vllm_plugin_lowbit.formats.base import Floats, Format, Scheme, is_listed, noise, sliding
-from vllm_plugin_lowbit.formats.stored import FLOAT_DTYPES, StoredMatrix
-from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div
+from vllm_plugin_lowbit.formats.base import Floats, Format, Scheme, noise, sliding
+from vllm_plugin_lowbit.formats.configs import is_listed
+from vllm_plugin_lowbit.formats.stored import StoredMatrix
+from vllm_plugin_lowbit.weight import FLOAT_DTYPES, Grid, QuantizedWeight, ceil_div
 
 CODE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 EXPONENT_DTYPES = (torch.float8_e8m0fnu, torch.uint8)

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Literal
 import torch
 from pydantic import AliasChoices, Field
 
-from vllm_plugin_lowbit.formats.base import Format, GroupSize, Scheme, matches, parse_config
+from vllm_plugin_lowbit.formats.base import Format, Scheme
+from vllm_plugin_lowbit.formats.configs import GroupSize, matches, parse_config
 from vllm_plugin_lowbit.formats.integers import WORD_BITS, IntegerScheme, unpack_fields
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import QuantizedWeight

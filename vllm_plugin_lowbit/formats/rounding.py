@@ -9,6 +9,11 @@ from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div
 ELEMENTS_PER_PASS = 1 << 18  # No float copy of a whole matrix is ever made.
 SCALE_DTYPE = torch.bfloat16  # Has the range of any weight. Codes are fitted to the rounded scale.
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+# Errors in these few weights cost the most accuracy, so they are never rounded on load.
+NEVER_ROUNDED = {"lm_head", "gate", "shared_expert_gate", "score", "classifier"} | {
+    f"in_proj_{gates}" for gates in ("a", "b", "ba")
+}
+TOWERS = {"visual", "vision_tower", "vision_embedder", "embed_vision", "audio_tower", "embed_audio"}
 
 # Each takes [rows, groups, group size], and returns the codes, the scales and any zero points.
 Rounded = tuple[torch.Tensor, ...]
@@ -43,6 +48,16 @@ SCHEMES: dict[str, tuple[int | None, int, Callable[[torch.Tensor], Rounded]]] = 
     "int4": (4, 32, _asymmetric_int4),
     "fp8": (None, 128, _e4m3),
 }
+
+
+def is_in_tower(name: str) -> bool:
+    return not TOWERS.isdisjoint(name.split("."))
+
+
+def is_ordinary(layer: str) -> bool:
+    """Whether a linear layer is of the kind that gets quantized."""
+    parts = layer.split(".")
+    return parts[-1] not in NEVER_ROUNDED and "router" not in parts and not is_in_tower(layer)
 
 
 def round_to_nearest(weight: torch.Tensor, scheme: str) -> QuantizedWeight:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+from vllm_plugin_lowbit.weight import FLOAT_DTYPES
+
 DOWNLOAD_AGAIN = "Check the quantization config, or download the checkpoint again."
 
 

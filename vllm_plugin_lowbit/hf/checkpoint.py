@@ -1,13 +1,24 @@
 """Any checkpoint as a transformers config, a format and named tensors that are not yet read."""
 
 import json
+import zipfile
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from accelerate import init_empty_weights
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from vllm_plugin_lowbit.formats import CheckpointError, Format, Unquantized, format_from_config
 from vllm_plugin_lowbit.formats.files import (
@@ -22,6 +33,8 @@ from vllm_plugin_lowbit.formats.gguf.model import GgufModel
 from vllm_plugin_lowbit.formats.locating import find_lone_file
 from vllm_plugin_lowbit.formats.torchao import QUANTIZATION_CONFIG, TorchaoFile
 
+SECOND_COPIES = ["*/*", "consolidated*"]  # Of the weights, in a publisher's own layout.
+
 
 class Checkpoint(NamedTuple):
     config: PreTrainedConfig
@@ -29,6 +42,17 @@ class Checkpoint(NamedTuple):
     format: Format
     tensors: dict[str, torch.Tensor]
     note: str | None = None
+
+    def empty_model(self, dtype: torch.dtype) -> PreTrainedModel:
+        """With any vision tower, so that an adapter's layers have the names that vLLM knows."""
+        config = self.config
+        sees = (
+            hasattr(config, "vision_config")
+            and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        )
+        builder = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+        with init_empty_weights(include_buffers=False):
+            return builder.from_config(config, dtype=dtype, trust_remote_code=False)
 
 
 def open_checkpoint(name: str) -> Checkpoint:
@@ -46,9 +70,10 @@ def is_local(name: str) -> bool:
 
 
 def _download(name: str) -> Path:
-    folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
+    download = partial(snapshot_download, name, ignore_patterns=SECOND_COPIES)
+    folder = Path(download(allow_patterns=["*.json", "*.safetensors"]))
     if not any(folder.glob("*.safetensors")):
-        snapshot_download(name, allow_patterns="*.bin")
+        download(allow_patterns="*.bin")
     return folder
 
 
@@ -82,7 +107,7 @@ def _open_folder(folder: Path) -> Checkpoint:
 
 
 def _load_pickled(file: Path) -> dict[str, torch.Tensor]:
-    return torch.load(file, map_location="cpu", weights_only=True)
+    return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
 
 
 def _configs_in(folder: Path) -> tuple[PreTrainedConfig, GenerationConfig | None]:

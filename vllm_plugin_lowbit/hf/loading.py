@@ -13,9 +13,10 @@ import torch
 
 from vllm_plugin_lowbit.formats.files import is_gguf
 from vllm_plugin_lowbit.formats.locating import find_lone_file
-from vllm_plugin_lowbit.formats.stored import FLOAT_DTYPES
 from vllm_plugin_lowbit.hf.packed_module import PackedModule
+from vllm_plugin_lowbit.kernels.backends import device_or_default
 from vllm_plugin_lowbit.kernels.dense import Activations, may_quantize
+from vllm_plugin_lowbit.weight import FLOAT_DTYPES
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -33,36 +34,21 @@ def load_model(
     `path` is a folder, a name on the hub, or a GGUF or torchao file. `device` defaults to the GPU
     if there is one. `dtype` defaults to fp32 on a CPU, and to the checkpoint's on a GPU.
     """
-    from accelerate import init_empty_weights
-    from transformers import (
-        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-        AutoModelForCausalLM,
-        AutoModelForImageTextToText,
-    )
-
     from vllm_plugin_lowbit.hf.checkpoint import is_local, open_checkpoint
     from vllm_plugin_lowbit.hf.filling import Filler
 
     may_quantize(activations)
     if dtype not in (None, *FLOAT_DTYPES):
         raise ValueError(f"dtype is {dtype!r}. Choose from {FLOAT_DTYPES}.")
-    name, device = (
-        fspath(path),
-        torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")),
-    )
+    name, device = fspath(path), device_or_default(device)
     checkpoint = open_checkpoint(name)
     if checkpoint.note:
         warnings.warn(checkpoint.note, stacklevel=2)
     config = checkpoint.config
     config.name_or_path = str(Path(name).expanduser().absolute()) if is_local(name) else name
-    usual = torch.float32 if device.type == "cpu" else config.dtype or torch.bfloat16
-    # With its tower, so that an adapter's layers have the names that the engine knows.
-    sees = hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    with init_empty_weights(include_buffers=False):
-        model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_config(
-            config, dtype=dtype or usual, trust_remote_code=False
-        )
-    Filler(model, checkpoint, device, activations).fill()
+    usual: Any = torch.float32 if device.type == "cpu" else config.dtype or torch.bfloat16
+    model: Any = checkpoint.empty_model(dtype or usual)
+    Filler(model, checkpoint, device, activations).run()
     model.generation_config = checkpoint.generation or model.generation_config
     if any(isinstance(layer, PackedModule) for layer in model.modules()):
         model.save_pretrained = partial(_save_only_adapters, model)

@@ -11,6 +11,7 @@ import torch
 from vllm_plugin_lowbit.formats import CheckpointError
 from vllm_plugin_lowbit.formats.torchao import TorchaoFile, examples
 from vllm_plugin_lowbit.hf.linear import PackedLinear
+from vllm_plugin_lowbit.kernels.backends import device_or_default
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
 
@@ -31,7 +32,7 @@ def load_torchao_fp8_static_model(
     model = base_model_or_factory if is_module else base_model_or_factory()
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"base_model_or_factory gave {type(model).__name__}, not a torch.nn.Module")
-    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = device_or_default(device)
 
     modules = dict(model.named_modules(remove_duplicate=False))
     linears = {name: layer for name, layer in modules.items() if _is_plain_linear(layer)}

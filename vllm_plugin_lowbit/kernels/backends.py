@@ -7,6 +7,10 @@ import torch
 import vllm_plugin_lowbit.kernels.operators  # noqa: F401
 
 
+def device_or_default(device: torch.device | str | None = None) -> torch.device:
+    return torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
 def backend_for(device: torch.device | str) -> ModuleType:
     """A module with the names that `kernels.cpu.backend` lists."""
     kind = torch.device(device).type

@@ -16,7 +16,9 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from vllm_plugin_lowbit.kernels import attention
+from vllm_plugin_lowbit.weight import FLOAT_DTYPES
 
+FLOAT_CACHES = ("auto", "bfloat16", "float16")
 FP8_TYPES = {
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3": torch.float8_e4m3fn,
@@ -26,8 +28,8 @@ FP8_TYPES = {
 
 class LowbitAttentionBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
-    supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar[list[Any]] = ["auto", *FP8_TYPES]
+    supported_dtypes: ClassVar = list(FLOAT_DTYPES)
+    supported_kv_cache_dtypes: ClassVar[list[Any]] = [*FLOAT_CACHES, *FP8_TYPES]
 
     @staticmethod
     def get_name() -> str:

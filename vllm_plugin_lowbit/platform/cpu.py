@@ -101,14 +101,17 @@ class LowbitCpuPlatform(CpuPlatform):
         no_gpu: Any = None
         settings = attn_selector_config._asdict()
         if reasons := backend.validate_configuration(device_capability=no_gpu, **settings):
+            # Some checkpoints choose the cache's type themselves.
+            fix = " Try --kv-cache-dtype bfloat16." * any("kv_cache_dtype" in r for r in reasons)
             raise NotImplementedError(
-                f"lowbit cannot run this model's attention on a CPU: {'; '.join(reasons)}."
+                f"lowbit cannot run this model's attention on a CPU: {'; '.join(reasons)}.{fix}"
             )
         return ".".join(backend.full_cls_name())
 
 
 def _install_lowbit(vllm_config: "VllmConfig") -> None:
     """Nothing else can run here, so lowbit also takes what did not ask for it, unchanged."""
+    from vllm_plugin_lowbit.formats import Unquantized
     from vllm_plugin_lowbit.installation import NAME
     from vllm_plugin_lowbit.quantization.config import LowbitConfig
     from vllm_plugin_lowbit.quantization.options import Options
@@ -118,7 +121,7 @@ def _install_lowbit(vllm_config: "VllmConfig") -> None:
         return
     config = LowbitConfig(options=Options(weights="keep"))
     config.maybe_update_config(model.model, revision=model.revision)
-    if model.quantization is not None and config.format.quant_method == "none":
+    if model.quantization is not None and isinstance(config.format, Unquantized):
         raise ValueError(
             f"--quantization {model.quantization} cannot run on this CPU. Use --quantization "
             f"{NAME}, whose option 'weights' chooses how a checkpoint is rounded on load."

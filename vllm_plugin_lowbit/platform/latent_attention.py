@@ -11,11 +11,15 @@ import torch
 from vllm.v1.attention.backend import CommonAttentionMetadata, MLAAttentionImpl
 
 from vllm_plugin_lowbit.kernels import attention
-from vllm_plugin_lowbit.platform.attention import LowbitAttentionBackend, SequencesBuilder
+from vllm_plugin_lowbit.platform.attention import (
+    FLOAT_CACHES,
+    LowbitAttentionBackend,
+    SequencesBuilder,
+)
 
 
 class LowbitLatentBackend(LowbitAttentionBackend):
-    supported_kv_cache_dtypes: ClassVar = ["auto"]
+    supported_kv_cache_dtypes: ClassVar = list(FLOAT_CACHES)
 
     @staticmethod
     def get_impl_cls() -> Any:

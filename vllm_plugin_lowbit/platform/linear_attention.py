@@ -34,6 +34,8 @@ class StatesBackend(GDNAttentionBackend):
 
 @QwenGatedDeltaNetAttention.register_oot
 class LowbitGatedDelta(QwenGatedDeltaNetAttention):
+    conv1d: Any
+
     def get_attn_backend(self) -> Any:
         return StatesBackend
 

@@ -4,7 +4,6 @@ import importlib
 import os
 from typing import Any
 
-import psutil
 import torch
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.utils.torch_utils import set_random_seed
@@ -56,8 +55,9 @@ class LowbitWorker(CPUWorker):
             return cache_budget(free, per_sequence, self.scheduler_config.max_num_seqs)
         if asked > free:
             raise ValueError(
-                f"The KV cache was given {asked / GIB:.2f} GiB, but {free / GIB:.2f} GiB of memory "
-                "is free. Lower --kv-cache-memory-bytes or VLLM_CPU_KVCACHE_SPACE, or leave it out."
+                f"The KV cache was given {host.size_text(asked)}, but {host.size_text(free)} of "
+                "memory is free. Lower --kv-cache-memory-bytes or VLLM_CPU_KVCACHE_SPACE, or leave "
+                "it out."
             )
         return asked
 
@@ -68,8 +68,7 @@ class LowbitWorker(CPUWorker):
             return int(float(gibibytes) * GIB)
         if (share := self.cache_config.gpu_memory_utilization) is None:
             return None
-        memory = psutil.Process().memory_info()
-        used = memory.rss - memory.shared
+        used = host.anonymous_bytes()
         return int(share * (host.free_memory() // self._ranks_on_this_host() + used)) - used
 
     def _ranks_on_this_host(self) -> int:

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe import GateLinear
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
 
+from vllm_plugin_lowbit.formats.rounding import is_in_tower
 from vllm_plugin_lowbit.quantization.embedding import adopt, tie
 from vllm_plugin_lowbit.quantization.linear import LowbitLinearMethod
 from vllm_plugin_lowbit.quantization.source import WeightSource
@@ -35,15 +37,27 @@ def adopt_routers(
     endings = {tuple(name.split(".")[-2:]) for name in names}
     for name, router in routers.items():
         if any((name.rpartition(".")[2], suffix) in endings for suffix in suffixes):
-            inputs, outputs = router.input_size, router.output_size
             # On a GPU, each of these lets the layer multiply by `weight` itself.
             shortcuts = [flag for flag in vars(router) if flag.startswith("allow_")]
             for flag in ("is_unquantized", *shortcuts):
                 setattr(router, flag, False)
-            router.quant_method = LowbitLinearMethod(new_source(), name, {})
-            router.quant_method.create_weights(
-                router, inputs, [outputs], inputs, outputs, router.params_dtype
-            )
+            _adopt_linear(router, name, new_source())
+
+
+def adopt_towers(model: torch.nn.Module, new_source: Callable[[], WeightSource]) -> None:
+    """For a CPU, where PyTorch would multiply them on one thread and in slow 16-bit floats."""
+    for name, layer in model.named_modules():
+        is_vllms = isinstance(getattr(layer, "quant_method", None), UnquantizedLinearMethod)
+        if is_vllms and is_in_tower(name):
+            _adopt_linear(layer, name, new_source())
+
+
+def _adopt_linear(layer: Any, name: str, source: WeightSource) -> None:
+    own = getattr(layer, "input_size_per_partition", layer.input_size), layer.output_partition_sizes
+    layer.quant_method = LowbitLinearMethod(source, name, {})
+    layer.quant_method.create_weights(
+        layer, *own, layer.input_size, layer.output_size, layer.params_dtype
+    )
 
 
 def adopt_heads(

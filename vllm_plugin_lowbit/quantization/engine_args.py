@@ -11,6 +11,7 @@ from vllm_plugin_lowbit.formats.files import check_weight_file
 from vllm_plugin_lowbit.quantization.config import LowbitConfig
 from vllm_plugin_lowbit.quantization.loader import use_strict_loader
 from vllm_plugin_lowbit.quantization.options import parse_options
+from vllm_plugin_lowbit.quantization.room import check_room
 from vllm_plugin_lowbit.quantization.single_file import redirect_single_file
 
 
@@ -24,14 +25,14 @@ def wrap_create_engine_config() -> None:
             redirect_single_file(self)
         try:
             config = create(self, *args, **kwargs)
+            if isinstance(config.quant_config, LowbitConfig):
+                _complete(config, config.quant_config)
         except Exception:
             # vLLM peeks into the weights this early, and its error would not name the file.
             if is_ours:
                 for file in Path(self.model).glob("*.safetensors"):
                     check_weight_file(file)
             raise
-        if isinstance(config.quant_config, LowbitConfig):
-            _complete(config, config.quant_config)
         return config
 
     EngineArgs.create_engine_config = create_engine_config  # type: ignore[method-assign]
@@ -44,3 +45,5 @@ def _complete(config: VllmConfig, lowbit: LowbitConfig) -> None:
     backends.backend_for(config.device_config.device_type)
     lowbit.options = parse_options(config.additional_config, lowbit.options)
     use_strict_loader(config.load_config)
+    if config.load_config.load_format != "dummy":
+        check_room(config, lowbit)

@@ -19,6 +19,7 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from vllm_plugin_lowbit.formats import CheckpointError
 from vllm_plugin_lowbit.formats.files import check_weight_file, is_gguf
+from vllm_plugin_lowbit.formats.rounding import TOWERS
 from vllm_plugin_lowbit.formats.torchao import TorchaoFile
 from vllm_plugin_lowbit.installation import NAME
 from vllm_plugin_lowbit.quantization.config import LowbitConfig
@@ -73,7 +74,11 @@ class StrictLoader(DefaultModelLoader):
     def create_model(
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> torch.nn.Module:
-        from vllm_plugin_lowbit.quantization.adoption import adopt_heads, adopt_routers
+        from vllm_plugin_lowbit.quantization.adoption import (
+            adopt_heads,
+            adopt_routers,
+            adopt_towers,
+        )
         from vllm_plugin_lowbit.quantization.gpt_oss import adopt_gpt_oss
         from vllm_plugin_lowbit.quantization.source import WeightSource
 
@@ -88,6 +93,12 @@ class StrictLoader(DefaultModelLoader):
             may_equal_head = model_config.word_embeddings_untied_by_checkpoint
             adopt_heads(model, new_source, may_equal_head or lowbit.format.packs_embeddings)
             adopt_routers(model, new_source, stored)
+            if vllm_config.device_config.device_type == "cpu":
+                adopt_towers(model, new_source)
+        if (lora := vllm_config.lora_config) and not lora.enable_tower_connector_lora:
+            # vLLM would refuse an adapter on a tower that is switched off.
+            skipped = [*getattr(model, "lora_skip_prefixes", ()), *(f"{name}." for name in TOWERS)]
+            vars(model)["lora_skip_prefixes"] = skipped
         if type(model).__name__ == "GptOssForCausalLM":
             adopt_gpt_oss(model)
         return model

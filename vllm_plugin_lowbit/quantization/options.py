@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_type_hints
 
+from vllm_plugin_lowbit.installation import NAME
+
 
 @dataclass(frozen=True)
 class Options:
@@ -11,7 +13,7 @@ class Options:
 
 
 def parse_options(additional_config: Any, defaults: Options) -> Options:
-    given = additional_config.get("lowbit", {}) if isinstance(additional_config, dict) else {}
+    given = additional_config.get(NAME, {}) if isinstance(additional_config, dict) else {}
     choices = {key: get_args(hint) for key, hint in get_type_hints(Options).items()}
     if not isinstance(given, dict):
         raise ValueError(

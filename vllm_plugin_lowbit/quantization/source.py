@@ -8,20 +8,16 @@ import torch
 from vllm.config import get_current_vllm_config
 
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.formats import Format, StoredMatrix, Unquantized
+from vllm_plugin_lowbit.formats import Format, StoredMatrix
 from vllm_plugin_lowbit.formats.base import Floats
 from vllm_plugin_lowbit.formats.incoming import IncomingMatrix
-from vllm_plugin_lowbit.formats.rounding import round_to_nearest
+from vllm_plugin_lowbit.formats.rounding import is_ordinary, round_to_nearest
 from vllm_plugin_lowbit.quantization.compile_key import add_to_compile_key
 from vllm_plugin_lowbit.quantization.options import Options
 from vllm_plugin_lowbit.quantization.placeholder import Placeholder
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
 Packed = kernels.PackedWeight | kernels.PackedExperts
-
-# Errors in these few weights cost the most accuracy, so they are never rounded on load.
-NEVER_ROUNDED = ("lm_head", "gate", "router", "shared_expert_gate", "score", "classifier")
-TOWERS = {"visual", "vision_tower", "embed_vision", "audio_tower", "embed_audio"}
 
 
 class WeightSource:
@@ -63,21 +59,20 @@ class WeightSource:
         return IncomingMatrix(self.format, matrix, deliver)
 
     def dummy(self, matrix: StoredMatrix, *, quantized: bool = True) -> QuantizedWeight:
-        ordinary = quantized and self._is_ordinary(matrix.name)
+        ordinary = quantized and is_ordinary(matrix.name)
         if ordinary and not self.format.lists_as_skipped(matrix.name):
             return self.format.scheme_for(matrix.name).dummy(matrix.rows, matrix.columns)
         return Floats().dummy(matrix.rows, matrix.columns)
 
     def rounded(self, weight: QuantizedWeight, name: str) -> QuantizedWeight:
         """Applies the `weights` option. Call it before sharding, so that groups are the same."""
-        wanted = isinstance(self.format, Unquantized) and self.options.weights != "keep"
-        if wanted and self._is_ordinary(name):
-            return round_to_nearest(weight.codes, self.options.weights)
+        rounding = self.format.rounding(self.options.weights)
+        if rounding != "keep" and is_ordinary(name):
+            return round_to_nearest(weight.codes, rounding)
         return weight
 
     def pack(self, weight: QuantizedWeight, dtype: torch.dtype) -> kernels.PackedWeight:
-        if weight.codes.dtype == torch.float32 and not self.format.keeps_fp32:
-            weight = QuantizedWeight(weight.codes.to(dtype))  # As vLLM narrows any parameter.
+        weight = self.format.narrowed(weight, dtype)
         self.schemes[weight.scheme] += 1
         return kernels.pack(weight, self.device)
 
@@ -90,8 +85,3 @@ class WeightSource:
 
     def note_layouts(self, weights: Sequence[Packed]) -> None:
         add_to_compile_key(self._config, [weight[-1] for weight in weights])
-
-    @staticmethod
-    def _is_ordinary(name: str) -> bool:
-        parts = name.split(".")
-        return parts[-1] not in NEVER_ROUNDED and TOWERS.isdisjoint(parts)

@@ -12,8 +12,6 @@
 namespace lowbit {
 namespace {
 
-constexpr float kMasked = -INFINITY;
-
 // The noise is always computed in double precision. A draft takes noise of its own.
 Tensor gumbel_sample(Tensor logits, Tensor expanded_idx_mapping, Tensor temperature, Tensor seeds,
                      Tensor positions, bool apply_temperature, bool is_drafting,

@@ -103,6 +103,7 @@ def _dense(s: Settings, common: Config) -> Config:
         "linear_num_key_heads": s.linear_key_heads,
         "linear_num_value_heads": s.linear_value_heads,
         "linear_value_head_dim": s.linear_values // s.linear_value_heads,
+        "mamba_ssm_dtype": "float32",
         # Left out, the factor would be a quarter.
         "rope_parameters": {"partial_rotary_factor": 1.0} | common["rope_parameters"] | sections,
     }

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from vllm_plugin_lowbit.kernels.cpu.layout import PANEL_ROWS
+from vllm_plugin_lowbit.kernels.cpu.library import native
 
 # 16 MB of floats stay in the last cache, and malloc reuses their memory.
 ELEMENTS_AT_ONCE = 1 << 22
@@ -14,6 +15,7 @@ def linear_grad_input(
     grad: torch.Tensor, packed: torch.Tensor, layout: Sequence[int]
 ) -> torch.Tensor:
     """In fp32 whatever the dtype, since torch's 16-bit products are many times slower here."""
+    native.packed_bytes(layout)  # Checks it.
     rows, inputs = layout[:2]
     if grad.shape[1:] != (rows,):
         raise RuntimeError(f"grad must be a matrix of {rows} columns")

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from vllm_plugin_lowbit.kernels.experts import NONLINEARITIES
 from vllm_plugin_lowbit.kernels.gpu import nibbles, table, tiling
 from vllm_plugin_lowbit.kernels.gpu.layout import Layout, offsets_of, parse_layouts
 from vllm_plugin_lowbit.kernels.gpu.routes import Group, Routes
 from vllm_plugin_lowbit.kernels.gpu.triton_kernels import dequantization, mixture, routing
-
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+from vllm_plugin_lowbit.weight import FLOAT_DTYPES
 
 
 def linear(
@@ -60,12 +60,13 @@ def embedding(
 
 def moe(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, *rest: Any) -> torch.Tensor:
     gate, up, down = (rest[start : start + 3] for start in (0, 3, 6))
-    nonlinearity, _, biases = (*rest[9:], None)[:3]  # The dispatcher drops a default.
+    nonlinearity, biases = rest[9], (*rest, None)[11]  # The dispatcher drops a default.
     experts, (inner, hidden) = len(up[1]), up[2][:2]
     _check_inputs(x, hidden)
     _require(ids.dim() == 2 and len(ids) == len(x), "topk_ids must have a row for each token")
     _require(weights.shape == ids.shape, "topk_weights must have the shape of topk_ids")
     _require(ids.is_contiguous() and weights.is_contiguous(), "the routes must be contiguous")
+    _require(0 <= nonlinearity < len(NONLINEARITIES), "unknown nonlinearity")
     is_gated = gate[0] is not None
     _require(is_gated or nonlinearity != mixture.CLAMPED_SWIGLU, "clamped_swiglu needs a gate")
     sizes = (inner * is_gated, inner, hidden)
@@ -97,7 +98,13 @@ def _project(
 ) -> torch.Tensor:
     """A row for each route. Those of absent experts stay unwritten."""
     out = x.new_empty(len(routes.ids), experts_and_rows[1])
+    _require(
+        _is_array(stack_table, torch.int64, 2) and stack_table.shape[1] == 2,
+        "the experts' table must be contiguous int64 pairs",
+    )
     for index, layout in enumerate(parse_layouts(layouts)):
+        is_whole = _is_array(data, torch.uint8, 1) and len(data) >= offsets_of(layout).end
+        _require(is_whole, "the experts' data must hold their bytes")
         _require(
             (len(stack_table), layout.rows, layout.inputs) == (*experts_and_rows, x.shape[1]),
             "the projections of the experts do not fit each other",
@@ -110,9 +117,14 @@ def _project(
 def _layout_of(packed: torch.Tensor, fields: Sequence[int]) -> Layout:
     (layout,) = parse_layouts(fields)
     size = offsets_of(layout).end
-    fits = packed.dtype == torch.uint8 and packed.shape == (size,) and packed.is_contiguous()
-    _require(fits, f"packed must have {size} bytes")
+    _require(
+        _is_array(packed, torch.uint8, 1) and len(packed) == size, f"packed must have {size} bytes"
+    )
     return layout
+
+
+def _is_array(tensor: torch.Tensor, dtype: torch.dtype, dimensions: int) -> bool:
+    return (tensor.dtype, tensor.dim()) == (dtype, dimensions) and tensor.is_contiguous()
 
 
 def _check_inputs(x: torch.Tensor, columns: int) -> None:
@@ -122,7 +134,7 @@ def _check_inputs(x: torch.Tensor, columns: int) -> None:
 
 
 def _require_float(dtype: torch.dtype, name: str) -> None:
-    _require(dtype in DTYPES, f"{name} must be float32, float16 or bfloat16, not {dtype}")
+    _require(dtype in FLOAT_DTYPES, f"{name} must be float32, float16 or bfloat16, not {dtype}")
 
 
 def _require(holds: bool, message: str) -> None:

@@ -11,12 +11,11 @@ from vllm_plugin_lowbit.kernels.gpu.device import gpu_of
 from vllm_plugin_lowbit.kernels.gpu.layout import FLOAT_TYPES, FP8_BLOCK, Layout, view
 from vllm_plugin_lowbit.kernels.gpu.planes import PLANES, write_plane
 from vllm_plugin_lowbit.kernels.gpu.self_check import repack_works
-from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div
+from vllm_plugin_lowbit.weight import FLOAT_DTYPES, Grid, QuantizedWeight, ceil_div
 
 Packed = tuple[torch.Tensor, Layout]
 Sections = dict[str, torch.Tensor | None]
 
-INTEGER_SCALE_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 LARGEST_INT4_ZERO = 128  # The W4A16 kernel adds it to 128 in bf16.
 
 
@@ -106,7 +105,7 @@ def _grids(
         weight = replace(
             weight, scales=(Grid(torch.ones(1, 1, dtype=torch.float16), *weight.codes.shape),)
         )
-    dtypes = INTEGER_SCALE_TYPES if is_integer else FLOAT_TYPES[: layouts.INNER]
+    dtypes = FLOAT_DTYPES if is_integer else FLOAT_TYPES[: layouts.INNER]
     scales, minimums, outer, row_scales = fitting.two_levels(
         weight, rows, columns, layouts.COLUMN_MULTIPLE
     ) or fitting.one_level(weight, rows, columns, dtypes, by_row=not is_integer)

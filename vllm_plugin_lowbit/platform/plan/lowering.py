@@ -9,14 +9,14 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.platform.plan.cells import Cells, UnplannableError
 from vllm_plugin_lowbit.platform.plan.host import HostCall, Port
-from vllm_plugin_lowbit.platform.plan.torch_rules import FLOATS, TorchRules
-from vllm_plugin_lowbit.weight import QuantizedWeight
+from vllm_plugin_lowbit.platform.plan.torch_rules import TorchRules
+from vllm_plugin_lowbit.weight import FLOAT_DTYPES, QuantizedWeight
 
 Tensor = torch.Tensor
 
 MOVES = {"cat", "clone", "concat", "contiguous", "flatten", "repeat", "reshape", "stack"}
 CASTS = {"to", "_to_copy", "type_as"}
-INTEGERS = {torch.int32, torch.int64}
+INTEGERS = (torch.int32, torch.int64)
 MAX_REPACKED = 1 << 22
 MOE_SETTINGS = 12
 COLLECTIVES = {"vllm::all_reduce", "vllm::all_gather"}
@@ -48,7 +48,7 @@ class Lowering(TorchRules):
 
     def _cast(self, x: Tensor, result: Tensor) -> Tensor:
         """The plan keeps fp32 throughout, which also holds every id and position exactly."""
-        if result.dtype not in (FLOATS if x.is_floating_point() else FLOATS | INTEGERS):
+        if result.dtype not in FLOAT_DTYPES + (() if x.is_floating_point() else INTEGERS):
             raise UnplannableError(f"it converts {x.dtype} to {result.dtype}")
         return self.cells.of(x)
 
@@ -105,7 +105,10 @@ class Lowering(TorchRules):
     def _on_host(self, func: Any, args: tuple, kwargs: dict, result: Any) -> Tensor:
         """PyTorch runs the call between two native segments."""
         is_pure = func.namespace == "aten" and not func._schema.is_mutable
-        if not (is_pure or func.name() in COLLECTIVES) or getattr(result, "dtype", 0) not in FLOATS:
+        if (
+            not (is_pure or func.name() in COLLECTIVES)
+            or getattr(result, "dtype", 0) not in FLOAT_DTYPES
+        ):
             raise UnplannableError(f"it calls {func}")
         leaves, structure = tree_flatten((args, kwargs))
         addresses = []

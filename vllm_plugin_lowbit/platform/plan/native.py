@@ -30,6 +30,7 @@ class Plan:
         self._native = native.Plan(
             program.constants + [0.0] * SLACK, width, placement.floats[Space.TEMPORARY]
         )
+        self._handle = self._native.new_handle()
         self._inputs = list(zip(recording.inputs, self._offsets(program.inputs), strict=True))
         self._outputs = list(zip(recording.outputs, self._offsets(program.outputs), strict=True))
         # After the last step that lets tokens meet, those that nobody asks for can be dropped.
@@ -55,7 +56,7 @@ class Plan:
         wanted: torch.Tensor | None = None,
     ) -> list[torch.Tensor]:
         """With `wanted`, the results are zero for all other tokens."""
-        arena, handle = self._arena, self._native.handle
+        arena, handle = self._arena, self._handle
         tokens = inputs[0].shape[self._inputs[0][0].token_dimension]
         for (port, offset), tensor in zip(self._inputs, inputs, strict=True):
             port.view(arena, offset, tokens).copy_(tensor)
@@ -94,8 +95,8 @@ class Plan:
         return [self._placement.locate(address)[1] for address in addresses]
 
     def _kept(self, setting: Any) -> Any:
-        if isinstance(setting, torch.Tensor):
-            return torch.ops.lowbit_plan.keep.default(self._native.handle, setting)
+        if isinstance(setting, torch.Tensor):  # Detached, in case the model swaps its memory.
+            return torch.ops.lowbit_plan.keep.default(self._handle, setting.detach())
         return setting
 
 

@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from vllm_plugin_lowbit.platform.plan.cells import constant_values, is_constant
+from vllm_plugin_lowbit.weight import ceil_div
 
 SLACK = 16  # csrc/cpu/row_ops.h explains it, and has the operations in this order.
 Op = IntEnum(
@@ -40,7 +41,7 @@ class Program:
 
     def new_value(self, count: int) -> int:
         address = self._next_address
-        self.sizes[address] = -(-count // SLACK) * SLACK + SLACK
+        self.sizes[address] = ceil_div(count, SLACK) * SLACK + SLACK
         self._next_address += self.sizes[address]
         return address
 

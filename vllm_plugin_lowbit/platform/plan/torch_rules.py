@@ -12,11 +12,11 @@ import torch
 
 from vllm_plugin_lowbit.platform.plan.emitter import Emitter
 from vllm_plugin_lowbit.platform.plan.program import Op
+from vllm_plugin_lowbit.weight import FLOAT_DTYPES
 
 Tensor = torch.Tensor
 Operand = Tensor | float
 
-FLOATS = {torch.float32, torch.float16, torch.bfloat16}
 FUNCTIONS = {
     name: Op[name.upper()]
     for name in ("tanh", "sigmoid", "silu", "rsqrt", "sqrt", "exp", "log", "cos", "sin")
@@ -35,7 +35,7 @@ LOGIC = {*COMPARISONS, "logical_and", "one_hot", "sum", "where"}
 
 class TorchRules(Emitter):
     def _aten_rule(self, name: str, dtype: torch.dtype | None) -> Callable | None:
-        if dtype not in FLOATS and name not in LOGIC:
+        if dtype not in FLOAT_DTYPES and name not in LOGIC:
             return None
         if name in FUNCTIONS:
             return lambda x: self._map(FUNCTIONS[name], self.cells.of(x))

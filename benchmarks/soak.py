@@ -1,0 +1,111 @@
+"""Loads a real server with mixed requests and faults, and exits with 1 if it does not hold up.
+
+python -m benchmarks.soak MODEL [--requests 2000] [--callers 64]
+"""
+
+import argparse
+import random
+import re
+import tempfile
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import median
+
+import httpx
+import openai
+import psutil
+from tqdm import tqdm
+
+from tests.support.server import serve
+
+CONTEXT, CACHE_BLOCKS = 512, 96  # Room for six sequences of full length.
+KINDS = {"greedy": 4, "streamed": 2, "sampled": 2, "disconnected": 1, "too long": 1}
+PROMPTS = 48
+MAX_GROWTH = 0.05
+RIGHT = "right"
+
+
+class Load:
+    def __init__(self, client: openai.OpenAI, model: str) -> None:
+        self._client, self._model = client.with_options(timeout=600), model
+        draw, text = random.Random(0), topics["types"]
+        starts = draw.sample(range(len(text) - 600), PROMPTS)
+        self._questions = [
+            {"prompt": text[at : at + draw.randint(10, 600)], "max_tokens": draw.randint(4, 64)}
+            for at in starts
+        ]
+        self._solo = [self._ask(question).choices[0].text for question in self._questions]
+
+    def _ask(self, question: dict, **options: object) -> openai.types.Completion | openai.Stream:
+        settings = question | {"model": self._model, "temperature": 0} | options
+        return self._client.completions.create(**settings)
+
+    def send(self, number: int) -> tuple[str, str]:
+        """The kind of request, and what came of it."""
+        draw = random.Random(number)
+        (kind,), index = draw.choices(list(KINDS), KINDS.values()), draw.randrange(PROMPTS)
+        try:
+            is_right = self._is_right(kind, self._questions[index], self._solo[index], number)
+        except openai.APIError as error:
+            is_refused = isinstance(error, openai.BadRequestError) and str(CONTEXT) in str(error)
+            return kind, RIGHT if kind == "too long" and is_refused else f"failed: {error}"
+        return kind, RIGHT if is_right else "wrong"
+
+    def _is_right(self, kind: str, question: dict, solo: str, seed: int) -> bool:
+        match kind:
+            case "greedy":
+                return self._ask(question).choices[0].text == solo
+            case "streamed":
+                return "".join(c.choices[0].text for c in self._ask(question, stream=True)) == solo
+            case "sampled":
+                options = {"temperature": 0.8, "top_p": 0.9, "seed": seed, "logprobs": 2, "n": 2}
+                return len(self._ask(question, presence_penalty=0.5, **options).choices) == 2
+            case "disconnected":
+                with self._ask(question, stream=True, max_tokens=200) as stream:
+                    return bool(next(stream).choices)
+        self._ask(question, prompt=[5] * (CONTEXT + 1))
+        return False
+
+
+def resident_bytes() -> int:
+    return sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
+
+
+def preemptions(client: openai.OpenAI) -> int:
+    metrics = httpx.get(str(client.base_url.join("/metrics")), trust_env=False).text
+    return int(sum(map(float, re.findall(r"^vllm:num_preemptions_total\S* (.+)", metrics, re.M))))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--callers", type=int, default=64)
+    given = parser.parse_args()
+    if given.requests < 100 or given.callers < 1:
+        parser.error("a soak needs at least 100 requests and one caller")
+    flags = f"--max-model-len={CONTEXT}", f"--num-gpu-blocks-override={CACHE_BLOCKS}"
+    outcomes, memory = Counter(), []
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serve(given.model, Path(folder, "log"), *flags) as client,
+        ThreadPoolExecutor(given.callers) as callers,
+    ):
+        answers = callers.map(Load(client, given.model).send, range(given.requests))
+        for outcome in tqdm(answers, total=given.requests, unit=" requests"):
+            outcomes[outcome] += 1
+            memory.append(resident_bytes())
+        preempted = preemptions(client)
+    tenth = len(memory) // 10  # The first warms the server up.
+    early, late = median(memory[tenth : 2 * tenth]), median(memory[-tenth:])
+    for (kind, outcome), count in sorted(outcomes.items()):
+        print(f"{count:6} {kind}: {outcome}")
+    print(f"{preempted} preemptions. Memory went from {early / 1e6:.0f} to {late / 1e6:.0f} MB.")
+    are_right = all(outcome == RIGHT for _, outcome in outcomes)
+    return int(not (are_right and preempted and late < early * (1 + MAX_GROWTH)))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

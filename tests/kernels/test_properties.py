@@ -1,0 +1,160 @@
+"""Seeded properties: any valid shape gives the right result, and nothing else can crash.
+
+tests/sanitizers runs these again, on a build that notices every stray access.
+"""
+
+import random
+
+import pytest
+import torch
+
+from tests.support.attention import make_batch
+from tests.support.experts import assert_close
+from tests.support.operators import operator_names, sample_arguments
+from tests.support.weights import SCHEMES
+from vllm_plugin_lowbit import kernels
+from vllm_plugin_lowbit.kernels.cpu.library import native
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+DTYPES = [*FLOATS, torch.float64, torch.float8_e4m3fn, torch.uint8, torch.int32, torch.int64]
+NUMBERS = [-(1 << 63), -(1 << 31), -1, 0, 1, 2, 3, 16, 17, 48, 1 << 20, (1 << 31) - 1, 1 << 32]
+
+
+def pack_on_the_heap(weight):
+    """Where a sanitizer guards both ends."""
+    packed = kernels.pack(weight)
+    return packed._replace(data=packed.data.clone())
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_any_shape_of_product(scheme):
+    draw = random.Random(scheme)
+    for tokens in (1, draw.randint(2, 13), draw.randint(48, 55)):
+        weight = SCHEMES[scheme](draw.randint(1, 80), draw.randint(1, 600 if tokens < 48 else 70))
+        packed, dense = pack_on_the_heap(weight), weight.dequantize(torch.float64)
+        x = torch.randn(tokens, weight.in_features).to(draw.choice(FLOATS))
+        exact, bound = x.double() @ dense.T, x.double().abs() @ dense.abs().T + 1e-3
+        steps = x.double().abs().amax(1, keepdim=True) / 127 * dense.abs().sum(1)
+        rounding = max(torch.finfo(x.dtype).eps, 1e-5) * bound
+        for activations, limit in (("float", rounding), ("auto", rounding + steps)):
+            assert (
+                (kernels.linear(x, packed, activations=activations) - exact).abs() <= limit
+            ).all()
+        assert_close(kernels.dequantize(packed), dense, 1e-6)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_shape_of_attention(seed):
+    draw = random.Random(seed)
+    lengths = [draw.randint(1, 90) for _ in range(draw.randint(1, 3))]
+    heads, sizes = draw.randint(1, 2), (draw.randint(1, 70), draw.randint(1, 70))
+    dtype = [*FLOATS, torch.float8_e4m3fn, torch.float8_e5m2][seed % 5]
+    types = {"dtype": dtype} if dtype in FLOATS else {"cache_dtype": dtype}
+    batch = make_batch(
+        lengths, heads * draw.randint(1, 3), heads, *sizes, draw.choice([16, 48]), **types
+    )
+    spans = [(draw.randint(0, length - 1), length) for length in lengths]
+    options = {"scale": 0.2, "window": draw.choice([None, draw.randint(1, 90)])}
+    out = batch.run(spans, **options)
+    expected, eps = batch.expected(spans, **options), torch.finfo(out.dtype).eps
+    torch.testing.assert_close(out.double(), expected, rtol=eps, atol=2e-5)
+
+
+def spoiled_tensor(tensor, draw):
+    tensor, dimension = tensor.detach().clone(), draw.randrange(tensor.dim())
+    size = tensor.shape[dimension]
+
+    def with_one_value():
+        number = draw.choice(NUMBERS if tensor.dtype != torch.uint8 else [0, 127, 255])
+        value = draw.choice([torch.nan, torch.inf, 1e30]) if tensor.is_floating_point() else number
+        tensor.view(-1)[draw.randrange(tensor.numel())] = torch.tensor(value).to(tensor.dtype)
+        return tensor
+
+    def repeated():
+        shape = list(tensor.shape)
+        shape[dimension] = draw.choice([size, 1 << 32])
+        return tensor.narrow(dimension, 0, 1).expand(shape)
+
+    return draw.choice(
+        [
+            with_one_value,
+            with_one_value,
+            repeated,
+            lambda: tensor.contiguous().view(torch.uint8).random_().view(tensor.dtype),
+            lambda: tensor.narrow(dimension, 0, draw.choice([0, size // 2, size - 1])).clone(),
+            lambda: torch.cat([tensor, tensor], dimension),
+            lambda: tensor.transpose(dimension, -1).contiguous().transpose(dimension, -1),
+            lambda: torch.zeros(tensor.shape, dtype=draw.choice(DTYPES)),
+            lambda: tensor.select(dimension, 0).clone(),
+            lambda: tensor[None],
+        ]
+    )()
+
+
+def spoiled(value, draw):
+    if isinstance(value, torch.Tensor):
+        return spoiled_tensor(value, draw) if draw.random() < 0.95 else None
+    if isinstance(value, tuple):
+        place = draw.randrange(len(value))
+        return (
+            *value[:place],
+            *[spoiled(value[place], draw)] * (place % 9 < 8),
+            *value[place + 1 :],
+        )
+    if isinstance(value, bool | torch.dtype | float):
+        return draw.choice({bool: [True, False], float: [torch.nan, -1.0]}.get(type(value), DTYPES))
+    return None if value is None else draw.choice([*NUMBERS, *range(9), value - 1, value + 1])
+
+
+def count_refusals(call, valid, draw, trials):
+    """Spoils one or two arguments at a time. The call may raise, but the process must live."""
+    refusals = 0
+    for _ in range(trials):
+        arguments = [each.detach().clone() if torch.is_tensor(each) else each for each in valid]
+        for place in draw.sample(range(len(arguments)), draw.choice([1, 1, 2])):
+            arguments[place] = spoiled(arguments[place], draw)
+        try:
+            call(*arguments)
+        except (AttributeError, IndexError, MemoryError, RuntimeError, TypeError):
+            refusals += 1
+    return refusals
+
+
+@pytest.mark.parametrize("name", operator_names())
+def test_spoiled_arguments_never_crash_an_operator(name, isa):
+    call, draw = getattr(torch.ops.lowbit, name), random.Random(name + isa)
+    assert 0 < count_refusals(call, sample_arguments()[name], draw, 250) < 250
+
+
+def run_small_plan(op, count, repeats, place, kept, k, columns, ids, table, arena, tokens):
+    plan, first = native.Plan([1.0] * 64, kept, 96), 1  # An address is 4 x offset + space.
+    handle = plan.new_handle()
+    plan.lookup([first], [16 * 4 + 2], torch.ops.lowbit_plan.keep(handle, table), columns)
+    plan.rows([place, 0], [16 * 4 + 1], op, [count], [repeats])
+    plan.top_k([16 * 4 + 1], [64 * 4 + 1, 96 * 4 + 1], count, k)
+    arena[:, 0] = ids
+    torch.ops.lowbit_plan.run(handle, plan.end_segment(), arena, tokens, [])
+
+
+def test_spoiled_steps_never_crash_a_plan(isa):
+    tensors = torch.tensor([0.0, 4, 2]), torch.randn(5, 20), torch.zeros(3, 128)
+    valid = (1, 20, 0, 16 * 4 + 2, 128, 3, 20, *tensors, 3)
+    run_small_plan(*valid)
+    assert 0 < count_refusals(run_small_plan, valid, random.Random(isa), 400) < 400
+
+
+def test_any_bytes_in_any_layout_that_is_accepted(isa):
+    draw, accepted = random.Random(isa), 0
+    while accepted < 150:
+        sizes = draw.randint(1, 70), draw.randint(1, 330), 32 * draw.randint(1, 10)
+        ranges = range(7), range(2, 9), (16, 32, 64, 128), range(8), (0, 1), range(256), (0, 1)
+        layout = [*sizes, *map(draw.choice, ranges), draw.randrange(9)]
+        try:
+            data = torch.randint(256, (native.packed_bytes(layout),), dtype=torch.uint8)
+        except RuntimeError:
+            continue
+        x, accepted = torch.randn(draw.choice([1, 5, 50]), sizes[1]), accepted + 1
+        assert torch.ops.lowbit.linear(x, data, layout, None, accepted % 4 > 0).shape[1] == sizes[0]
+        assert torch.ops.lowbit.dequantize(data, layout, torch.float16).shape == sizes[:2]

@@ -1,0 +1,32 @@
+// Several callers post jobs of seeded sizes, while workers fall asleep and the pool is resized.
+#include <chrono>
+#include <cstdlib>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "cpu/thread_pool.h"
+
+void post_jobs(unsigned seed) {
+  std::mt19937 random(seed);
+  for (int job = 0; job < 1500; ++job) {
+    std::vector<int> visits(random() % 70);  // Not atomic, so only the pool orders the accesses.
+    const bool is_slow = random() % 200 == 0;
+    const auto pause = [] { std::this_thread::sleep_for(std::chrono::milliseconds(2)); };
+    lowbit::parallel_for(visits.size(), [&](int64_t task) {
+      if (is_slow) pause();
+      ++visits[task];
+    });
+    for (const int count : visits) {
+      if (count != 1) std::abort();
+    }
+    if (random() % 100 == 0) pause();
+    if (random() % 100 == 0) lowbit::set_thread_count(1 + random() % 6);
+  }
+}
+
+int main() {
+  lowbit::set_thread_count(4);
+  std::vector<std::jthread> callers;
+  for (unsigned seed = 0; seed < 3; ++seed) callers.emplace_back(post_jobs, seed);
+}

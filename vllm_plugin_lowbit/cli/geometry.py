@@ -1,0 +1,71 @@
+"""What a model's config says about its cache, and about how it can be split."""
+
+from collections.abc import Iterator
+from typing import Any
+
+CACHE_ELEMENT_BYTES, STATE_ELEMENT_BYTES = 2, 4
+VOCABULARY_PADDING = 64
+# vLLM divides each of these among the ranks.
+SPLIT_SIZES = (
+    "num_attention_heads",
+    "intermediate_size",
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+    "linear_num_key_heads",
+)
+
+
+def cache_bytes_a_token(config: Any) -> int:
+    """At most: a layer with a sliding window stops growing."""
+    if getattr(config, "kv_lora_rank", None):
+        elements = config.num_hidden_layers * (config.kv_lora_rank + config.qk_rope_head_dim)
+    else:
+        elements = sum(2 * _kv_heads(each) * _head_size(each) for each in _caching_layers(config))
+    return elements * CACHE_ELEMENT_BYTES
+
+
+def state_bytes_a_sequence(config: Any) -> int:
+    if not (layers := _kinds(config).count("linear_attention")):
+        return 0
+    if not hasattr(config, "linear_num_key_heads"):
+        raise NotImplementedError(
+            f"lowbit does not know the recurrent layers of {config.model_type}."
+        )
+    keys = config.linear_num_key_heads * config.linear_key_head_dim
+    values = config.linear_num_value_heads * config.linear_value_head_dim
+    history = (config.linear_conv_kernel_dim - 1) * (2 * keys + values)
+    return layers * (history + values * config.linear_key_head_dim) * STATE_ELEMENT_BYTES
+
+
+def tensor_parallel_sizes(config: Any) -> list[int]:
+    sizes = [size for name in SPLIT_SIZES if isinstance(size := getattr(config, name, None), int)]
+    sizes.append(config.vocab_size + -config.vocab_size % VOCABULARY_PADDING)
+    kv_heads = {_kv_heads(layer) for layer in _caching_layers(config)}
+    return [
+        ranks
+        for ranks in range(1, config.num_attention_heads + 1)
+        if not any(size % ranks for size in sizes)
+        and all(max(heads, ranks) % min(heads, ranks) == 0 for heads in kv_heads)
+    ]
+
+
+def _kinds(config: Any) -> list[str]:
+    return getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+
+
+def _caching_layers(config: Any) -> Iterator[Any]:
+    owners = config.num_hidden_layers - getattr(config, "num_kv_shared_layers", 0)
+    for index, kind in enumerate(_kinds(config)[:owners]):
+        if kind != "linear_attention":
+            yield config.per_layer_config[index]
+
+
+def _kv_heads(layer: Any) -> int:
+    if getattr(layer, "multi_query", False) and not getattr(layer, "new_decoder_architecture", 0):
+        return 1
+    named = (getattr(layer, name, None) for name in ("num_key_value_heads", "num_kv_heads"))
+    return next(filter(None, named), layer.num_attention_heads)
+
+
+def _head_size(layer: Any) -> int:
+    return getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads

@@ -1,0 +1,86 @@
+"""`lowbit inspect`: what is this model, and will it fit?"""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from vllm_plugin_lowbit import host
+from vllm_plugin_lowbit.cli import geometry
+from vllm_plugin_lowbit.cli.text import printable
+from vllm_plugin_lowbit.host import size_text
+
+
+def inspect(model: str, weights: str, as_json: bool) -> int:
+    try:
+        report = _report(model, weights)
+    except Exception as error:  # transformers and the hub raise many kinds for a bad config.
+        if as_json:
+            print(json.dumps({"error": str(error)}))
+        else:
+            print(printable(error), file=sys.stderr)
+        return 1
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        _print(report)
+    return 0
+
+
+def _report(model: str, weights: str) -> dict[str, Any]:
+    import torch
+
+    from vllm_plugin_lowbit.cli.survey import Survey
+    from vllm_plugin_lowbit.hf.checkpoint import open_checkpoint
+    from vllm_plugin_lowbit.kernels.backends import device_or_default
+
+    device = device_or_default()
+    free = host.free_memory() if device.type == "cpu" else torch.cuda.mem_get_info()[0]
+    checkpoint = open_checkpoint(model)
+    survey, config = Survey(checkpoint, device, weights), checkpoint.config.get_text_config()
+    state_bytes = geometry.state_bytes_a_sequence(config)
+    survey.run()
+    groups = sorted(survey.groups.values(), key=lambda group: -group.bytes)
+    total = sum(group.bytes for group in groups)
+    return {
+        "model_type": checkpoint.config.model_type,
+        "format": checkpoint.format.quant_method,
+        "note": checkpoint.note,
+        "device": device.type,
+        "layer_groups": [
+            asdict(group) | {"bits_per_weight": round(8 * group.bytes / group.weights, 2)}
+            for group in groups
+        ],
+        "weight_bytes": total,
+        "cache_bytes_per_1000_tokens": 1000 * geometry.cache_bytes_a_token(config),
+        "state_bytes_per_sequence": state_bytes,
+        "free_bytes": free,
+        "fits": total < free,
+        "tensor_parallel_sizes": geometry.tensor_parallel_sizes(config),
+    }
+
+
+def _print(report: dict[str, Any]) -> None:
+    table = Table("Layers", "Count", "Scheme", "Bits", "Memory", "Kernel", box=box.SIMPLE_HEAD)
+    table.columns[0].overflow = "fold"
+    for group in report["layer_groups"]:
+        cells = [group[key] for key in ("layers", "count", "scheme", "bits_per_weight")]
+        table.add_row(*map(printable, [*cells, size_text(group["bytes"]), group["kernel"]]))
+    verdict = "They fit" if report["fits"] else "They do not fit"
+    state = report["state_bytes_per_sequence"]
+    lines = [
+        f"Weights: {size_text(report['weight_bytes'])}. {verdict} in the "
+        f"{size_text(report['free_bytes'])} that is free on {report['device']}.",
+        f"Cache: {size_text(report['cache_bytes_per_1000_tokens'])} per 1,000 tokens"
+        + (f", and {size_text(state)} of state per sequence." if state else "."),
+        f"Tensor-parallel sizes: {', '.join(map(str, report['tensor_parallel_sizes']))}",
+        *filter(None, [report["note"]]),
+    ]
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.width = console.width if console.is_terminal else 200
+    console.print(printable(f"{report['model_type']}, in the format {report['format']}"), table)
+    console.print(*map(printable, lines), sep="\n")

@@ -1,0 +1,96 @@
+"""Reads and checks a whole checkpoint, but keeps only what each kind of layer will cost."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from vllm_plugin_lowbit import kernels
+from vllm_plugin_lowbit.formats.rounding import is_ordinary, round_to_nearest
+from vllm_plugin_lowbit.hf.checkpoint import Checkpoint
+from vllm_plugin_lowbit.hf.matching import Expert, Matcher
+from vllm_plugin_lowbit.weight import QuantizedWeight
+
+OTHERS = "all others"
+
+
+class Cost(NamedTuple):
+    scheme: str
+    kernel: str
+    bytes: int
+
+
+@dataclass
+class Group:
+    layers: str
+    scheme: str
+    kernel: str
+    count: int = 0
+    weights: int = 0
+    bytes: int = 0
+
+
+class Survey(Matcher):
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, rounding: str) -> None:
+        is_fp16 = checkpoint.config.dtype == torch.float16
+        self._dtype = torch.float16 if is_fp16 else torch.bfloat16  # As vLLM chooses.
+        super().__init__(checkpoint.empty_model(self._dtype), checkpoint)
+        self.groups: dict[tuple[str, ...], Group] = {}
+        self._device, self._format = device, checkpoint.format
+        self._rounding, self.keeps_fp32 = self._format.rounding(rounding), self._format.keeps_fp32
+        self._costs: dict[tuple, Cost] = {}
+
+    def take_tensor(self, name: str, layer: Any, suffix: str, values: torch.Tensor) -> None:
+        is_matrix = isinstance(layer, torch.nn.Linear | torch.nn.Embedding | Conv1D)
+        if is_matrix and suffix == "weight":
+            rows = values.T if isinstance(layer, Conv1D) else values
+            self.take_quantized(name, layer, QuantizedWeight(rows))
+        else:
+            self._count(OTHERS, values.numel(), Cost("floats", "", values.nbytes))
+
+    def take_quantized(self, name: str, layer: Any, weight: QuantizedWeight) -> None:
+        is_looked_up = isinstance(layer, torch.nn.Embedding) and name not in self._sources.values()
+        may_round = is_ordinary(name) and not isinstance(layer, torch.nn.Embedding)
+        cost = self._cost(weight, self._rounding if may_round else "keep")
+        self._count(name, weight.codes.numel(), cost._replace(kernel="") if is_looked_up else cost)
+        if name.endswith("kv_b_proj"):  # Latent attention also holds it as floats.
+            size = weight.codes.numel()
+            self._count(OTHERS, size, Cost("floats", "", size * self._dtype.itemsize))
+
+    def take_tied(self, name: str, layer: Any, source: str) -> None:
+        """It costs nothing more."""
+
+    def take_experts(
+        self, name: str, layer: Any, experts: Iterator[Expert], biases: torch.Tensor | None
+    ) -> None:
+        for expert in experts:
+            for role, weight in expert.items():
+                cost = self._cost(weight, self._rounding, is_expert=True)
+                self._count(f"{name}.*.{role}_proj", weight.codes.numel(), cost)
+        if biases is not None:
+            self.take_tensor(name, layer, "biases", biases)
+
+    def _cost(self, weight: QuantizedWeight, rounding: str, is_expert: bool = False) -> Cost:
+        """Of all the matrices that are alike, only one is packed."""
+        grids = tuple((grid.values.dtype, grid.rows, grid.columns) for grid in weight.grids)
+        key = weight.scheme, weight.codes.shape, grids, rounding, is_expert
+        if key not in self._costs:
+            if rounding != "keep":
+                weight = round_to_nearest(weight.codes, rounding)
+            weight = self._format.narrowed(weight, self._dtype)
+            packed = kernels.pack(weight, self._device)
+            names = kernels.self_check(
+                kernels.stack([packed]) if is_expert else packed, self._dtype
+            )
+            self._costs[key] = Cost(weight.scheme, ", ".join(sorted(names)), packed.data.nbytes)
+        return self._costs[key]
+
+    def _count(self, name: str, weights: int, cost: Cost) -> None:
+        key = re.sub(r"\.\d+(?=\.|$)", ".*", name), cost.scheme, cost.kernel
+        group = self.groups.setdefault(key, Group(*key))
+        group.count += 1
+        group.weights += weights
+        group.bytes += cost.bytes
