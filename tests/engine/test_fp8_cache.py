@@ -69,8 +69,8 @@ def test_twice_as_many_tokens_fit_and_the_plan_stays(tmp_path):
 
 def test_latent_attention_refuses_it_and_takes_the_cache_that_it_suggests(tmp_path):
     reference = write_model(tmp_path, "deepseek_v3", **DEEPSEEK)
-    assert "Try --kv-cache-dtype bfloat16" in refusal(tmp_path, kv_cache_dtype="fp8")
-    assert_agrees(tmp_path, reference, "default", {"weights": "keep"}, kv_cache_dtype="bfloat16")
+    assert "Try --kv-cache-dtype float16" in refusal(tmp_path, kv_cache_dtype="fp8")
+    assert_agrees(tmp_path, reference, "default", {"weights": "keep"}, kv_cache_dtype="float16")
 
 
 def test_a_modelopt_checkpoint_chooses_it_unless_the_user_says_otherwise(tmp_path):

@@ -94,7 +94,7 @@ class LowbitCpuPlatform(CpuPlatform):
         attn_selector_config: "AttentionSelectorConfig",
         num_heads: int | None = None,
     ) -> str:
-        from vllm_plugin_lowbit.platform.attention import LowbitAttentionBackend
+        from vllm_plugin_lowbit.platform.attention import FLOAT_CACHES, LowbitAttentionBackend
         from vllm_plugin_lowbit.platform.latent_attention import LowbitLatentBackend
 
         backend = LowbitLatentBackend if attn_selector_config.use_mla else LowbitAttentionBackend
@@ -102,7 +102,9 @@ class LowbitCpuPlatform(CpuPlatform):
         settings = attn_selector_config._asdict()
         if reasons := backend.validate_configuration(device_capability=no_gpu, **settings):
             # Some checkpoints choose the cache's type themselves.
-            fix = " Try --kv-cache-dtype bfloat16." * any("kv_cache_dtype" in r for r in reasons)
+            plain = str(settings["dtype"]).removeprefix("torch.")
+            helps = plain in FLOAT_CACHES and any("kv_cache_dtype" in each for each in reasons)
+            fix = f" Try --kv-cache-dtype {plain}." if helps else ""
             raise NotImplementedError(
                 f"lowbit cannot run this model's attention on a CPU: {'; '.join(reasons)}.{fix}"
             )

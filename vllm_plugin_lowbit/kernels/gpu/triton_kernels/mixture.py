@@ -26,7 +26,7 @@ def activate_kernel(
         values = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif nonlinearity == CLAMPED_SWIGLU:
         x = tl.where(x > LIMIT, LIMIT, x)
-        values = x * tl.sigmoid(SLOPE * x)
+        values = x * tl.sigmoid(x * SLOPE)
         ups = tl.where(ups > LIMIT, LIMIT, tl.where(ups < -LIMIT, -LIMIT, ups)) + 1
     else:
         tl.static_assert(nonlinearity == RELU_SQUARED)
