@@ -7,6 +7,7 @@ import argparse
 import random
 import re
 import tempfile
+import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,11 +20,12 @@ import psutil
 from tqdm import tqdm
 
 from tests.support.server import serve
+from vllm_plugin_lowbit.host import anonymous_bytes
 
 CONTEXT, CACHE_BLOCKS = 512, 96  # Room for six sequences of full length.
 KINDS = {"greedy": 4, "streamed": 2, "sampled": 2, "disconnected": 1, "too long": 1}
 PROMPTS = 48
-MAX_GROWTH = 0.05
+MAX_DRIFT = 0.05
 RIGHT = "right"
 
 
@@ -69,8 +71,8 @@ class Load:
         return False
 
 
-def resident_bytes() -> int:
-    return sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
+def server_bytes() -> int:
+    return sum(anonymous_bytes(child.pid) for child in psutil.Process().children(recursive=True))
 
 
 def preemptions(client: openai.OpenAI) -> int:
@@ -86,6 +88,7 @@ def main() -> int:
     given = parser.parse_args()
     if given.requests < 100 or given.callers < 1:
         parser.error("a soak needs at least 100 requests and one caller")
+    warnings.simplefilter("ignore", DeprecationWarning)  # The client's, about plain completions.
     flags = f"--max-model-len={CONTEXT}", f"--num-gpu-blocks-override={CACHE_BLOCKS}"
     outcomes, memory = Counter(), []
     with (
@@ -96,7 +99,7 @@ def main() -> int:
         answers = callers.map(Load(client, given.model).send, range(given.requests))
         for outcome in tqdm(answers, total=given.requests, unit=" requests"):
             outcomes[outcome] += 1
-            memory.append(resident_bytes())
+            memory.append(server_bytes())
         preempted = preemptions(client)
     tenth = len(memory) // 10  # The first warms the server up.
     early, late = median(memory[tenth : 2 * tenth]), median(memory[-tenth:])
@@ -104,7 +107,7 @@ def main() -> int:
         print(f"{count:6} {kind}: {outcome}")
     print(f"{preempted} preemptions. Memory went from {early / 1e6:.0f} to {late / 1e6:.0f} MB.")
     are_right = all(outcome == RIGHT for _, outcome in outcomes)
-    return int(not (are_right and preempted and late < early * (1 + MAX_GROWTH)))
+    return int(not (are_right and preempted and abs(late / early - 1) < MAX_DRIFT))
 
 
 if __name__ == "__main__":

@@ -41,9 +41,9 @@ def free_memory() -> int:
     return max(0, min(limits))
 
 
-def anonymous_bytes() -> int:
-    """What this process holds, without the files that it has mapped."""
-    memory = psutil.Process().memory_info()
+def anonymous_bytes(pid: int | None = None) -> int:
+    """What a process holds, without the files that it has mapped."""
+    memory = psutil.Process(pid).memory_info()
     return memory.rss - memory.shared
 
 
