@@ -4,11 +4,14 @@
 namespace lowbit {
 namespace {
 
-Heads as_heads(const Tensor& tensor, const char* name, int64_t tokens, int64_t heads) {
+Heads as_heads(const Tensor& tensor, const char* name, CacheType type, int64_t tokens,
+               int64_t heads) {
   require(tensor.dim() == 3 && tensor.size(0) == tokens && tensor.size(1) == heads, name,
           " must have the shape [", tokens, ", ", heads, ", head size]");
+  const DType dtype = float_dtype(tensor, name);
+  require(is_fp8(type) || CacheType(dtype) == type, name, " must have the cache's dtype");
   require_unit_stride(tensor, name);
-  return {{tensor.data_ptr(), float_dtype(tensor, name), tensor.stride(0)}, tensor.stride(1)};
+  return {{tensor.data_ptr(), dtype, tensor.stride(0)}, tensor.stride(1)};
 }
 
 PagedCache cache_for(const Tensor& cache, const Tensor& keys, const Tensor& values) {
@@ -21,8 +24,8 @@ void write_cache_op(Tensor cache, Tensor keys, OptionalTensor values, Tensor slo
   require(pages.is_latent != values.has_value(),
           "a latent cache takes no values, and others need them");
   const int64_t tokens = keys.size(0);
-  write_cache(as_heads(keys, "keys", tokens, pages.heads),
-              as_heads(values.value_or(keys), "values", tokens, pages.heads),
+  write_cache(as_heads(keys, "keys", pages.type, tokens, pages.heads),
+              as_heads(values.value_or(keys), "values", pages.type, tokens, pages.heads),
               as_slots(slots, tokens, pages), tokens, pages);
 }
 
@@ -46,8 +49,8 @@ void paged_attention_op(Tensor out, Tensor query, Tensor cache, Tensor query_sta
   const int64_t tokens = query.size(0), heads = query.size(1);
   Attention attention =
       attention_settings(pages, heads, scale, window, soft_cap, alibi_slopes, sinks);
-  attention.query = as_heads(query, "query", tokens, heads);
-  attention.out = as_heads(out, "out", tokens, heads);
+  attention.query = as_heads(query, "query", pages.type, tokens, heads);
+  attention.out = as_heads(out, "out", pages.type, tokens, heads);
   attention.sequences = as_sequences(query_starts, lengths, block_table, tokens, pages);
   if (last_visible) {
     attention.last_visible = as_last_visible(*last_visible, attention.sequences, tokens);

@@ -57,7 +57,7 @@ def test_dequant_int4_compiles_to_one_graph():
         ("gated_delta", 11, lambda heads: 3, "4 value heads cannot share 3"),
         ("keep_top_", 1, lambda k: k - 3, "top_k must be positive"),
         ("write_cache", 3, lambda slots: slots + 60, "outside a cache"),
-        ("write_cache", 1, lambda keys: keys.double(), "keys must be float32"),
+        ("write_cache", 1, lambda keys: keys.half(), "the cache's dtype"),
         ("paged_attention", 3, lambda starts: starts + 1, "query_starts must run from 0"),
         ("paged_attention", 4, lambda lengths: lengths + 20, "longer than its row"),
         ("paged_attention", 4, lambda lengths: lengths - 1, "3 queries and a length of 2"),
