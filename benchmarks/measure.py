@@ -8,7 +8,7 @@ import cpuinfo
 import torch
 
 from vllm_plugin_lowbit.kernels.cpu.library import describe
-from vllm_plugin_lowbit.kernels.cpu.packing import allocate
+from vllm_plugin_lowbit.kernels.cpu.memory import allocate
 from vllm_plugin_lowbit.weight import Grid, QuantizedWeight
 
 SETTLE_SECONDS = 0.2  # Lets the last engine's threads stop spinning.

@@ -1,5 +1,6 @@
 """How many cores and how much memory this process may really use."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ import psutil
 
 MEMBERSHIP = Path("/proc/self/cgroup")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+C_LIBRARY = ctypes.CDLL(None)
 
 
 def usable_cores() -> int:
@@ -45,6 +47,11 @@ def anonymous_bytes(pid: int | None = None) -> int:
     """What a process holds, without the files that it has mapped."""
     memory = psutil.Process(pid).memory_info()
     return memory.rss - memory.shared
+
+
+def release_freed_memory() -> None:
+    """Gives the system back the pages of freed tensors, which glibc otherwise keeps."""
+    C_LIBRARY.malloc_trim(ctypes.c_size_t(0))
 
 
 def size_text(size: float) -> str:

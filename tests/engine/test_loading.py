@@ -19,7 +19,7 @@ from tests.support.models import (
     is_projection,
     write_model,
 )
-from vllm_plugin_lowbit.host import anonymous_bytes
+from vllm_plugin_lowbit.host import anonymous_bytes, release_freed_memory
 
 LAYER = "model.layers.1"
 
@@ -195,6 +195,7 @@ def peak_of_loading(folder):
                 samples.append(anonymous_bytes())
 
         done = threading.Event()
+        release_freed_memory()  # Else what start-up has freed would hide part of the growth.
         samples.append(anonymous_bytes())
         threading.Thread(target=watch).start()
         load(loader, model, config)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from vllm_plugin_lowbit.kernels.cpu.packing import allocate
+from vllm_plugin_lowbit.kernels.cpu.memory import allocate
 
 
 class HugePageZeros(TorchFunctionMode):

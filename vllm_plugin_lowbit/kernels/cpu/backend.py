@@ -7,7 +7,8 @@ import torch
 from vllm_plugin_lowbit.kernels.cpu import library
 from vllm_plugin_lowbit.kernels.cpu.backward import linear_grad_input
 from vllm_plugin_lowbit.kernels.cpu.layout import INTEGER_CODE, TABLE_CODE, Layout
-from vllm_plugin_lowbit.kernels.cpu.packing import allocate, append, can_append, pack
+from vllm_plugin_lowbit.kernels.cpu.memory import allocate
+from vllm_plugin_lowbit.kernels.cpu.packing import append, can_append, pack
 
 __all__ = ["allocate", "append", "can_append", "check_dense", "check_experts", "describe", "pack"]
 

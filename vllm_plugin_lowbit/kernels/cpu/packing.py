@@ -1,7 +1,5 @@
 """Packs any `QuantizedWeight` in the layout of csrc/cpu/layout.h."""
 
-import contextlib
-import mmap
 from collections.abc import Sequence
 
 import torch
@@ -10,15 +8,8 @@ from vllm_plugin_lowbit.kernels import fitting
 from vllm_plugin_lowbit.kernels.cpu import layout as constants
 from vllm_plugin_lowbit.kernels.cpu.layout import Layout
 from vllm_plugin_lowbit.kernels.cpu.library import native
+from vllm_plugin_lowbit.kernels.cpu.memory import allocate
 from vllm_plugin_lowbit.weight import QuantizedWeight
-
-
-def allocate(size: int, device: torch.device | None = None) -> torch.Tensor:
-    """Memory of its own, on huge pages, where loading's short-lived tensors leave no holes."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # Some kernels are built without huge pages.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def pack(weight: QuantizedWeight, device: torch.device) -> tuple[torch.Tensor, Layout]:

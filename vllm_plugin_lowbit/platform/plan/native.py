@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vllm_plugin_lowbit.kernels.cpu.library import native
-from vllm_plugin_lowbit.kernels.cpu.packing import allocate
+from vllm_plugin_lowbit.kernels.cpu.memory import allocate
 from vllm_plugin_lowbit.platform.plan.host import HostCall
 from vllm_plugin_lowbit.platform.plan.placement import Placement, Space
 from vllm_plugin_lowbit.platform.plan.program import SLACK, Step
