@@ -13,6 +13,8 @@ PYBIND11_MODULE(_cpu, m) {
   m.def("supported_isas", supported_isas);
   m.def("active_isa", active_isa);
   m.def("select_isa", select_isa);
+  m.def("reads_one_stream", reads_one_stream);
+  m.def("set_reads_one_stream", set_reads_one_stream);
   m.def("thread_count", thread_count);
   m.def("set_thread_count", [](int count) {
     require(1 <= count && count <= kMaxCount, "threads must number 1 to ", kMaxCount, ", not ",

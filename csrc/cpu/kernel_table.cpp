@@ -45,7 +45,19 @@ std::vector<Isa> detect() {
   return found;
 }
 
+bool is_zen_5() {
+#if defined(__x86_64__)
+  constexpr unsigned kFamily = 0x1A;
+  __builtin_cpu_init();
+  if (unsigned a, b, c, d; __builtin_cpu_is("amd") && __get_cpuid(1, &a, &b, &c, &d)) {
+    return (a >> 8 & 0xF) + (a >> 20 & 0xFF) == kFamily;
+  }
+#endif
+  return false;
+}
+
 Isa active = detect().back();
+bool one_stream = is_zen_5();  // There, four streams reach a sixth less of the bandwidth.
 
 }  // namespace
 
@@ -68,5 +80,8 @@ void select_isa(const std::string& name) {
 }
 
 const KernelTable& kernels() { return *active.table; }
+
+bool reads_one_stream() { return one_stream; }
+void set_reads_one_stream(bool one) { one_stream = one; }
 
 }  // namespace lowbit

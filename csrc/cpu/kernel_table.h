@@ -88,4 +88,8 @@ void select_isa(const std::string& name);
 
 const KernelTable& kernels();
 
+// Whether a thread reads one token's weights as a single stream. The result is the same either way.
+bool reads_one_stream();
+void set_reads_one_stream(bool one);
+
 }  // namespace lowbit

@@ -19,6 +19,13 @@ def set_threads():
     native.set_thread_count(before)
 
 
+@pytest.fixture
+def set_one_stream():
+    before = native.reads_one_stream()
+    yield native.set_reads_one_stream
+    native.set_reads_one_stream(before)
+
+
 @pytest.fixture(autouse=True)
 def _poisoned_outputs():
     """In this mode torch fills new tensors with NaN, so an element left unwritten shows."""

@@ -106,6 +106,15 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(scheme, activations
         assert torch.equal(torch.cat(parts), expected[:70])
 
 
+@every_scheme
+def test_one_token_has_the_same_bits_in_one_stream_or_several(scheme, set_one_stream):
+    packed, x = kernels.pack(SCHEMES[scheme](150, 520)), torch.randn(2, 520)
+    expected = kernels.linear(x, packed)[:1]
+    for one_stream in (False, True):
+        set_one_stream(one_stream)
+        assert torch.equal(kernels.linear(x[:1], packed), expected)
+
+
 def test_any_shape_and_strides():
     packed, x = kernels.pack(integers(20, 64)), torch.randn(3, 5, 128)
     for view in (

@@ -24,14 +24,13 @@ LOWBIT_INLINE void start_dots(Sum (&dots)[Tokens][Vectors], const WeightSlab& sl
 }
 
 // Adds Quads quads, from FirstQuad on, of the chunk that starts at `column`.
-template <class Codec, int FirstQuad, int Quads, bool Prefetches, class Sum, int Tokens,
-          int Vectors>
+template <class Codec, int FirstQuad, int Quads, Prefetch Into, class Sum, int Tokens, int Vectors>
 LOWBIT_INLINE void add_chunk(Sum (&dots)[Tokens][Vectors], const WeightSlab& slab, int panel,
                              int column, const Int8Slab* x) {
   const uint8_t* chunks[Vectors / kPanelVectors];
   LOWBIT_UNROLL for (int p = 0; p < Vectors / kPanelVectors; ++p) {
     chunks[p] = slab.codes[panel + p] + column * Codec::kColumnBytes;
-    if (FirstQuad == 0 && Prefetches) prefetch_after(chunks[p], Codec::kChunkBytes);
+    if (FirstQuad == 0) prefetch_after<Into>(chunks[p], Codec::kChunkBytes);
   }
   LOWBIT_UNROLL for (int q = FirstQuad; q < FirstQuad + Quads; ++q) {
     Ints codes[Vectors];

@@ -6,19 +6,19 @@
 
 namespace lowbit::LOWBIT_ISA {
 
-template <class Codec, int Step>
+template <class Codec, int Step, int Panels, Prefetch Into>
 class OneToken {
  public:
   __attribute__((noinline, flatten)) static void run(const PackedWeight& weight,
                                                      const Int8Slab* inputs,
                                                      const ProductBlock& block, float* sums) {
-    for (int panel = 0; panel < kBlockPanels; panel += kPanels) {
+    for (int panel = 0; panel < kBlockPanels; panel += Panels) {
       WeightSlab slab(weight, block.first_panel + panel * block.panel_stride, block.panel_stride);
       Floats totals[kVectors] = {};
       const Int8Slab* x = inputs;
       for (int64_t left = weight.layout.columns; left > 0; left -= kSlabColumns, ++x) {
         slab.columns = std::min<int64_t>(left, kSlabColumns);
-        if (kOneTokenPrefetches) slab.prefetch_after_steps(kPanels);
+        slab.prefetch_after_steps<Into>(Panels);
         if (slab.minimum_type != ScaleType::kNone) add_minimums(slab, *x, totals);
         add_codes(slab, *x, totals);
         slab.skip(1);
@@ -28,7 +28,7 @@ class OneToken {
   }
 
  private:
-  static constexpr int kPanels = kOneTokenPanels, kVectors = kPanels * kPanelVectors;
+  static constexpr int kVectors = Panels * kPanelVectors;
   static constexpr int kQuads = std::min(Step / 4, kQuadsPerChunk);
   using Sum = DotSum<Codec::kValueBits, kQuads>;
   using Vectors = Floats[kVectors];
@@ -82,7 +82,7 @@ class OneToken {
     Sum dots[1][kVectors];
     start_dots(dots, slab, 0, index, &x);
     do {
-      add_chunk<Codec, FirstQuad, kQuads, kOneTokenPrefetches>(dots, slab, 0, column, &x);
+      add_chunk<Codec, FirstQuad, kQuads, Into>(dots, slab, 0, column, &x);
       column += kChunkColumns;
     } while (Step > kChunkColumns && column < end);
     for_each_factor(
@@ -91,5 +91,19 @@ class OneToken {
         });
   }
 };
+
+// Neighbouring panels make one stream if they are read in turn. Others are read side by side.
+template <class Codec>
+void multiply_one_token(const PackedWeight& weight, const Int8Slab* x, const ProductBlock& block,
+                        float* sums) {
+  constexpr Prefetch kSideBySide = kOneTokenPrefetches ? Prefetch::kSecondLevel : Prefetch::kNone;
+  with_step(weight.layout.step, [&](auto step) {
+    if (block.panel_stride == 1) {
+      OneToken<Codec, step, 1, Prefetch::kFirstLevel>::run(weight, x, block, sums);
+    } else {
+      OneToken<Codec, step, kOneTokenPanels, kSideBySide>::run(weight, x, block, sums);
+    }
+  });
+}
 
 }  // namespace lowbit::LOWBIT_ISA

@@ -188,10 +188,8 @@ inline void multiply(const PackedWeight& weight, const Activations& activations,
   with_codec(weight.layout, [&]<class Codec>(Codec) {
     if constexpr (Codec::kInteger) {
       if (activations.int8 && activations.tokens == 1) {
-        return with_step(weight.layout.step, [&](auto step) {
-          OneToken<Codec, step>::run(weight, static_cast<const Int8Slab*>(activations.slabs), block,
-                                     sums);
-        });
+        return multiply_one_token<Codec>(weight, static_cast<const Int8Slab*>(activations.slabs),
+                                         block, sums);
       }
       if (activations.int8)
         return multiply_slabs<Int8Product, Codec>(weight, activations, block, sums);

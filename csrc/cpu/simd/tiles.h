@@ -15,6 +15,7 @@ template <class Codec, int Tokens, int Step = 0>
 struct Int8Tile {
   static constexpr int kPanels = int8_tile_panels(Tokens);
   static constexpr int kVectors = kPanels * kPanelVectors;
+  static constexpr Prefetch kPrefetch = Step ? Prefetch::kNone : Prefetch::kSecondLevel;
 
   static LOWBIT_INLINE void run(const WeightSlab& slab, const FlatScales& scales, int panel,
                                 const Int8Slab* x, float* sums) {
@@ -49,7 +50,7 @@ struct Int8Tile {
     DotSum<Codec::kValueBits, Quads> dots[Tokens][kVectors];
     start_dots(dots, slab, panel, index, x);
     do {
-      add_chunk<Codec, FirstQuad, Quads, Step == 0>(dots, slab, panel, column, x);
+      add_chunk<Codec, FirstQuad, Quads, kPrefetch>(dots, slab, panel, column, x);
       column += kChunkColumns;
     } while (column < end);
     repeat<kVectors>([&](int v) {

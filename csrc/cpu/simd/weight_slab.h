@@ -6,11 +6,17 @@
 
 namespace lowbit::LOWBIT_ISA {
 
-// Asks for what a stream will read a little after these bytes, into the second-level cache.
+// Which cache gets the bytes. The values are __builtin_prefetch's.
+enum class Prefetch { kNone = -1, kSecondLevel = 2, kFirstLevel = 3 };
+
+// Asks for what a stream will read a little after these bytes.
+template <Prefetch Into = Prefetch::kSecondLevel>
 LOWBIT_INLINE void prefetch_after(const uint8_t* from, int bytes) {
   constexpr int kDistance = 3072;
-  for (int byte = 0; byte < bytes; byte += kLineBytes) {
-    __builtin_prefetch(from + kDistance + byte, 0, 2);
+  if constexpr (Into != Prefetch::kNone) {
+    for (int byte = 0; byte < bytes; byte += kLineBytes) {
+      __builtin_prefetch(from + kDistance + byte, 0, int(Into));
+    }
   }
 }
 
@@ -59,9 +65,10 @@ struct WeightSlab {
   }
 
   // The tiles prefetch as they read codes. This covers what lies between them.
+  template <Prefetch Into = Prefetch::kSecondLevel>
   void prefetch_after_steps(int panels = kBlockPanels) const {
     for (int p = 0; p < panels; ++p) {
-      prefetch_after(steps[p] - kLineBytes, codes[p] - steps[p] + kLineBytes);
+      prefetch_after<Into>(steps[p] - kLineBytes, codes[p] - steps[p] + kLineBytes);
     }
   }
 
