@@ -78,9 +78,10 @@ int main(int, char** arguments) {
   char* memory = static_cast<char*>(std::aligned_alloc(2 << 20, kBytes));
   madvise(memory, kBytes, MADV_HUGEPAGE);
   std::memset(memory, 1, kBytes);
-  const double bandwidth = std::max(
-      {bytes_a_second<2>(memory, threads), bytes_a_second<6>(memory, threads),
-       bytes_a_second<4>(memory, threads), bytes_a_second<8>(memory, threads),
-       bytes_a_second<4, 3072>(memory, threads), bytes_a_second<8, 1024>(memory, threads)});
+  const double bandwidth =
+      std::max({bytes_a_second<2>(memory, threads), bytes_a_second<6>(memory, threads),
+                bytes_a_second<4>(memory, threads), bytes_a_second<8>(memory, threads),
+                bytes_a_second<1, 3072>(memory, threads), bytes_a_second<4, 3072>(memory, threads),
+                bytes_a_second<8, 1024>(memory, threads)});
   std::printf("%g %g\n", bandwidth, operations_a_second(threads));
 }
