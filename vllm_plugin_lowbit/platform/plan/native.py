@@ -12,7 +12,7 @@ from vllm_plugin_lowbit.platform.plan.placement import Placement, Space
 from vllm_plugin_lowbit.platform.plan.program import SLACK, Step
 from vllm_plugin_lowbit.platform.plan.recording import Recording
 
-MIXING_STEPS = {"attention", "gated_delta", "host"}
+NEEDS_EVERY_TOKEN = {"cache_write", "gated_delta", "host"}
 
 
 class _HostStep(NamedTuple):
@@ -33,10 +33,7 @@ class Plan:
         self._handle = self._native.new_handle()
         self._inputs = list(zip(recording.inputs, self._offsets(program.inputs), strict=True))
         self._outputs = list(zip(recording.outputs, self._offsets(program.outputs), strict=True))
-        # After the last step that lets tokens meet, those that nobody asks for can be dropped.
-        kinds = [step.kind for step in program.steps]
-        tail = max((i + 1 for i, kind in enumerate(kinds) if kind in MIXING_STEPS), default=0)
-        tail = len(kinds) if "cache_write" in kinds[tail:] else tail
+        tail = _start_of_tail([step.kind for step in program.steps])
         self._body: list[int | _HostStep] = []
         for step in program.steps[:tail]:
             self._add(step)
@@ -55,7 +52,7 @@ class Plan:
         groups: Sequence[Sequence[torch.Tensor]] = (),
         wanted: torch.Tensor | None = None,
     ) -> list[torch.Tensor]:
-        """With `wanted`, the results are zero for all other tokens."""
+        """`wanted` has each sequence's last token. The results are then zero for all others."""
         arena, handle = self._arena, self._handle
         tokens = inputs[0].shape[self._inputs[0][0].token_dimension]
         for (port, offset), tensor in zip(self._inputs, inputs, strict=True):
@@ -69,7 +66,8 @@ class Plan:
         count = tokens if wanted is None else len(wanted)
         if wanted is not None:
             arena[:count] = arena[wanted]
-        torch.ops.lowbit_plan.run.default(handle, self._tail, arena, count, ())
+            batch = [tensor for group in groups for tensor in _last_tokens(wanted, *group)]
+        torch.ops.lowbit_plan.run.default(handle, self._tail, arena, count, batch)
         results = [port.read(arena, offset, count) for port, offset in self._outputs]
         if wanted is None:
             return results
@@ -98,6 +96,24 @@ class Plan:
         if isinstance(setting, torch.Tensor):  # Detached, in case the model swaps its memory.
             return torch.ops.lowbit_plan.keep.default(self._handle, setting.detach())
         return setting
+
+
+def _start_of_tail(kinds: Sequence[str]) -> int:
+    """From there on no token leaves anything for another, so unwanted ones can be dropped."""
+    start = max((i + 1 for i, kind in enumerate(kinds) if kind in NEEDS_EVERY_TOKEN), default=0)
+    if start and kinds[start - 1] == "cache_write":
+        # Temporary values would be lost at a cut, and none lives across an attention.
+        return [*kinds, "attention"].index("attention", start)
+    return start
+
+
+def _last_tokens(
+    wanted: torch.Tensor, slots: torch.Tensor, query_starts: torch.Tensor, *tables: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """A group as it would be in a step that decodes `wanted`."""
+    if wanted.tolist() != (query_starts[1:] - 1).tolist():
+        raise ValueError("wanted must hold the last token of each sequence")
+    return slots[wanted], torch.arange(len(query_starts), dtype=query_starts.dtype), *tables
 
 
 def _spread(rows: torch.Tensor, dimension: int, places: torch.Tensor, count: int) -> torch.Tensor:

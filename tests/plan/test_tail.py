@@ -1,0 +1,27 @@
+"""Where a plan may drop the tokens that nobody will sample."""
+
+import pytest
+import torch
+
+from vllm_plugin_lowbit.platform.plan.native import _last_tokens, _start_of_tail
+
+
+@pytest.mark.parametrize(
+    ("body", "tail"),
+    [
+        ("", "rows linear"),
+        ("cache_write attention linear cache_write rows", "attention linear"),
+        ("linear cache_write", "attention linear attention moe attention"),
+        ("cache_write attention gated_delta", "linear"),
+        ("cache_write attention host", "linear attention"),
+        ("attention cache_write rows linear", ""),
+    ],
+)
+def test_the_tail_starts_once_every_token_has_left_its_state(body, tail):
+    assert _start_of_tail(f"{body} {tail}".split()) == len(body.split())
+
+
+@pytest.mark.parametrize("wanted", [[1, 4], [2], [2, 3, 4]])
+def test_only_last_tokens_can_be_wanted(wanted):
+    with pytest.raises(ValueError, match="the last token of each sequence"):
+        _last_tokens(torch.tensor(wanted), torch.arange(5), torch.tensor([0, 3, 5]))
