@@ -20,6 +20,7 @@ extern const KernelTable table;
 }
 const KernelTable& kernels() { return ONLY_ISA::table; }
 std::string active_isa() { return NAME_OF(ONLY_ISA); }
+bool reads_one_stream() { return false; }
 #endif
 
 namespace {
