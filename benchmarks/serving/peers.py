@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ class Peer:
     def __init__(self, name: str, programs: Path, model: Path) -> None:
         self.name = name
         self.best_flags: dict[Workload, Flags] = {}
-        self._programs, self._model = programs, model
+        self._programs, self._model = programs.absolute(), model.absolute()
 
     def measure(self, workload: Workload) -> float:
         """The first call tries every setting, and later ones keep to the fastest."""
@@ -50,7 +51,10 @@ class Peer:
 
     def _run(self, program: str, flags: str) -> str:
         command = [self._programs / program, "-m", self._model, "-t", str(usable_cores())]
-        done = subprocess.run([*command, *flags.split()], capture_output=True, text=True)
+        with tempfile.TemporaryDirectory() as folder:  # A peer may write a log where it runs.
+            done = subprocess.run(
+                [*command, *flags.split()], capture_output=True, text=True, cwd=folder
+            )
         if done.returncode:
             raise SystemExit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
         # ik_llama.cpp prints its table among its logs.
