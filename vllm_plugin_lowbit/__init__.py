@@ -28,7 +28,7 @@ def register() -> None:
     from vllm_plugin_lowbit.installation import may_register
 
     if may_register():
-        from vllm_plugin_lowbit.quantization.registration import register_with_vllm
+        from vllm_plugin_lowbit.serving.registration import register_with_vllm
 
         register_with_vllm()
 

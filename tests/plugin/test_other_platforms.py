@@ -43,7 +43,7 @@ def loaders_after_the_wrapper():
     from vllm.config import DeviceConfig, LoadConfig
     from vllm.engine.arg_utils import EngineArgs
 
-    from vllm_plugin_lowbit.quantization import engine_args
+    from vllm_plugin_lowbit.serving.patches import engine_args
     from vllm_plugin_lowbit.quantization.config import LowbitConfig
 
     def stock(arguments):

@@ -7,8 +7,8 @@ from vllm.model_executor.model_loader import register_model_loader
 
 from vllm_plugin_lowbit.installation import NAME
 from vllm_plugin_lowbit.quantization.config import LowbitConfig
-from vllm_plugin_lowbit.quantization.engine_args import wrap_create_engine_config
 from vllm_plugin_lowbit.quantization.loader import StrictLoader
+from vllm_plugin_lowbit.serving.patches.engine_args import wrap_create_engine_config
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""What joins lowbit to vLLM on every device."""
