@@ -44,6 +44,13 @@ def parse_metadata(
         raise file.error(f"has {key} = {first['input']!r:.100}: {first['msg']}", fix) from None
 
 
+def _held_bytes(tensor: StoredTensor) -> int:
+    count = torch.Size(tensor.shape).numel()
+    if tensor.ggml_type.name not in LOSSLESS:
+        return int(count * INT8_BYTES)
+    return min(tensor.data.nbytes, 2 * count)  # F32 may become the model's dtype.
+
+
 class GgufModel:
     """Opening one checks every tensor's name and shape, so a model is never built on bad sizes."""
 
@@ -69,6 +76,11 @@ class GgufModel:
     @property
     def vocabulary_size(self) -> int:
         return self.file.tensors[EMBEDDING].shape[0]
+
+    @property
+    def held_bytes(self) -> int:
+        """What the weights take once they are converted. It errs on the low side."""
+        return sum(_held_bytes(self.file.tensors[name]) for name in self._places)
 
     def config(self) -> dict[str, Any]:
         for name, harmless in UNMAPPED.items():
