@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,11 +10,17 @@ import psutil
 
 MEMBERSHIP = Path("/proc/self/cgroup")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+MAPPED_FILES = Path("/proc/self/maps")
 C_LIBRARY = ctypes.CDLL(None)
+OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 
 
 def usable_cores() -> int:
-    """The affinity mask, capped by every cgroup quota above us and by OMP_NUM_THREADS."""
+    """The affinity mask, capped by every cgroup quota above us and by OMP_NUM_THREADS.
+
+    It first undoes OpenMP's pinning, so that threads started from here can reach these cores.
+    """
+    undo_openmp_pinning()
     limits = [len(os.sched_getaffinity(0))]
     for group in _groups("cpu"):
         version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
@@ -26,20 +33,45 @@ def usable_cores() -> int:
     return max(1, min(limits))
 
 
+def undo_openmp_pinning() -> None:
+    """Gives this thread back the cores that it had before torch was imported.
+
+    Asked to bind threads, libgomp pins the thread that loads it to its first place, and every later
+    thread and child process inherits that. Its places are all that is left of the first mask.
+    """
+    if not any(name in os.environ for name in OPENMP_BINDING):
+        return
+    copies = set(re.findall(r" (/.*/libgomp[^/\n]*\.so[.\d]*)$", _text(MAPPED_FILES), re.M))
+    places = [place for file in copies for place in _openmp_places(file)]
+    if os.sched_getaffinity(0) in places:
+        os.sched_setaffinity(0, set().union(*places))
+
+
 def free_memory() -> int:
     """Bytes that can still be allocated. Cached files count, since the kernel drops them."""
     limits = [psutil.virtual_memory().available]
     for group in _groups("memory"):
-        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
-        usage = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
-        if limit and usage and limit[0].isdigit():
-            words = _words(group / "memory.stat")
-            stats = dict(zip(words[::2], map(int, words[1::2]), strict=True))
-            cached = sum(
-                stats.get(f"total_{name}", stats.get(name, 0))
-                for name in ("active_file", "inactive_file")
-            )
-            limits.append(int(limit[0]) - int(usage[0]) + cached)
+        # Past `memory.high` nothing is killed, but the process is slowed almost to a halt.
+        for limit, usage in (
+            ("max", "current"),
+            ("high", "current"),
+            ("limit_in_bytes", "usage_in_bytes"),
+        ):
+            if (room := _room(group, limit, usage)) is not None:
+                limits.append(room + _cached_files(group))
+    return max(0, min(limits))
+
+
+def free_swap() -> int:
+    """Bytes that can be swapped out, on top of `free_memory()`."""
+    limits = [psutil.swap_memory().free]
+    for group in _groups("memory"):
+        for limit in ("swap.max", "swap.high"):
+            if (room := _room(group, limit, "swap.current")) is not None:
+                limits.append(room)
+        # Version 1 limits memory and swap together.
+        if (both := _room(group, "memsw.limit_in_bytes", "memsw.usage_in_bytes")) is not None:
+            limits.append(both + _cached_files(group) - free_memory())
     return max(0, min(limits))
 
 
@@ -58,6 +90,14 @@ def size_text(size: float) -> str:
     return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.2f} MiB"
 
 
+def _openmp_places(file: str) -> Iterator[set[int]]:
+    library = ctypes.CDLL(file)
+    for place in range(library.omp_get_num_places()):
+        cores = (ctypes.c_int * library.omp_get_place_num_procs(place))()
+        library.omp_get_place_proc_ids(place, cores)
+        yield set(cores)
+
+
 def _groups(controller: str) -> Iterator[Path]:
     """Our cgroup and its ancestors, in either version. A container sees only the last of them."""
     for line in _text(MEMBERSHIP).splitlines():
@@ -66,6 +106,22 @@ def _groups(controller: str) -> Iterator[Path]:
             mount = CGROUP_ROOT / controller if controllers else CGROUP_ROOT
             inside = Path(path.lstrip("/"))
             yield from (mount / folder for folder in (inside, *inside.parents))
+
+
+def _room(group: Path, limit: str, usage: str) -> int | None:
+    """What is left under one of a cgroup's memory limits, if that is set."""
+    match _words(group / f"memory.{limit}") + _words(group / f"memory.{usage}"):
+        case [most, used] if most.isdigit():
+            return int(most) - int(used)
+    return None
+
+
+def _cached_files(group: Path) -> int:
+    words = _words(group / "memory.stat")
+    stats = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+    return sum(
+        stats.get(f"total_{name}", stats.get(name, 0)) for name in ("active_file", "inactive_file")
+    )
 
 
 def _text(file: Path) -> str:
