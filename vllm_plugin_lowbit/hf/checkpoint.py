@@ -31,6 +31,7 @@ from vllm_plugin_lowbit.formats.gguf import vocabulary
 from vllm_plugin_lowbit.formats.gguf.format import Gguf
 from vllm_plugin_lowbit.formats.gguf.model import GgufModel
 from vllm_plugin_lowbit.formats.locating import find_lone_file
+from vllm_plugin_lowbit.formats.model_config import take_quantization_settings
 from vllm_plugin_lowbit.formats.torchao import QUANTIZATION_CONFIG, TorchaoFile
 
 SECOND_COPIES = ["*/*", "consolidated*"]  # Of the weights, in a publisher's own layout.
@@ -87,9 +88,7 @@ def _open_gguf(model: GgufModel) -> Checkpoint:
 def _open_folder(folder: Path) -> Checkpoint:
     config, generation = _configs_in(folder)
     separate = [folder / name for name in SEPARATE_CONFIGS if (folder / name).exists()]
-    owners = (config, config.get_text_config())
-    found = [vars(owner).pop("quantization_config", None) for owner in owners]
-    if settings := found[0] or found[1]:
+    if settings := take_quantization_settings(config):
         format_ = format_from_config(settings)
     else:
         format_ = format_from_separate_config(separate[0]) if separate else Unquantized()

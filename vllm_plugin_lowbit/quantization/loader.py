@@ -23,6 +23,7 @@ from vllm_plugin_lowbit.formats.rounding import TOWERS
 from vllm_plugin_lowbit.formats.torchao import TorchaoFile
 from vllm_plugin_lowbit.installation import NAME
 from vllm_plugin_lowbit.quantization.config import LowbitConfig
+from vllm_plugin_lowbit.quantization.ministral import tabulate_temperature
 from vllm_plugin_lowbit.quantization.placeholder import remember_name
 
 ORIGINAL_FORMAT = "lowbit_load_format"
@@ -95,6 +96,7 @@ class StrictLoader(DefaultModelLoader):
             adopt_routers(model, new_source, stored)
             if vllm_config.device_config.device_type == "cpu":
                 adopt_towers(model, new_source)
+                tabulate_temperature(model, model_config.max_model_len)
         if (lora := vllm_config.lora_config) and not lora.enable_tower_connector_lora:
             # vLLM would refuse an adapter on a tower that is switched off.
             skipped = [*getattr(model, "lora_skip_prefixes", ()), *(f"{name}." for name in TOWERS)]

@@ -13,9 +13,11 @@ from vllm_plugin_lowbit.quantization.loader import use_strict_loader
 from vllm_plugin_lowbit.quantization.options import parse_options
 from vllm_plugin_lowbit.quantization.room import check_room
 from vllm_plugin_lowbit.quantization.single_file import redirect_single_file
+from vllm_plugin_lowbit.serving.patches.model_config import wrap_create_model_config
 
 
 def wrap_create_engine_config() -> None:
+    wrap_create_model_config()
     create = EngineArgs.create_engine_config
 
     @functools.wraps(create)

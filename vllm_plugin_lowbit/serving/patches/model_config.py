@@ -1,0 +1,37 @@
+"""Makes vLLM read the keys of config.json that it knows only under other names.
+
+A config parser is vLLM's hook, but it runs before `--hf-overrides`, which may set the same keys.
+This can go when vLLM reads `llama_4_scaling_beta`, and MLX's `quantization`.
+"""
+
+import functools
+
+from vllm.config import ModelConfig
+from vllm.engine.arg_utils import EngineArgs
+
+from vllm_plugin_lowbit.formats.model_config import take_quantization_settings
+from vllm_plugin_lowbit.installation import NAME
+from vllm_plugin_lowbit.quantization.config import LowbitConfig
+from vllm_plugin_lowbit.quantization.ministral import spell_temperature_for_vllm
+
+
+def wrap_create_model_config() -> None:
+    create = EngineArgs.create_model_config
+
+    @functools.wraps(create)
+    def create_model_config(self: EngineArgs) -> ModelConfig:
+        if not LowbitConfig.override_quantization_method({}, self.quantization):
+            return create(self)
+        model = create(self)
+        spell_temperature_for_vllm(model.hf_text_config)
+        if model.model_arch_config.quantization_config is None:
+            _use_other_quantization_key(model)
+        return model
+
+    EngineArgs.create_model_config = create_model_config  # type: ignore[method-assign]
+
+
+def _use_other_quantization_key(model: ModelConfig) -> None:
+    if settings := take_quantization_settings(model.hf_config):
+        model.hf_config.quantization_config = settings
+        model.quantization = NAME
