@@ -109,3 +109,11 @@ def test_a_skip_list_matches_whole_parts_of_names():
     format_ = format_from_config(awq_config(modules_to_not_convert=["mlp.gate"]))
     assert format_.lists_as_skipped("model.layers.0.mlp.gate")
     assert not format_.lists_as_skipped("model.layers.0.mlp.gate_up_proj")
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("version", [1, 2])
+def test_symmetric_gptq_under_the_label_of_either_version(bits, version):
+    weight = rounded(torch.randn(SHAPE), bits, symmetric=True)
+    for label in ({}, {"format": "gptq_v2"}, {"meta": {"quantizer": ["gptqmodel:7.7.0"]}}):
+        assert_reads(gptq_config(bits, sym=True, **label), writers.gptq(weight, version), weight)

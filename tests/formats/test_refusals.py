@@ -87,9 +87,11 @@ def test_groups_of_unequal_size():
         read(config, tensors, SHAPE)
 
 
-def test_gptq_v2_under_the_label_of_v1():
-    tensors = writers.gptq(rounded(torch.randn(SHAPE), symmetric=True), version=2)
-    with pytest.raises(CheckpointError, match=r"qzeros decodes to 9.*checkpoint_format"):
+def test_a_symmetric_weight_whose_zero_point_is_off_centre():
+    weight = rounded(torch.randn(SHAPE), symmetric=True)
+    weight.zeros -= 1
+    tensors = writers.gptq(weight)
+    with pytest.raises(CheckpointError, match=r"qzeros decodes to 7.*checkpoint_format"):
         read(gptq_config(sym=True), tensors, SHAPE)
 
 

@@ -3,34 +3,46 @@
 from collections.abc import Mapping
 from typing import Any
 
+from vllm_plugin_lowbit.formats.auto_round import AutoRound
 from vllm_plugin_lowbit.formats.awq import Awq
 from vllm_plugin_lowbit.formats.base import Format, Unquantized
+from vllm_plugin_lowbit.formats.bitsandbytes import BitsAndBytes
 from vllm_plugin_lowbit.formats.compressed_tensors import CompressedTensors
 from vllm_plugin_lowbit.formats.configs import parse_config
 from vllm_plugin_lowbit.formats.fp8 import Fp8
 from vllm_plugin_lowbit.formats.gguf.format import Gguf
 from vllm_plugin_lowbit.formats.gpt_oss import Mxfp4
 from vllm_plugin_lowbit.formats.gptq import Gptq
+from vllm_plugin_lowbit.formats.mlx import Mlx
 from vllm_plugin_lowbit.formats.modelopt import ModelOpt
 from vllm_plugin_lowbit.formats.stored import CheckpointError, StoredMatrix
 
 __all__ = ["CheckpointError", "Format", "StoredMatrix", "Unquantized", "format_from_config"]
 
-FORMATS: dict[str, type[Format]] = {
-    format_.quant_method: format_
-    for format_ in (Awq, Gptq, CompressedTensors, Fp8, ModelOpt, Mxfp4, Gguf)
-}
+READERS = (Awq, Gptq, AutoRound, BitsAndBytes, CompressedTensors, Fp8, Mlx, ModelOpt, Mxfp4, Gguf)
+FORMATS: dict[str, type[Format]] = {format_.quant_method: format_ for format_ in READERS}
 ALIASES = {alias: name for name, format_ in FORMATS.items() for alias in format_.aliases}
 
 
 def format_from_config(config: Mapping[str, Any], source: str = "config.json") -> Format:
     """The reader for a `quantization_config`. Errors name `source` as its file."""
-    implied = "modelopt" if "quant_algo" in config else None  # Its older exports name no method.
-    method = str(config.get("quant_method") or implied).lower()
+    method = str(config.get("quant_method") or _implied_method(config)).lower()
     method = ALIASES.get(method, method)
     if method not in FORMATS:
         raise CheckpointError(
             f"quant_method in {source} is {config.get('quant_method')!r}, but lowbit reads "
             f"{', '.join(FORMATS)}. Use a checkpoint in one of those formats."
         )
-    return parse_config(FORMATS[method], config, source)
+    return parse_config(FORMATS[method], FORMATS[method].flattened(config), source)
+
+
+def _implied_method(config: Mapping[str, Any]) -> str | None:
+    """MLX names no method, and nor do older releases of the others."""
+    if "quant_algo" in ModelOpt.flattened(config):
+        return ModelOpt.quant_method
+    if config.get("load_in_4bit") or config.get("load_in_8bit"):
+        return BitsAndBytes.quant_method
+    is_gptq = {"desc_act", "sym"} & config.keys()
+    if {"bits", "group_size"} <= config.keys():
+        return Gptq.quant_method if is_gptq else Mlx.quant_method
+    return None

@@ -1,14 +1,17 @@
 """What a format must provide, and what all formats do alike."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import ClassVar
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
 
 import torch
-from pydantic import BaseModel
 
+from vllm_plugin_lowbit.formats.settings import ROTATIONS, Settings
 from vllm_plugin_lowbit.formats.stored import CheckpointError, StoredMatrix
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES, QuantizedWeight
+
+Tensors = Iterable[tuple[str, torch.Tensor]]  # By name.
+KEYS_NAMED = 10
 
 
 class Scheme(ABC):
@@ -35,8 +38,11 @@ class Scheme(ABC):
         return False
 
 
-class Format(BaseModel, ABC):
-    """A checkpoint's quantization config. Keys that change no value are ignored."""
+class Format(Settings, ABC):
+    """A checkpoint's quantization config."""
+
+    harmless = "quant_method"
+    refused: ClassVar = ROTATIONS
 
     quant_method: ClassVar[str]
     aliases: ClassVar[tuple[str, ...]] = ()  # What vLLM may have put in its place.
@@ -44,6 +50,36 @@ class Format(BaseModel, ABC):
     suffixes: ClassVar[Mapping[str, int | None]] = {}
     packs_embeddings: ClassVar[bool] = False  # Even in models that expect no format to.
     keeps_fp32: ClassVar[bool] = False  # Rather than narrowing it to the model's dtype.
+
+    @classmethod
+    def flattened(cls, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The config with its keys where the fields expect them."""
+        return config
+
+    @property
+    def note(self) -> str | None:
+        """The warning that whoever loads the checkpoint gives once."""
+        if not (keys := list(self.unknown_keys())):
+            return None
+        named = ", ".join(f"{key!r:.200}" for key in keys[:KEYS_NAMED])
+        more = f" and {len(keys) - KEYS_NAMED} more" if len(keys) > KEYS_NAMED else ""
+        return (
+            f"lowbit does not read {named}{more} in the {self.quant_method} quantization config. "
+            "If that changes what the weights mean, the model's answers will be wrong: compare "
+            "some with those of the tool that wrote the checkpoint."
+        )
+
+    @property
+    def has_fp8_cache_scales(self) -> bool:
+        """Whether any scales that are stored for the KV cache are meant for FP8."""
+        return True
+
+    def standardized(self, tensors: Tensors, model_config: Any) -> Tensors:
+        """The stored tensors under transformers' names, each matrix's as `layer.suffix`.
+
+        Doing it twice changes nothing.
+        """
+        return tensors
 
     @abstractmethod
     def scheme_for(self, layer: str) -> Scheme:
@@ -104,7 +140,7 @@ class Unquantized(Format):
     def scheme_for(self, layer: str) -> Scheme:
         raise CheckpointError(
             f"{layer}.weight is quantized, but config.json has no quantization_config. "
-            "Download the checkpoint's config.json again."
+            "Use the config.json that the quantizer wrote."
         )
 
     def lists_as_skipped(self, layer: str) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, Field, PositiveInt, field_validator, model_validator
+from pydantic import PositiveInt, model_validator
 
 from vllm_plugin_lowbit.formats.base import Format, Scheme
 from vllm_plugin_lowbit.formats.compressed_integers import (
@@ -13,6 +13,7 @@ from vllm_plugin_lowbit.formats.compressed_integers import (
 from vllm_plugin_lowbit.formats.configs import GroupSize, matches
 from vllm_plugin_lowbit.formats.fp4 import Fp4Scheme
 from vllm_plugin_lowbit.formats.fp8 import Fp8Scheme
+from vllm_plugin_lowbit.formats.settings import AUTO_ROUND_NOTES, Settings
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
 PackingName = Literal[
@@ -22,6 +23,8 @@ PackingName = Literal[
     "naive-quantized",
     "nvfp4-pack-quantized",
     "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+    "dense",
 ]
 STRATEGIES = {
     ("int", 4): ("channel", "group"),
@@ -31,7 +34,23 @@ STRATEGIES = {
 }
 
 
-class Weights(BaseModel):
+class Rounding(Settings):
+    """How activations were to be rounded. lowbit chooses that itself."""
+
+    harmless = """
+        actorder block_structure group_size observer observer_kwargs scale_dtype strategy zp_dtype
+    """
+
+    type: str = "int"
+    num_bits: int = 8
+    symmetric: bool = True
+    dynamic: bool | Literal["local"] = False
+
+
+class Weights(Settings):
+    harmless = "observer observer_kwargs scale_dtype zp_dtype"  # The tensors have their dtypes.
+    refused: ClassVar = {"dynamic": "scales of weights that are computed as the model runs"}
+
     type: Literal["int", "float"] = "int"
     num_bits: Literal[4, 8] = 8
     symmetric: bool = True
@@ -57,14 +76,19 @@ class Weights(BaseModel):
         return self
 
 
-class Activations(BaseModel):
-    dynamic: bool | Literal["local"] = False
+class Sparsity(Settings):
+    """Zeros among weights that are stored in full are weights like any other."""
+
+    harmless = "global_sparsity ignore registry_requires_subclass sparsity_structure targets"
+
+    format: Literal["dense"] = "dense"
 
 
-class ConfigGroup(BaseModel):
+class ConfigGroup(Settings):
     targets: list[str]
     weights: Weights | None = None
-    input_activations: Activations | None = None
+    input_activations: Rounding | None = None
+    output_activations: Rounding | None = None
     format: PackingName | None = None
 
     def scheme(self, weights: Weights, packing: str) -> Scheme:
@@ -84,6 +108,7 @@ class ConfigGroup(BaseModel):
 
 class CompressedTensors(Format):
     quant_method = "compressed-tensors"
+    aliases = ("compressed_tensors",)
     suffixes: ClassVar = {
         "weight_packed": 0,
         "weight_scale": 0,
@@ -95,26 +120,39 @@ class CompressedTensors(Format):
         "input_zero_point": None,
         "input_global_scale": None,
     }
+    # vLLM adds the numbers of heads.
+    harmless = f"""
+        global_compression_ratio quantization_status version total_num_heads total_num_kv_heads
+        {AUTO_ROUND_NOTES}
+    """
+    refused: ClassVar = {"moe_sparsity_config": "a different number of experts in each layer"}
 
-    format: Literal[PackingName, "mixed-precision"]
-    config_groups: dict[str, ConfigGroup] = Field(min_length=1)
+    format: Literal[PackingName, "mixed-precision"] = "dense"
+    config_groups: dict[str, ConfigGroup] = {}  # noqa: RUF012 (pydantic copies it)
+    kv_cache_scheme: Rounding | None = None
     ignore: list[str] | None = None
-    sparsity_config: dict[str, Any] | None = None
-    transform_config: dict[str, Any] | None = None
+    sparsity_config: Sparsity | None = None
 
-    @field_validator("sparsity_config")
-    @classmethod
-    def _stored_dense(cls, config: dict[str, Any] | None) -> dict[str, Any] | None:
-        if config and config.get("format") != "dense":
-            raise ValueError("weights that are stored sparse are not supported")
-        return config
+    @model_validator(mode="after")
+    def _is_compressed(self) -> Self:
+        if any((group.format or self.format) == "dense" for group in self._weight_groups):
+            raise ValueError(
+                "format is 'dense' for weights that are to be quantized, so they were saved "
+                "before they were rounded. Save the model with save_compressed=True"
+            )
+        return self
 
-    @field_validator("transform_config")
-    @classmethod
-    def _no_transforms(cls, config: dict[str, Any] | None) -> dict[str, Any] | None:
-        if config:
-            raise ValueError("rotations and other transforms are not supported")
-        return config
+    @property
+    def _weight_groups(self) -> list[ConfigGroup]:
+        return [group for group in self.config_groups.values() if group.weights]
+
+    @property
+    def has_fp8_cache_scales(self) -> bool:
+        cache = self.kv_cache_scheme
+        return cache is None or (cache.type, cache.num_bits, cache.symmetric) == ("float", 8, True)
+
+    def rounding(self, asked: str) -> str:
+        return "keep" if self._weight_groups else asked
 
     def scheme_for(self, layer: str) -> Scheme:
         if (group := self._group_for(layer)) and group.weights:
@@ -127,13 +165,13 @@ class CompressedTensors(Format):
     def lists_as_skipped(self, layer: str) -> bool:
         return any(_names(target, layer) for target in self.ignore or ()) or not any(
             target == "Linear" or _names(target, layer)
-            for group in self.config_groups.values()
+            for group in self._weight_groups
             for target in group.targets
         )
 
     def _group_for(self, layer: str) -> ConfigGroup | None:
         """A layer's name outranks a pattern, and a pattern outranks a class."""
-        groups = [group for group in self.config_groups.values() if group.weights]
+        groups = self._weight_groups
         by_target = {target: group for group in groups for target in group.targets}
         ranked = sorted(by_target, key=lambda target: (target.startswith("re:"), target))
         named = [target for target in ranked if _names(target, layer)]

@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 import torch
-from pydantic import AliasChoices, Field, PositiveInt
+from pydantic import PositiveInt
 
 from vllm_plugin_lowbit.formats.base import Floats, Format, Scheme, noise, sliding
 from vllm_plugin_lowbit.formats.configs import is_listed
+from vllm_plugin_lowbit.formats.settings import AUTO_ROUND_NOTES, ROTATIONS, TWO_LEVELS, Settings
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES, Grid, QuantizedWeight, ceil_div
 
@@ -62,7 +63,14 @@ class Fp8Scheme(Scheme):
         return Grid(matrix.scales(self.scale_suffix, shape, scheme, dtypes), height, width)
 
 
-class Fp8(Format):
+class LayerNotes(Settings):
+    """AutoRound lists the layers that it left alone, which their tensors show as well."""
+
+    harmless = f"{AUTO_ROUND_NOTES} bits group_size sym"
+    refused: ClassVar = ROTATIONS | TWO_LEVELS
+
+
+class Fp8(Format, LayerNotes):
     quant_method = "fp8"
     suffixes: ClassVar = {
         "weight_scale": 0,
@@ -70,14 +78,20 @@ class Fp8(Format):
         "input_scale": None,
         "activation_scale": None,
     }
+    # The tensors show which layers are quantized, and whether by tensor or by channel.
+    harmless = """
+        dequantize modules_to_convert packing_format kv_cache_scheme weight_per_tensor
+        act_per_tensor
+    """
 
+    expert_dtype: Literal["fp8"] | None = None
+    extra_config: dict[str, LayerNotes] | None = None
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
     fmt: Literal["e4m3", "e5m2", "float8_e4m3fn", "float8_e5m2"] | None = None
     scale_fmt: Literal["ue8m0", "float"] | None = None
-    ignored_layers: list[str] | None = Field(
-        None, validation_alias=AliasChoices("ignored_layers", "modules_to_not_convert")
-    )
+    ignored_layers: list[str] | None = None
+    modules_to_not_convert: list[str] | None = None
 
     def scheme_for(self, layer: str) -> Fp8Scheme:
         is_static = self.activation_scheme == "static"
@@ -98,4 +112,4 @@ class Fp8(Format):
         return scheme
 
     def lists_as_skipped(self, layer: str) -> bool:
-        return is_listed(layer, self.ignored_layers)
+        return is_listed(layer, self.ignored_layers or self.modules_to_not_convert)

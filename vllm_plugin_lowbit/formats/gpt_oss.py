@@ -8,7 +8,7 @@ import torch
 
 from vllm_plugin_lowbit.formats.base import Format, Scheme
 from vllm_plugin_lowbit.formats.fp4 import Fp4Scheme
-from vllm_plugin_lowbit.formats.stored import DOWNLOAD_AGAIN, CheckpointError
+from vllm_plugin_lowbit.formats.stored import CHECK_FILES, CheckpointError
 
 STACKED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(|_blocks|_scales|_bias)")
 # For each ending, the suffix that readers know and the number of dimensions.
@@ -24,6 +24,7 @@ class Mxfp4(Format):
     quant_method = "mxfp4"
     aliases = ("gpt_oss_mxfp4",)
     suffixes: ClassVar = {"weight_packed": 0, "weight_scale": 0}
+    harmless = "dequantize modules_to_not_convert"  # Only the experts are ever packed.
 
     def scheme_for(self, layer: str) -> Scheme:
         return Fp4Scheme(32, has_global_scale=False)
@@ -47,7 +48,7 @@ def split_experts(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.
     if tensor.dim() != dimensions:
         raise CheckpointError(
             f"{name} has shape {list(tensor.shape)}, but should have {dimensions} dimensions. "
-            + DOWNLOAD_AGAIN
+            + CHECK_FILES
         )
     for expert, stored in enumerate(tensor):
         rows = stored.T if suffix == "weight" else stored.flatten(1) if dimensions > 2 else stored

@@ -7,21 +7,45 @@ import torch
 from pydantic import AliasChoices, Field
 
 from vllm_plugin_lowbit.formats.base import Format, Scheme
-from vllm_plugin_lowbit.formats.configs import GroupSize, matches, parse_config
+from vllm_plugin_lowbit.formats.configs import GroupSize, is_listed, matches
 from vllm_plugin_lowbit.formats.integers import WORD_BITS, IntegerScheme, unpack_fields
+from vllm_plugin_lowbit.formats.settings import (
+    AUTO_ROUND_NOTES,
+    EORA,
+    ROTATIONS,
+    TRANSFORMERS_NOTES,
+    TWO_LEVELS,
+    Settings,
+)
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
 # How a zero point is stored: as it is (v2), or less one (v1). A zero of 0 then wraps around, and
 # where GPTQModel has subtracted from whole words it also borrows from the next field.
 ZeroEncoding = Literal["exact", "field minus one", "word minus ones"]
+Bits = Literal[2, 3, 4, 8]
+
+
+class DynamicRule(Settings):
+    """GPTQModel's settings for the layers that a pattern matches."""
+
+    harmless = TRANSFORMERS_NOTES
+    refused: ClassVar = ROTATIONS | EORA
+
+    bits: Bits | None = None
+    group_size: GroupSize | None = None
+    desc_act: bool | None = None
+    sym: bool | None = None
+    pack_dtype: Literal["int32"] | None = None
 
 
 class Gptq(Format):
     quant_method = "gptq"
     suffixes: ClassVar = {"qweight": 1, "qzeros": 1, "scales": 1, "g_idx": None}
+    harmless = f"{AUTO_ROUND_NOTES} {TRANSFORMERS_NOTES} modules_in_block_to_quantize"
+    refused: ClassVar = EORA | TWO_LEVELS
 
-    bits: Literal[2, 3, 4, 8]
+    bits: Bits
     group_size: GroupSize = -1
     desc_act: bool = False
     sym: bool = True
@@ -30,16 +54,14 @@ class Gptq(Format):
     )
     pack_dtype: Literal["int32"] = "int32"
     is_marlin_format: Literal[False] = False
-    rotation: None = None
-    adapter: None = None
-    dynamic: dict[str, dict[str, Any] | None] | None = None
-    meta: dict[str, Any] | None = None
+    dynamic: dict[str, DynamicRule | Literal[False] | None] | None = None
+    modules_to_not_convert: list[str] | None = None
+    meta: dict[str, Any] | None = None  # A record of how it was made, and by what.
 
     def scheme_for(self, layer: str) -> Scheme:
         config = self
-        if rule := self._dynamic_rule(layer):
-            overridden = self.model_dump() | (rule[1] or {})
-            config = parse_config(Gptq, overridden, f"the dynamic rule {rule[0]!r}")
+        if self.dynamic and (rule := self.dynamic.get(self._pattern_for(layer))):
+            config = self.model_copy(update=rule.model_dump(exclude_none=True))
         encoding: ZeroEncoding = "field minus one"
         if self.checkpoint_format == "gptq_v2":
             encoding = "exact"
@@ -48,14 +70,14 @@ class Gptq(Format):
         return GptqScheme(config.bits, config.group_size, config.sym, config.desc_act, encoding)
 
     def lists_as_skipped(self, layer: str) -> bool:
-        rule = self._dynamic_rule(layer)
-        return rule is not None and rule[0].startswith("-:")
+        is_excluded = self._pattern_for(layer).startswith("-:")
+        return is_excluded or is_listed(layer, self.modules_to_not_convert)
 
-    def _dynamic_rule(self, layer: str) -> tuple[str, dict[str, Any] | None] | None:
-        for pattern, overrides in (self.dynamic or {}).items():
+    def _pattern_for(self, layer: str) -> str:
+        for pattern in self.dynamic or ():
             if matches(pattern.removeprefix("+:").removeprefix("-:"), layer):
-                return pattern, overrides
-        return None
+                return pattern
+        return ""
 
 
 @dataclass(frozen=True)
@@ -90,7 +112,8 @@ class GptqScheme(IntegerScheme):
         lowest, highest = map(int, zeros.aminmax())
         if not self.symmetric or lowest != highest:
             return zeros
-        if lowest != self.midpoint:
+        # Writers store the midpoint itself or one less, whichever version they name.
+        if lowest - self.midpoint not in (0, -1 if self.zero_encoding == "exact" else 1):
             raise matrix.error(
                 "qzeros",
                 f"decodes to {lowest}, but a symmetric weight's zero point is {self.midpoint}",

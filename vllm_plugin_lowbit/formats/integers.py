@@ -84,20 +84,22 @@ def unpack_fields(
 ) -> torch.Tensor:
     """The first `count` fields, as uint8, of a matrix of words packed along `dim`, low bits first.
 
-    Three-bit fields run on from one word into the next. `order` gives the place of each of a
-    word's fields among its neighbours.
+    Fields of 3, 5, 6 or 7 bits run on from one word into the next. `order` gives the place of
+    each field in a run of that many.
     """
     period_words = bits if WORD_BITS % bits else 1
     period_fields = period_words * WORD_BITS // bits
     if spare := -words.shape[dim] % period_words:
         words = torch.nn.functional.pad(words, (0, spare) if dim else (0, 0, 0, spare))
     periods = words.unflatten(dim, (-1, period_words))
+    run = order or range(period_fields)
+    places = [start + place for start in range(0, period_fields, len(run)) for place in run]
     shape = list(periods.shape)
     shape[dim + 1] = period_fields
     fields = torch.empty(shape, dtype=torch.uint8)
     per_pass = ceil_div(WORDS_PER_PASS, periods[0].numel())
     for source, target in zip(periods.split(per_pass), fields.split(per_pass), strict=True):
-        for index, place in enumerate(order or range(period_fields)):
+        for index, place in enumerate(places):
             word, shift = divmod(index * bits, WORD_BITS)
             field = source.select(dim + 1, word) >> shift
             if (low_bits := WORD_BITS - shift) < bits:

@@ -54,6 +54,11 @@ def is_in_tower(name: str) -> bool:
     return not TOWERS.isdisjoint(name.split("."))
 
 
+def is_router(layer: str) -> bool:
+    """Or a gate like one. They are small, and models read their `weight` as floats."""
+    return layer.endswith((".gate", ".shared_expert_gate", ".router", ".router.proj"))
+
+
 def is_ordinary(layer: str) -> bool:
     """Whether a linear layer is of the kind that gets quantized."""
     parts = layer.split(".")

@@ -7,7 +7,7 @@ import torch
 
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES
 
-DOWNLOAD_AGAIN = "Check the quantization config, or download the checkpoint again."
+CHECK_FILES = "Check that config.json and all the weight files belong to the same checkpoint."
 
 
 class CheckpointError(ValueError):
@@ -23,7 +23,7 @@ class StoredMatrix:
     columns: int
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
 
-    def error(self, suffix: str, problem: str, fix: str = DOWNLOAD_AGAIN) -> CheckpointError:
+    def error(self, suffix: str, problem: str, fix: str = CHECK_FILES) -> CheckpointError:
         return CheckpointError(f"{self.name}.{suffix} {problem}. {fix}")
 
     def get(
@@ -69,6 +69,6 @@ class StoredMatrix:
     def finite(self, suffix: str, values: torch.Tensor) -> torch.Tensor:
         widened = values if values.dtype in FLOAT_DTYPES else values.float()
         if not all(extreme.isfinite() for extreme in widened.aminmax()):
-            fix = "Download the checkpoint again, or quantize the model again."
+            fix = "Quantize the model again, or use another checkpoint."
             raise self.error(suffix, "holds values that are not finite", fix)
         return values

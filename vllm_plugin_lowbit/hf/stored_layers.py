@@ -1,6 +1,7 @@
 """A checkpoint's tensors, under the names of a transformers model's layers."""
 
 import re
+import warnings
 from collections import defaultdict
 
 import torch
@@ -15,7 +16,7 @@ from transformers.core_model_loading import (
 
 from vllm_plugin_lowbit.formats import CheckpointError, StoredMatrix
 from vllm_plugin_lowbit.formats.gpt_oss import split_experts
-from vllm_plugin_lowbit.formats.stored import DOWNLOAD_AGAIN
+from vllm_plugin_lowbit.formats.stored import CHECK_FILES
 from vllm_plugin_lowbit.hf.checkpoint import Checkpoint
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
@@ -39,6 +40,11 @@ class StoredLayers:
         renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
         converters = [each for each in mapping if isinstance(each, WeightConverter)]
         inner, outer = (dict(each.named_children()) for each in (model.base_model, model))
+        if note := self._format.note:
+            warnings.warn(note, stacklevel=2)
+        stored = [(name, checkpoint.tensors.pop(name)) for name in list(checkpoint.tensors)]
+        checkpoint.tensors.update(self._format.standardized(stored, model.config))
+        del stored
         if model.config.model_type == "gpt_oss":
             for stacked in list(checkpoint.tensors):
                 checkpoint.tensors.update(split_experts(stacked, checkpoint.tensors.pop(stacked)))
@@ -93,5 +99,5 @@ class StoredLayers:
                 if not is_empty_bias and not any(re.search(each, name) for each in ignored):
                     raise CheckpointError(
                         f"{name} has no place in the model that its config describes. "
-                        + DOWNLOAD_AGAIN
+                        + CHECK_FILES
                     )

@@ -1,10 +1,12 @@
 """The quantization config that vLLM knows as `lowbit`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
+from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization.base_config import (
     QuantizationConfig,
     QuantizeMethodBase,
@@ -16,7 +18,13 @@ from vllm.transformers_utils.repo_utils import file_or_path_exists
 from vllm_plugin_lowbit.formats import Format, Unquantized, format_from_config
 from vllm_plugin_lowbit.formats.files import SEPARATE_CONFIGS, format_from_separate_config
 from vllm_plugin_lowbit.installation import NAME
+from vllm_plugin_lowbit.quantization.cache_scales import (
+    naming_unused_scales,
+    with_one_scale_a_layer,
+)
 from vllm_plugin_lowbit.quantization.options import Options
+
+logger = init_logger("vllm.lowbit")
 
 
 class LowbitConfig(QuantizationConfig):
@@ -26,6 +34,8 @@ class LowbitConfig(QuantizationConfig):
         super().__init__()
         self.format = format_ or Unquantized()
         self.options = options or Options()
+        self.uses_cache_scales = False
+        self._model_config: Any = None
 
     def get_name(self) -> Any:
         return NAME
@@ -43,7 +53,8 @@ class LowbitConfig(QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "LowbitConfig":
-        return cls(format_from_config(config))
+        """Even where it quantizes only the KV cache, weights are rounded only on request."""
+        return cls(format_from_config(config), Options(weights="keep"))
 
     @classmethod
     def override_quantization_method(
@@ -53,15 +64,22 @@ class LowbitConfig(QuantizationConfig):
         is_only_choice = getattr(type(current_platform), "runs_only_lowbit", False)
         return NAME if user_quant == NAME or is_only_choice else None
 
-    @staticmethod
-    def get_checkpoint_weight_mapper() -> WeightsMapper:
-        return WeightsMapper()  # The default drops `.g_idx`, and act-order with it.
+    def get_checkpoint_weight_mapper(self) -> WeightsMapper:  # type: ignore[override]
+        """Applied at each level of a model. vLLM's own drops `.g_idx`, and act-order with it."""
+        standardized = partial(self.format.standardized, model_config=self._model_config)
+        scales = with_one_scale_a_layer if self.uses_cache_scales else naming_unused_scales
+        return WeightsMapper(weights_transforms=[standardized, scales])
 
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
-        if not isinstance(self.format, Unquantized):
-            return
+        self._model_config = hf_config
+        if isinstance(self.format, Unquantized):
+            self._read_separate_config(model_name, revision)
+        if note := self.format.note:
+            logger.warning_once("%s", note, scope="global")
+
+    def _read_separate_config(self, model_name: str, revision: str | None) -> None:
         for name in SEPARATE_CONFIGS:
             if file_or_path_exists(model_name, name, revision):
                 file = Path(model_name) / name

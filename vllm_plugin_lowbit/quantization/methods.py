@@ -9,8 +9,8 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.v1.kv_cache_interface import is_quantized_kv_cache
 
+from vllm_plugin_lowbit.quantization.cache_scales import scales_its_cache
 from vllm_plugin_lowbit.quantization.embedding import LowbitEmbeddingMethod
 from vllm_plugin_lowbit.quantization.indexer import IndexerKeyMethod, is_fp8_indexer_key
 from vllm_plugin_lowbit.quantization.linear import LowbitLinearMethod
@@ -38,10 +38,7 @@ def method_for(
         return LowbitEmbeddingMethod(source, prefix)
     if isinstance(layer, RoutedExperts):
         return LowbitMoEMethod(source, layer.moe_config)
-    return BaseKVCacheMethod(config) if _scales_its_cache(layer) else None
-
-
-def _scales_its_cache(layer: torch.nn.Module) -> bool:
-    """Without a method vLLM drops the stored scales. With one it refuses e5m2, which needs none."""
-    dtype = getattr(layer, "kv_cache_dtype", "auto")
-    return is_quantized_kv_cache(dtype) and dtype != "fp8_e5m2"
+    if config.format.has_fp8_cache_scales and scales_its_cache(layer):
+        config.uses_cache_scales = True
+        return BaseKVCacheMethod(config)
+    return None

@@ -1,0 +1,42 @@
+"""The scales that a checkpoint stores for an FP8 KV cache."""
+
+import re
+
+import torch
+from vllm.logger import init_logger
+from vllm.v1.kv_cache_interface import is_quantized_kv_cache
+
+from vllm_plugin_lowbit.formats.base import Tensors
+from vllm_plugin_lowbit.formats.stored import StoredMatrix
+
+SCALE = re.compile(r"(.+)\.((?:[qkv]|kv|prob)_scale)")
+
+logger = init_logger("vllm.lowbit")
+
+
+def scales_its_cache(layer: torch.nn.Module) -> bool:
+    """Without a method vLLM drops the stored scales. With one it refuses e5m2, which needs none."""
+    dtype = getattr(layer, "kv_cache_dtype", "auto")
+    return is_quantized_kv_cache(dtype) and dtype != "fp8_e5m2"
+
+
+def with_one_scale_a_layer(tensors: Tensors) -> Tensors:
+    """The largest of the heads' scales clips none of them, and costs a float no precision."""
+    for name, tensor in tensors:
+        if match := SCALE.fullmatch(name):
+            matrix = StoredMatrix(match[1], 0, 0, {match[2]: tensor.float().amax()})
+            matrix.scalar(match[2])
+            if tensor.numel() > 1:
+                logger.info_once("lowbit: the KV cache uses each layer's largest scale of a head.")
+                tensor = matrix.tensors[match[2]]
+        yield name, tensor
+
+
+def naming_unused_scales(tensors: Tensors) -> Tensors:
+    for name, tensor in tensors:
+        if SCALE.fullmatch(name):
+            logger.info_once(
+                "lowbit: the checkpoint's k_scale and v_scale are unused. They count only under "
+                "--kv-cache-dtype fp8, and only if they were made for FP8."
+            )
+        yield name, tensor
