@@ -7,6 +7,7 @@ import os
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
 import vllm.compilation.backends
+import vllm.entrypoints.cli.serve
 import vllm.entrypoints.llm
 import vllm.model_executor.models.deepseek_v2
 import vllm.model_executor.models.gemma4

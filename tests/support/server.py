@@ -16,8 +16,7 @@ PROGRAMS = Path(sys.executable).parent
 @contextlib.contextmanager
 def serve(model, log, *flags, programs=PROGRAMS, **popen_options):
     """Yields a client. At the end, SIGTERM to the first process must end all the others."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [programs / "vllm", "serve", model, "--quantization", "lowbit"]
     with log.open("w") as output:
         server = psutil.Popen(
@@ -27,24 +26,40 @@ def serve(model, log, *flags, programs=PROGRAMS, **popen_options):
             **popen_options,
         )
     try:
-        deadline = time.monotonic() + 600
-        while "Application startup complete" not in log.read_text():
-            assert server.poll() is None, log.read_text()
-            assert time.monotonic() < deadline, log.read_text()
-            time.sleep(0.2)
+        wait_until_ready(log, lambda: server.poll() is None)
         yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
     finally:
         left = _terminate(server) if server.poll() is None else []
     assert not left, f"SIGTERM left {left} behind"
 
 
-def _terminate(server):
-    left, deadline = [server, *server.children(recursive=True)], time.monotonic() + 60
-    server.terminate()
-    while (left := list(filter(_is_alive, left))) and time.monotonic() < deadline:
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_until_ready(log, is_running, servers=1):
+    deadline = time.monotonic() + 600
+    while log.read_text().count("Application startup complete") < servers:
+        assert is_running(), log.read_text()
+        assert time.monotonic() < deadline, log.read_text()
         time.sleep(0.1)
-    for process in left:
+
+
+def survivors(processes, seconds):
+    """Kills and returns those that have not ended by then."""
+    deadline = time.monotonic() + seconds
+    while (processes := list(filter(_is_alive, processes))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    for process in processes:
         process.kill()
+    return processes
+
+
+def _terminate(server):
+    family = [server, *server.children(recursive=True)]
+    server.terminate()
+    left = survivors(family, 60)
     server.wait()
     return left
 

@@ -1,0 +1,1 @@
+"""Middleware for the server of a model that lowbit runs."""

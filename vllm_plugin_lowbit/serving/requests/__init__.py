@@ -1,0 +1,1 @@
+"""What a request must satisfy before the engine sees it."""
