@@ -1,11 +1,11 @@
-"""Keys of config.json that vLLM alone would pass over."""
+"""Keys of config.json and --hf-overrides that vLLM alone would pass over."""
 
 import json
 
 import pytest
 
 from tests.support import engine
-from tests.support.engine import MODES, in_fork
+from tests.support.engine import MODES, assert_agrees, in_fork
 from tests.support.loading import assert_loads
 from tests.support.models import AWQ, edit_config, sized, write_model
 
@@ -49,3 +49,61 @@ def test_ministrals_temperature_under_a_tower(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"text_config": text}))
     found = in_fork(text_config, tmp_path, load_format="dummy")["llama_4_scaling"]
     assert found == pytest.approx({"beta": 0.5, "original_max_position_embeddings": 8})
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+OLD_YARN = {"type": "yarn", "factor": 4.0}
+BASE = {"rope_type": "default", "rope_theta": 5e6}
+PARTIAL = BASE | {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+BY_LAYER = {"full_attention": BASE, "sliding_attention": BASE | {"rope_theta": 7e3}}
+
+
+def test_yarn_from_an_override_keeps_the_models_base(tmp_path):
+    reference = write_model(tmp_path, "qwen3", AWQ, rope_parameters=BASE | YARN)
+    edit_config(tmp_path, rope_parameters=BASE)
+    assert_agrees(tmp_path, reference, "exact", hf_overrides={"rope_scaling": OLD_YARN})
+
+
+def adding_yarn(config):
+    config.rope_parameters = dict(YARN)
+    return config
+
+
+def config_of(family, architecture, rope):
+    return sized(model_type=family, architectures=[architecture], rope_parameters=rope)
+
+
+LLAMA = config_of("llama", "LlamaForCausalLM", BASE)
+SCALED = config_of("llama", "LlamaForCausalLM", BASE | YARN)
+GEMMA = config_of("gemma3_text", "Gemma3ForCausalLM", BY_LAYER) | {"num_hidden_layers": 6}
+NESTED = {
+    "model_type": "qwen3_5",
+    "architectures": ["Qwen3_5ForConditionalGeneration"],
+    "text_config": sized(rope_parameters=PARTIAL, num_hidden_layers=4),
+}
+SCALED_BY_LAYER = BY_LAYER | {"full_attention": BASE | YARN}
+# A config, the overrides, and the RoPE parameters that the language model must get.
+OVERRIDES = [
+    (LLAMA, {"rope_parameters": YARN}, BASE | YARN),
+    (LLAMA, {"rope_scaling": YARN, "rope_theta": 1e3}, YARN | {"rope_theta": 1e3}),
+    (LLAMA, {"rope_parameters": YARN | {"rope_theta": 1e3}}, YARN | {"rope_theta": 1e3}),
+    (LLAMA, adding_yarn, BASE | YARN),
+    (SCALED, {"rope_theta": 1e3}, YARN | {"rope_theta": 1e3}),
+    (SCALED, {"rope_scaling": None}, BASE),
+    (GEMMA, {"rope_scaling": YARN}, SCALED_BY_LAYER),
+    (GEMMA, {"rope_parameters": {"full_attention": YARN}}, SCALED_BY_LAYER),
+    (NESTED, {"rope_parameters": YARN}, PARTIAL | YARN),
+    (NESTED, {"text_config": {"rope_scaling": OLD_YARN}}, PARTIAL | YARN | OLD_YARN),
+]
+
+
+def overridden_ropes(folder):
+    ropes = []
+    for config, overrides, _ in OVERRIDES:
+        (folder / "config.json").write_text(json.dumps(config))
+        ropes.append(text_config(folder, hf_overrides=overrides)["rope_parameters"])
+    return ropes
+
+
+def test_every_spelling_of_an_override_keeps_what_it_does_not_name(tmp_path):
+    assert in_fork(overridden_ropes, tmp_path) == [expected for *_, expected in OVERRIDES]

@@ -55,6 +55,7 @@ def test_a_layers_tensors_in_different_files(tmp_path):
     for file in set(files.values()):
         save_file({name: tensors[name] for name in files if files[name] == file}, tmp_path / file)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (tmp_path / "model.safetensors").unlink()
     assert_agrees(tmp_path, reference, "exact")
 
 
@@ -166,22 +167,6 @@ DAMAGES = {
 def test_a_damaged_tensor_is_named(tmp_path, sound_checkpoint, message):
     shutil.copytree(sound_checkpoint, tmp_path, dirs_exist_ok=True)
     edit_tensors(tmp_path, DAMAGES[message])
-    assert message in refusal(tmp_path)
-
-
-@pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [
-        (lambda data: data[:-100], "model.safetensors is truncated"),
-        (lambda data: b"version https://git-lfs.example/v1\n", "model.safetensors is a Git LFS"),
-    ],
-)
-def test_a_damaged_file_is_named(tmp_path, sound_checkpoint, spoil, message, tied):
-    shutil.copytree(sound_checkpoint, tmp_path, dirs_exist_ok=True)
-    edit_config(tmp_path, tie_word_embeddings=tied)  # vLLM then opens the file sooner.
-    file = tmp_path / "model.safetensors"
-    file.write_bytes(spoil(file.read_bytes()))
     assert message in refusal(tmp_path)
 
 

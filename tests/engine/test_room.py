@@ -2,27 +2,26 @@
 
 import json
 import re
-from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.engine import in_fork
 from tests.support.gguf_files import write_gguf
-from tests.support.models import edit_tensors, write_model
+from tests.support.models import edit_config, edit_tensors, write_model
 from vllm_plugin_lowbit import host
 
 MIB = 1 << 20
 WIDE = {"intermediate_size": 4096}  # 3 MiB of weights at a byte each, and a little more.
 
 
-def complaint(model, free, weights="int8"):
+def complaint(model, free, weights="int8", enforce_eager=True):
     from vllm.engine.arg_utils import EngineArgs
 
-    host.free_memory, psutil.swap_memory = lambda: free, lambda: SimpleNamespace(free=0)
+    host.free_memory, host.free_swap = lambda: free, lambda: 0
     options = {"skip_tokenizer_init": True, "additional_config": {"lowbit": {"weights": weights}}}
+    options |= {"enforce_eager": enforce_eager, "max_num_batched_tokens": 256}
     try:
         EngineArgs(str(model), quantization="lowbit", **options).create_engine_config()
     except ValueError as error:
@@ -43,8 +42,22 @@ def test_every_part_of_a_gguf_counts(tmp_path):
     assert "need at least 1.7" in in_fork(complaint, min(tmp_path.glob("*.gguf")), MIB)
 
 
+def test_a_gguf_of_few_bits_counts_as_it_will_be_held(tmp_path):
+    file = tmp_path / "m.gguf"
+    sizes = {"hidden_size": 256, "intermediate_size": 2048, "head_dim": 64}
+    write_gguf(file, kind_of=lambda name: "IQ2_XXS", **sizes)
+    assert file.stat().st_size < MIB
+    assert "need at least 3.5" in in_fork(complaint, file, 3 * MIB)
+
+
+def test_the_step_plans_buffers_count(tmp_path):
+    write_model(tmp_path, **WIDE)
+    assert "plan's buffers 4.12 MiB" in in_fork(complaint, tmp_path, 7 * MIB, enforce_eager=False)
+
+
 def test_a_second_copy_and_drafting_layers_do_not_count(tmp_path):
     write_model(tmp_path, **WIDE)
+    edit_config(tmp_path, num_nextn_predict_layers=1)
     spare = torch.zeros(2048, 2048, dtype=torch.half)
     edit_tensors(tmp_path, lambda t: t.update({"model.layers.2.mlp.up_proj.weight": spare}))
     listed = dict.fromkeys(load_file(tmp_path / "model.safetensors"), "model.safetensors")

@@ -43,8 +43,8 @@ def loaders_after_the_wrapper():
     from vllm.config import DeviceConfig, LoadConfig
     from vllm.engine.arg_utils import EngineArgs
 
-    from vllm_plugin_lowbit.serving.patches import engine_args
     from vllm_plugin_lowbit.quantization.config import LowbitConfig
+    from vllm_plugin_lowbit.serving.patches import engine_args
 
     def stock(arguments):
         rest = {"device_config": DeviceConfig(), "additional_config": {}}
@@ -54,6 +54,7 @@ def loaders_after_the_wrapper():
 
     EngineArgs.create_engine_config = stock
     engine_args.check_room = engine_args.redirect_single_file = lambda *_: None
+    engine_args.check_files = engine_args.check_model = lambda *_: None
     engine_args.wrap_create_engine_config()
     configs = [
         EngineArgs.create_engine_config(

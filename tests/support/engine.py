@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 CHECKPOINTS = Path(__file__).resolve().parents[3] / "shared" / "checkpoints"
+CASES = CHECKPOINTS.with_name("cases")
 OWN_CHECKPOINTS = Path(__file__).resolve().parents[1] / "checkpoints"
 
 EXACT = {"dtype": "float32", "lowbit": {"activations": "float"}}
@@ -124,9 +125,9 @@ def assert_agrees(model, reference, mode, lowbit=None, limit=None, **options):
 
 def shared_checkpoint(name):
     """What to serve, which is a file if there is one or else the folder, and its reference."""
-    folder = OWN_CHECKPOINTS / name if (OWN_CHECKPOINTS / name).is_dir() else CHECKPOINTS / name
-    if not folder.is_dir():
-        pytest.skip("the reference checkpoints are not in ../shared/checkpoints")
+    places = (root / name for root in (OWN_CHECKPOINTS, CHECKPOINTS, CASES))
+    if (folder := next(filter(Path.is_dir, places), None)) is None:
+        pytest.skip(f"the reference checkpoint {name} is not in ../shared")
     model = next(
         (file for file in folder.glob("model.*") if file.suffix in (".gguf", ".pt")), folder
     )

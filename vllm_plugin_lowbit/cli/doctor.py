@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from vllm_plugin_lowbit import installation
-from vllm_plugin_lowbit.cli.text import printable
+from vllm_plugin_lowbit.text import printable
 
 
 class Check(NamedTuple):

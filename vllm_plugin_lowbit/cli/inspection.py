@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -11,8 +12,8 @@ from rich.table import Table
 
 from vllm_plugin_lowbit import host
 from vllm_plugin_lowbit.cli import geometry
-from vllm_plugin_lowbit.cli.text import printable
 from vllm_plugin_lowbit.host import size_text
+from vllm_plugin_lowbit.text import printable
 
 
 def inspect(model: str, weights: str, as_json: bool) -> int:
@@ -35,12 +36,14 @@ def _report(model: str, weights: str) -> dict[str, Any]:
     import torch
 
     from vllm_plugin_lowbit.cli.survey import Survey
+    from vllm_plugin_lowbit.formats.text_files import TOKENIZER_FILES, check_text_files
     from vllm_plugin_lowbit.hf.checkpoint import open_checkpoint
     from vllm_plugin_lowbit.kernels.backends import device_or_default
 
     device = device_or_default()
     free = host.free_memory() if device.type == "cpu" else torch.cuda.mem_get_info()[0]
     checkpoint = open_checkpoint(model)
+    check_text_files(Path(checkpoint.config.name_or_path or model), TOKENIZER_FILES)
     survey, config = Survey(checkpoint, device, weights), checkpoint.config.get_text_config()
     state_bytes = geometry.state_bytes_a_sequence(config)
     survey.run()

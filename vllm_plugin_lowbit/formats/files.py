@@ -1,7 +1,9 @@
 """A checkpoint's files, as distinct from the tensors in them."""
 
 import json
+import zipfile
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -17,39 +19,54 @@ SEPARATE_CONFIGS = {
 }
 
 LFS_POINTER = b"version https://git-lfs"
+PICKLE = b"\x80"  # How torch.save's files began before they were zip archives.
 
 
 def format_from_separate_config(file: Path) -> Format:
+    config = {"quant_method": SEPARATE_CONFIGS[file.name], **read_json(file)}
+    return format_from_config(config, file.name)
+
+
+def read_json(file: Path) -> dict[str, Any]:
     check_not_a_pointer(file)
     try:
-        config = {"quant_method": SEPARATE_CONFIGS[file.name], **json.loads(file.read_bytes())}
-    except (ValueError, TypeError) as error:
+        content = json.loads(file.read_bytes())
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(
-            f"{file} is not a JSON object ({error}). Download it again."
+            f"{file} is not valid JSON ({error}). Correct it there. JSON allows no comments, and "
+            "no comma before a closing bracket."
         ) from None
-    return format_from_config(config, file.name)
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{file} is not a JSON object, but {content!r:.60}. Correct it.")
+    return content
 
 
 def is_gguf(file: Path) -> bool:
     """By its first bytes too, since Ollama's files have no suffix."""
-    with file.open("rb") as stream:
-        return file.suffix == ".gguf" or stream.read(4) == b"GGUF"
+    return file.suffix == ".gguf" or _start_of(file).startswith(b"GGUF")
 
 
 def check_weight_file(file: Path) -> None:
     check_not_a_pointer(file)
+    problem = None
     if file.suffix == ".safetensors":
         try:
             safe_open(file, framework="pt")
         except SafetensorError as error:
-            raise CheckpointError(
-                f"{file} is truncated or damaged ({error}). Download it again."
-            ) from None
+            problem = str(error)
+    elif not (_start_of(file).startswith(PICKLE) or zipfile.is_zipfile(file)):
+        problem = "it is not a whole file of torch.save"
+    if problem:
+        raise CheckpointError(f"{file} is truncated or damaged ({problem}). Download it again.")
 
 
 def check_not_a_pointer(file: Path) -> None:
+    if _start_of(file) == LFS_POINTER:
+        raise CheckpointError(
+            f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` there."
+        )
+
+
+def _start_of(file: Path) -> bytes:
     with file.open("rb") as stream:
-        if stream.read(len(LFS_POINTER)) == LFS_POINTER:
-            raise CheckpointError(
-                f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` there."
-            )
+        return stream.read(len(LFS_POINTER))

@@ -13,6 +13,7 @@ import torch
 
 from vllm_plugin_lowbit.formats.files import is_gguf
 from vllm_plugin_lowbit.formats.locating import find_lone_file
+from vllm_plugin_lowbit.formats.text_files import TOKENIZER_FILES, check_text_files
 from vllm_plugin_lowbit.hf.packed_module import PackedModule
 from vllm_plugin_lowbit.kernels.backends import device_or_default
 from vllm_plugin_lowbit.kernels.dense import Activations, may_quantize
@@ -34,7 +35,8 @@ def load_model(
     `path` is a folder, a name on the hub, or a GGUF or torchao file. `device` defaults to the GPU
     if there is one. `dtype` defaults to fp32 on a CPU, and to the checkpoint's on a GPU.
     """
-    from vllm_plugin_lowbit.hf.checkpoint import is_local, open_checkpoint
+    from vllm_plugin_lowbit.formats.weight_files import is_local
+    from vllm_plugin_lowbit.hf.checkpoint import open_checkpoint
     from vllm_plugin_lowbit.hf.filling import Filler
 
     may_quantize(activations)
@@ -66,7 +68,9 @@ def load_tokenizer(path: str | PathLike[str]) -> "PreTrainedTokenizerBase":
     file = find_lone_file(fspath(path))
     if file and is_gguf(file):
         return build_tokenizer(GgufModel(file))
-    return AutoTokenizer.from_pretrained(file.parent if file else Path(path).expanduser())
+    folder = file.parent if file else Path(path).expanduser()
+    check_text_files(folder, ("config.json", *TOKENIZER_FILES))
+    return AutoTokenizer.from_pretrained(folder)
 
 
 def _save_only_adapters(model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,7 @@
 from vllm.config import ModelConfig
 
 GATED_DELTA_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+LINEAR_HEADS, LINEAR_HEAD_MULTIPLE = ("linear_key_head_dim", "linear_value_head_dim"), 16
 
 
 def refuse_unsupported(model: ModelConfig) -> None:
@@ -13,6 +14,9 @@ def refuse_unsupported(model: ModelConfig) -> None:
         "sparse attention": getattr(model.hf_text_config, "index_topk", None) is not None,
         "recurrent or linear-attention layers": is_recurrent and not is_qwen,
         "cross-attention": model.is_encoder_decoder,
+        "attention that is not causal": model.attn_type == "encoder_only",
+        f"linear-attention heads whose size is no multiple of {LINEAR_HEAD_MULTIPLE}": is_qwen
+        and any(getattr(model.hf_text_config, key) % LINEAR_HEAD_MULTIPLE for key in LINEAR_HEADS),
     }
     if missing := [feature for feature, needed in needs.items() if needed]:
         raise NotImplementedError(

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
+from vllm.model_executor.models.utils import StageMissingLayer
 
 from vllm_plugin_lowbit.formats.rounding import is_in_tower
 from vllm_plugin_lowbit.quantization.embedding import adopt, tie
@@ -70,6 +71,13 @@ def adopt_heads(
             if head in heads and embedding.weight is head.weight:
                 tie(head, embedding, new_source())
         adopt(head, new_source())
+
+
+def forget_absent_heads(model: torch.nn.Module) -> None:
+    """A pooling model's head is a stand-in, which would pass on the real one's method."""
+    for layer in model.modules():
+        if isinstance(layer, StageMissingLayer):
+            vars(layer)["quant_method"] = None
 
 
 def share_equal_heads(model: torch.nn.Module) -> None:

@@ -22,10 +22,14 @@ MAPPER = WeightsMapper(
 FIXED = {"swiglu_limit": SWIGLU_LIMIT, "swiglu_alpha": SWIGLU_SLOPE, "rms_norm_eps": 1e-5}
 
 
-def adopt_gpt_oss(model: Any) -> None:
+def check_fixed_settings(config: Any) -> None:
     for key, value in FIXED.items():
-        if not math.isclose(found := getattr(model.config, key, value), value, rel_tol=1e-6):
+        if not math.isclose(found := getattr(config, key, value), value, rel_tol=1e-6):
             raise NotImplementedError(f"{key} is {found}, but vLLM runs gpt-oss only with {value}.")
+
+
+def adopt_gpt_oss(model: Any) -> None:
+    check_fixed_settings(model.config)
     model.model.load_weights = None
     model.load_weights = partial(_load, model)
 

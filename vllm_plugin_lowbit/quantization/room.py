@@ -1,20 +1,21 @@
 """Refuses a model that cannot fit, before it is loaded or even downloaded."""
 
-import json
 import math
-import re
 from pathlib import Path
 from typing import Any
 
-import psutil
 from vllm.config import VllmConfig
-from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from vllm_plugin_lowbit import host
 from vllm_plugin_lowbit.formats.files import is_gguf
+from vllm_plugin_lowbit.formats.model_config import unneeded_tensors
 from vllm_plugin_lowbit.formats.rounding import SCHEMES, is_in_tower, is_ordinary
 from vllm_plugin_lowbit.quantization.config import LowbitConfig
 from vllm_plugin_lowbit.quantization.loader import WEIGHTS_FILES
+from vllm_plugin_lowbit.quantization.stored_files import StoredSize, stored_sizes
+from vllm_plugin_lowbit.quantization.tied_head import HEAD
+
+PLAN_ELEMENT_BYTES = 4
 
 
 def check_room(config: VllmConfig, lowbit: LowbitConfig) -> None:
@@ -26,50 +27,55 @@ def check_room(config: VllmConfig, lowbit: LowbitConfig) -> None:
         parallel.data_parallel_size if parallel.enable_expert_parallel else 1
     )
     needed = _weight_bytes(config, lowbit) * parallel.local_world_size // ranks
-    free = host.free_memory() + psutil.swap_memory().free
+    plan = _plan_bytes(config) * parallel.local_world_size
+    free = host.free_memory() + host.free_swap()
     if needed > free:
         raise ValueError(
             f"The model's weights need at least {host.size_text(needed)} of memory, but "
             f"{host.size_text(free)} is free. Use a smaller model or fewer bits; `lowbit inspect` "
             "gives the size of any checkpoint."
         )
+    if needed + plan > free:
+        raise ValueError(
+            f"The model's weights need at least {host.size_text(needed)} of memory and the step "
+            f"plan's buffers {host.size_text(plan)}, but {host.size_text(free)} is free. Lower "
+            "--max-num-batched-tokens, or use a smaller model or fewer bits."
+        )
+
+
+def _plan_bytes(config: VllmConfig) -> int:
+    """For each token of a step, a rank holds the hidden state and its share of the MLP's."""
+    model, scheduler = config.model_config, config.scheduler_config
+    if model.enforce_eager or model.use_mla or config.parallel_config.data_parallel_size > 1:
+        return 0
+    inner = getattr(model.hf_text_config, "intermediate_size", 0)
+    inner = inner if isinstance(inner, int) and not model.is_moe else 0
+    width = model.get_hidden_size() + inner // config.parallel_config.tensor_parallel_size
+    tokens = min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * model.max_model_len)
+    return tokens * width * PLAN_ELEMENT_BYTES
 
 
 def _weight_bytes(config: VllmConfig, lowbit: LowbitConfig) -> int:
     model: Any = config.model_config
     extra: Any = config.load_config.model_loader_extra_config
     if name := extra.get(WEIGHTS_FILES, {}).get(model.model):
-        from vllm_plugin_lowbit.formats.gguf.container import parts_of
+        from vllm_plugin_lowbit.formats.gguf.model import GgufModel
 
-        return sum(
-            part.stat().st_size
-            for part in (parts_of(Path(name)) if is_gguf(Path(name)) else [Path(name)])
-        )
-    stored = get_safetensors_params_metadata(model.model, revision=model.revision)
-    # A folder may also hold a second copy of the model, which its index leaves out.
-    index = Path(model.model, "model.safetensors.index.json")
-    listed = json.loads(index.read_bytes())["weight_map"] if index.exists() else stored
-    rounding, layers = (
-        lowbit.format.rounding(lowbit.options.weights),
-        model.get_total_num_hidden_layers(),
-    )
+        file = Path(name)
+        return GgufModel(file).held_bytes if is_gguf(file) else file.stat().st_size
+    rounding = lowbit.format.rounding(lowbit.options.weights)
+    unneeded = unneeded_tensors(model.hf_config)
     return sum(
-        _tensor_bytes(name, header, rounding, model.dtype.itemsize)
-        for name, header in stored.items()
-        if name in listed and name != "__metadata__" and not _may_stay_on_disk(name, layers)
+        _tensor_bytes(name, size, rounding, model.dtype.itemsize)
+        for name, size in stored_sizes(model).items()
+        # A head may be tied, and a tower may be switched off.
+        if not (unneeded.search(name) or HEAD.search(name) or is_in_tower(name))
     )
 
 
-def _may_stay_on_disk(name: str, layers: int) -> bool:
-    """Layers for drafting, a head that may be tied, and towers that may be switched off."""
-    number = re.search(r"\.layers\.(\d+)\.", name)
-    is_extra = bool(number and int(number[1]) >= layers)
-    return is_extra or name.startswith(("mtp.", "lm_head.")) or is_in_tower(name)
-
-
-def _tensor_bytes(name: str, header: dict[str, Any], rounding: str, float_size: int) -> int:
-    (start, end), count = header["data_offsets"], math.prod(header["shape"])
-    is_linear = len(header["shape"]) > 1 and "embed" not in name
+def _tensor_bytes(name: str, size: StoredSize, rounding: str, float_size: int) -> int:
+    count = math.prod(size.shape)
+    is_linear = len(size.shape) > 1 and "embed" not in name
     if rounding != "keep" and is_linear and is_ordinary(name.removesuffix(".weight")):
         return count * (SCHEMES[rounding][0] or 8) // 8
-    return count * float_size if header["dtype"] == "F32" else end - start
+    return count * float_size if size.is_fp32 else size.bytes

@@ -1,40 +1,44 @@
-"""A patch to vLLM, since no hook sees the whole engine config on every platform."""
+"""Finds and checks the model before vLLM makes an engine's config, and completes that afterwards.
+
+No hook sees the arguments, or the whole config, on every platform. This can go when a quantization
+method gets both.
+"""
 
 import functools
-from pathlib import Path
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
+from vllm.usage.usage_lib import UsageContext
 
-from vllm_plugin_lowbit.formats.files import check_weight_file
 from vllm_plugin_lowbit.quantization.config import LowbitConfig
 from vllm_plugin_lowbit.quantization.loader import use_strict_loader
 from vllm_plugin_lowbit.quantization.options import parse_options
 from vllm_plugin_lowbit.quantization.room import check_room
 from vllm_plugin_lowbit.quantization.single_file import redirect_single_file
+from vllm_plugin_lowbit.serving.early_checks import check_files, check_model
+from vllm_plugin_lowbit.serving.patches import short_refusals
 from vllm_plugin_lowbit.serving.patches.model_config import wrap_create_model_config
+from vllm_plugin_lowbit.serving.patches.stored_head import wrap_maybe_untie
 
 
 def wrap_create_engine_config() -> None:
     wrap_create_model_config()
+    wrap_maybe_untie()
+    short_refusals.pass_on_causes()
     create = EngineArgs.create_engine_config
 
     @functools.wraps(create)
     def create_engine_config(self: EngineArgs, *args: Any, **kwargs: Any) -> VllmConfig:
-        is_ours = LowbitConfig.override_quantization_method({}, self.quantization)
-        if is_ours:
+        if LowbitConfig.override_quantization_method({}, self.quantization):
+            if UsageContext.OPENAI_API_SERVER in (*args, *kwargs.values()):
+                short_refusals.print_refusals_briefly()
             redirect_single_file(self)
-        try:
-            config = create(self, *args, **kwargs)
-            if isinstance(config.quant_config, LowbitConfig):
-                _complete(config, config.quant_config)
-        except Exception:
-            # vLLM peeks into the weights this early, and its error would not name the file.
-            if is_ours:
-                for file in Path(self.model).glob("*.safetensors"):
-                    check_weight_file(file)
-            raise
+            check_files(self)
+        config = create(self, *args, **kwargs)
+        short_refusals.expect_cause(isinstance(config.quant_config, LowbitConfig))
+        if isinstance(config.quant_config, LowbitConfig):
+            _complete(config, config.quant_config)
         return config
 
     EngineArgs.create_engine_config = create_engine_config  # type: ignore[method-assign]
@@ -47,5 +51,6 @@ def _complete(config: VllmConfig, lowbit: LowbitConfig) -> None:
     backends.backend_for(config.device_config.device_type)
     lowbit.options = parse_options(config.additional_config, lowbit.options)
     use_strict_loader(config.load_config)
+    check_model(config)
     if config.load_config.load_format != "dummy":
         check_room(config, lowbit)

@@ -9,10 +9,13 @@ import functools
 from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
 
-from vllm_plugin_lowbit.formats.model_config import take_quantization_settings
+from vllm_plugin_lowbit.formats.model_config import check_activations, take_quantization_settings
 from vllm_plugin_lowbit.installation import NAME
 from vllm_plugin_lowbit.quantization.config import LowbitConfig
 from vllm_plugin_lowbit.quantization.ministral import spell_temperature_for_vllm
+from vllm_plugin_lowbit.serving.patches.rope_overrides import complete_rope_overrides
+
+GATED_ACTIVATIONS = ("swiglu", "swigluoai", "geglu")  # vLLM's code for some families knows these.
 
 
 def wrap_create_model_config() -> None:
@@ -22,7 +25,10 @@ def wrap_create_model_config() -> None:
     def create_model_config(self: EngineArgs) -> ModelConfig:
         if not LowbitConfig.override_quantization_method({}, self.quantization):
             return create(self)
+        complete_rope_overrides(self)
         model = create(self)
+        source = f"{model.hf_config_path or model.model}/config.json"
+        check_activations(model.hf_config, source, GATED_ACTIVATIONS)
         spell_temperature_for_vllm(model.hf_text_config)
         if model.model_arch_config.quantization_config is None:
             _use_other_quantization_key(model)
