@@ -10,7 +10,7 @@
 namespace lowbit {
 namespace {
 
-// A bad index is noted and read as 0, since a token's step cannot throw.
+// A bad index is read as 0, and noted for the caller to report.
 int64_t as_index(float value, int64_t count, PlanBatch& batch) {
   if (value >= 0 && value < count) return value;
   batch.has_bad_index = true;

@@ -31,7 +31,7 @@ struct PlanBatch {
 
 class Plan {
  public:
-  // Runs for each token on any thread, and must not throw.
+  // Runs for each token on any thread.
   using TokenStep = std::function<void(PlanBatch&, const Frame&, int64_t token)>;
   using BatchStep = std::function<void(PlanBatch&)>;
 

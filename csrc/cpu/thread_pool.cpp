@@ -5,9 +5,10 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <mutex>
-#include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "common.h"
@@ -18,6 +19,8 @@ namespace {
 // Long enough to bridge the Python between two layers, short enough that an idle server sleeps.
 constexpr auto kSpinTime = std::chrono::microseconds(500);
 constexpr int kSpinsPerYield = 64;
+
+thread_local bool is_in_task = false;
 
 // Spins until ready() or until kSpinTime has passed, and lets other processes have the core.
 template <class Ready>
@@ -45,7 +48,7 @@ class Pool {
   explicit Pool(int threads) : runs_(threads) {
     try {
       for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i] { serve(i); });
-    } catch (const std::system_error&) {  // The others take the runs of those that cannot start.
+    } catch (const std::exception&) {  // The others take the runs of those that cannot start.
     }
   }
 
@@ -65,6 +68,10 @@ class Pool {
     if (sleeping_workers_ > 0) wake(work_posted_);
     drain(0);
     wait(work_finished_, sleeping_callers_, [this] { return unfinished_ == 0; });
+    if (has_failed_) {
+      has_failed_ = false;
+      std::rethrow_exception(std::exchange(failure_, nullptr));
+    }
   }
 
  private:
@@ -85,13 +92,19 @@ class Pool {
   // The job's fields are read only after a claim, and an unreported claim keeps them alive.
   void drain(size_t own_run) {
     int64_t finished = 0;
+    is_in_task = true;
     for (size_t i = 0; i < runs_.size(); ++i) {
       const size_t run = (own_run + i) % runs_.size();
       std::atomic<int64_t>& unclaimed = runs_[run].unclaimed;
       for (int64_t left; unclaimed > 0 && (left = unclaimed.fetch_sub(1)) > 0; ++finished) {
-        function_(context_, run_start(run + 1) - left);
+        try {
+          function_(context_, run_start(run + 1) - left);
+        } catch (...) {
+          if (!has_failed_.exchange(true)) failure_ = std::current_exception();
+        }
       }
     }
+    is_in_task = false;
     if (finished > 0 && unfinished_.fetch_sub(finished) == finished && sleeping_callers_ > 0) {
       wake(work_finished_);
     }
@@ -115,6 +128,8 @@ class Pool {
   const void* context_ = nullptr;
   int64_t count_ = 0;
   std::vector<Run> runs_;
+  std::atomic<bool> has_failed_ = false;
+  std::exception_ptr failure_;
   alignas(64) std::atomic<uint64_t> jobs_posted_ = 0;
   alignas(64) std::atomic<int64_t> unfinished_ = 0;
   alignas(64) std::atomic<int> sleeping_workers_ = 0;
@@ -150,7 +165,7 @@ void set_thread_count(int count) {
 }
 
 void run_tasks(int64_t count, TaskFunction function, const void* context) {
-  if (count <= 1 || threads == 1) {
+  if (count <= 1 || threads == 1 || is_in_task) {
     for (int64_t task = 0; task < count; ++task) function(context, task);
     return;
   }

@@ -11,7 +11,8 @@ void set_thread_count(int count);
 using TaskFunction = void (*)(const void* context, int64_t task);
 void run_tasks(int64_t count, TaskFunction function, const void* context);
 
-// Calls body(0) to body(count - 1), each once, on any threads. The body must not throw.
+// Calls body(0) to body(count - 1), each once, on any threads. If it throws, the caller gets the
+// first exception once no thread is left inside it. A loop within another runs on its own thread.
 template <class Body>
 void parallel_for(int64_t count, const Body& body) {
   run_tasks(

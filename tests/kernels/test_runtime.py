@@ -76,3 +76,26 @@ def test_the_pool_works_after_a_fork(set_threads):
     process.start()
     process.join(60)
     assert process.exitcode == 0
+
+
+OUT_OF_MEMORY = """
+import resource, psutil, torch
+from vllm_plugin_lowbit.kernels.cpu.library import native
+
+torch.set_num_threads(1)
+native.set_thread_count(2)
+logits, p = torch.zeros(2, 1 << 25), torch.full((2,), 0.5)
+torch.ops.lowbit.keep_top_(logits[:, :9], None, p)
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (1 << 24), -1))
+try:
+    torch.ops.lowbit.keep_top_(logits, None, p)
+except (MemoryError, RuntimeError) as error:
+    print(error)
+torch.ops.lowbit.keep_top_(logits[:, 9:19], None, p)
+print(int(logits[:, 9:19].isfinite().sum()))
+"""
+
+
+def test_a_task_that_runs_out_of_memory_raises_and_the_pool_lives_on():
+    lines = subprocess.check_output([sys.executable, "-c", OUT_OF_MEMORY], text=True).split()
+    assert lines == ["std::bad_alloc", "10"]
