@@ -16,14 +16,25 @@ constexpr int kBlockPanels = 4;
 constexpr int kBlockRows = kBlockPanels * kPanelRows;
 constexpr int kBlockTokens = 192;
 
+constexpr int kMaxOutliers = 12;  // What one line holds.
+
+// The inputs to a slab that are so large that rounding beside them would bury their neighbours.
+// They stay floats, and their codes are 0.
+struct Outliers {
+  float values[kMaxOutliers];
+  uint8_t columns[kMaxOutliers];
+  int count;
+};
+
 // One token's inputs to one slab.
 struct alignas(kLineBytes) Int8Slab {
   int8_t codes[kSlabColumns];
   float scales[kMaxSlabSteps];
-  float sums[kMaxSlabSteps];  // Of each step's rounded values, which a weight's minimum multiplies.
+  float sums[kMaxSlabSteps];  // Of each step's inputs, which a weight's minimum multiplies.
   // Where a step's dot product starts, to account for the zero point. If each row has its own, this
   // is the sum of the codes, for them to multiply.
   int32_t starts[kMaxSlabSteps];
+  Outliers outliers;
 };
 
 struct alignas(kLineBytes) FloatSlab {

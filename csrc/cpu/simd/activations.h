@@ -5,6 +5,7 @@
 
 #include "cpu/kernel_table.h"
 #include "cpu/simd/codecs.h"
+#include "cpu/simd/outlier_search.h"
 
 namespace lowbit::LOWBIT_ISA {
 
@@ -62,6 +63,9 @@ void quantize_slab(const float* values, int start_factor, Int8Slab& slab) {
     store(slab.sums + first, scales * to_floats(totals));
     store(slab.starts + first, totals * start_factor);
   }
+  for (int i = 0; i < slab.outliers.count; ++i) {
+    slab.sums[slab.outliers.columns[i] / Step] += slab.outliers.values[i];
+  }
 }
 
 // What Int8Slab::starts is, as a multiple of the sum of a step's codes.
@@ -80,6 +84,7 @@ inline void prepare(const PackedWeight& weight, const void* row, DType dtype,
                     const Activations& activations, int64_t token) {
   const Layout& layout = weight.layout;
   const int factor = start_factor(layout);
+  const float limit = activations.int8 ? outlier_limit(row, dtype, layout.inputs, layout.step) : 0;
   for (int64_t first = 0; first < layout.columns; first += kSlabColumns) {
     const int count = std::min<int64_t>(kSlabColumns, layout.columns - first);
     const int64_t index = first / kSlabColumns * activations.tokens + token;
@@ -96,9 +101,9 @@ inline void prepare(const PackedWeight& weight, const void* row, DType dtype,
       gather_inputs(weight, row, dtype, first, count, gathered);
       std::fill(gathered + count, gathered + kSlabColumns, 0.0f);
     }
-    with_step(layout.step, [&](auto step) {
-      quantize_slab<step>(values, factor, static_cast<Int8Slab*>(activations.slabs)[index]);
-    });
+    Int8Slab& slab = static_cast<Int8Slab*>(activations.slabs)[index];
+    values = take_outliers(values, limit, gathered, slab.outliers);
+    with_step(layout.step, [&](auto step) { quantize_slab<step>(values, factor, slab); });
   }
 }
 

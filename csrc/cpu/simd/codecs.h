@@ -21,7 +21,26 @@ struct IntegerCodec {
     return Table ? look_up(table, codes) : codes;
   }
 
+  // One column of each row, as a whole lane. The column counts from `codes`, the start of a chunk.
+  static LOWBIT_INLINE Ints column(const uint8_t* codes, unsigned column, int lane,
+                                   const uint8_t* table) {
+    const uint8_t* rows = codes + column / kChunkColumns * kChunkBytes + lane * 4;
+    const unsigned inside = column % kChunkColumns;
+    const Ints code = Ints(field<8>(rows, inside) | field<4>(rows, inside) |
+                           field<2>(rows, inside) | field<1>(rows, inside));
+    return Table ? look_up(table, code) & 0xFF : code;
+  }
+
  private:
+  template <int Width>
+  static LOWBIT_INLINE Words field(const uint8_t* rows, unsigned column) {
+    if constexpr (!(StoredBits & Width)) return Words{};
+    constexpr unsigned kShift = plane_shift(StoredBits, Width), kQuadsPerLine = 8 / Width;
+    const unsigned quad = column / 4;
+    const Words line = load<Words>(rows + (kShift + quad / kQuadsPerLine) * kLineBytes);
+    return (line >> (column % 4 * 8 + quad % kQuadsPerLine * Width) & ((1 << Width) - 1)) << kShift;
+  }
+
   template <int Width>
   static LOWBIT_INLINE Words plane(const uint8_t* rows, int index) {
     if constexpr (!(StoredBits & Width)) return Words{};

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/simd/dots.h"
+#include "cpu/simd/outlier_product.h"
 
 namespace lowbit::LOWBIT_ISA {
 
@@ -71,6 +72,11 @@ class OneToken {
     for (int column = 0; column < slab.columns; column += std::max(Step, kChunkColumns)) {
       add_step<0>(slab, x, column, outer, totals);
       if constexpr (Step < kChunkColumns) add_step<kQuads>(slab, x, column, outer, totals);
+    }
+    for (int i = 0; i < x.outliers.count; ++i) {
+      const Outlier<Codec> outlier(slab, x.outliers, i);
+      for_each_factor(slab, outlier.step * slab.step_bytes, slab.scale_type, outer,
+                      [&](int v, Floats scales) { totals[v] = outlier.add(v, scales, totals[v]); });
     }
   }
 

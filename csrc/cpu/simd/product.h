@@ -132,6 +132,10 @@ void multiply_slab(const WeightSlab& slab, const ProductBlock& block, bool is_la
       Product::run(slab, scales, x + token, count, own_sums);
     }
   }
+  if constexpr (std::is_same_v<typename Product::Slab, Int8Slab>) {
+    if (unpacks) return add_outliers<Unpacked>(unpacked, scales, x, tokens, sums);
+    add_outliers<Codec>(slab, scales, x, tokens, sums);
+  }
 }
 
 template <template <class> class ProductOf, class Codec>
