@@ -48,7 +48,14 @@ void keep_top_k(float* logits, int64_t count, int64_t k) {
     }
   }
   if (std::ssize(best) >= k) trim();
-  for (int64_t i = 0; i < count; ++i) logits[i] = logits[i] >= cutoff ? logits[i] : kMasked;
+  int64_t kept = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    kept += logits[i] >= cutoff;
+    logits[i] = logits[i] >= cutoff ? logits[i] : kMasked;
+  }
+  for (int64_t i = count - 1; kept > k && cutoff != kMasked; --i) {
+    if (logits[i] == cutoff) logits[i] = kMasked, --kept;
+  }
 }
 
 struct Candidate {

@@ -22,7 +22,7 @@ int64_t greedy_token(const Logits& logits);
 // the position and the token alone, so a seeded request is the same in any batch.
 int64_t sample_token(const Logits& logits, float temperature, uint64_t seed, uint64_t position);
 
-// Masks all but the k largest logits and their equals, and then all but the fewest of those whose
+// Masks all but the k largest logits, and then all but the fewest of those whose
 // probabilities add up to p. Among equals, the lower id is kept.
 void keep_top(float* logits, int64_t count, int64_t k, float p);
 

@@ -143,3 +143,21 @@ def logprobs_around_a_reload(model):
 def test_reloaded_weights_take_effect(tmp_path):
     write_model(tmp_path)
     assert in_fork(logprobs_around_a_reload, tmp_path) < 1e-4
+
+
+def logprobs_after_a_failed_plan(model, tokens):
+    from vllm_plugin_lowbit.platform import planned_forward
+
+    def fail(*_):
+        raise RuntimeError("a step cannot be built")
+
+    planned_forward.Plan = fail
+    llm = engine.start(model, **engine.EXACT)
+    assert runner_of(llm).planned is None
+    return engine.prefill_logprobs(llm, tokens).numpy()
+
+
+def test_a_model_whose_plan_fails_runs_eagerly(tmp_path):
+    reference = write_model(tmp_path, format_=AWQ)
+    logprobs = in_fork(logprobs_after_a_failed_plan, tmp_path, reference["input_ids"].tolist())
+    assert engine.error(torch.from_numpy(logprobs), reference["logits"]) < 0.005

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.usefixtures("isa")
 
 def by_sorting(logits, k, p):
     values, order = logits.double().sort(descending=True, stable=True)
-    values[values < values[min(k, len(values)) - 1]] = -torch.inf
+    values[k:] = -torch.inf
     weights = values.softmax(0)
     if p < 1:
         values[weights.cumsum(0) - weights >= p] = -torch.inf

@@ -19,6 +19,8 @@ TRIAL_TOKENS = (11, 13)
 MAX_TRIAL_ERROR = 0.2
 # Two inputs are no arguments of the model. Gemma 4 leaves the second in an attribute as it embeds.
 ADAPTER_SLOTS, PER_LAYER = "adapter_slots", "per_layer_embeddings"
+# A model can run without a plan, so none of these keeps it from starting.
+PLAN_FAILURES = (UnplannableError, RuntimeError, MemoryError, OSError)
 
 Trial = Callable[[int], AbstractContextManager[dict[str, Any]]]
 
@@ -46,7 +48,7 @@ class PlannedForward:
                 if not all(map(torch.equal, embedded, expected)):
                     raise UnplannableError("it needs more of its token ids than their embeddings")
                 self.plan = Plan(_agreed(*outcomes), max(max_tokens, *TRIAL_TOKENS))
-            except UnplannableError:
+            except PLAN_FAILURES:
                 self._eager(**arguments)
                 raise
             _check_close(self._flat_results(self(**arguments)), expected)
@@ -63,7 +65,7 @@ class PlannedForward:
             return results[0]
         return IntermediateTensors(dict(zip(self._result_names, results, strict=True)))
 
-    def _record(self, trial: Trial, tokens: int) -> Recording | UnplannableError:
+    def _record(self, trial: Trial, tokens: int) -> Recording | Exception:
         with trial(tokens) as given:
             arguments = self._embedded(given)
             inputs = self._inputs(arguments)
@@ -84,7 +86,7 @@ class PlannedForward:
             try:
                 constants = _tensors_of(self._model)
                 return record(forward, list(inputs.values()), tokens, constants, self._groups())
-            except UnplannableError as reason:
+            except PLAN_FAILURES as reason:
                 return reason
 
     def _embedded(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -151,10 +153,10 @@ def _tensors_of(model: torch.nn.Module) -> Iterator[torch.Tensor]:
         yield from (value for value in vars(module).values() if isinstance(value, torch.Tensor))
 
 
-def _agreed(first: Recording | UnplannableError, second: Recording | UnplannableError) -> Recording:
-    if isinstance(first, UnplannableError):
+def _agreed(first: Recording | Exception, second: Recording | Exception) -> Recording:
+    if isinstance(first, Exception):
         raise first
-    if isinstance(second, UnplannableError) or not first.matches(second):
+    if isinstance(second, Exception) or not first.matches(second):
         raise UnplannableError("what it computes depends on the number of tokens")
     return first
 

@@ -15,10 +15,13 @@ from vllm.v1.worker.cpu.input_batch import InputBatch
 from vllm.v1.worker.cpu.sampler import CPUSampler
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
+from vllm_plugin_lowbit.platform import logits  # noqa: F401  # It registers its layer.
 from vllm_plugin_lowbit.platform.cache_memory import HugePageZeros
 from vllm_plugin_lowbit.platform.plan.cells import UnplannableError
-from vllm_plugin_lowbit.platform.planned_forward import TRIAL_TOKENS, PlannedForward
+from vllm_plugin_lowbit.platform.planned_forward import PLAN_FAILURES, TRIAL_TOKENS, PlannedForward
+from vllm_plugin_lowbit.platform.prompt_logprobs import LowbitPromptLogprobs
 from vllm_plugin_lowbit.platform.sampler import LowbitSampler
+from vllm_plugin_lowbit.serving.patches.cpu_logprobs import patch_cpu_logprobs
 
 logger = init_logger("vllm.lowbit")
 
@@ -30,6 +33,11 @@ class LowbitRunner(StandaloneCPUModelRunner):
         super().load_model(*args, **kwargs)
         if type(self.sampler) is CPUSampler:
             self.sampler.__class__ = LowbitSampler
+        if self.prompt_logprobs_worker is not None:
+            self.prompt_logprobs_worker = LowbitPromptLogprobs(
+                self.max_num_reqs, self.device, self.model_config.logprobs_mode
+            )
+        patch_cpu_logprobs()
 
     def initialize_kv_cache(self, kv_cache_config: Any, *args: Any, **kwargs: Any) -> None:
         kwargs["kv_cache_allocation_context"] = HugePageZeros()
@@ -47,6 +55,9 @@ class LowbitRunner(StandaloneCPUModelRunner):
             )
         except UnplannableError as reason:
             logger.info("lowbit: this model runs without a step plan, because %s.", reason)
+            return
+        except PLAN_FAILURES as error:  # If the model itself is at fault, its first step says so.
+            logger.warning("lowbit: this model runs without a step plan, which failed: %s", error)
             return
         self.model.forward = self.planned
         calls = Counter(self.planned.plan.host_calls)
