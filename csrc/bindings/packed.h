@@ -21,7 +21,7 @@ inline Layout as_layout(const LayoutFields& fields) {
   const Layout layout{field("rows", 1, kMaxSize),
                       field("inputs", 1, kMaxSize),
                       field("columns", 1, kMaxSize),
-                      Code(field("code", 0, int(Code::kF32))),
+                      Code(field("code", 0, int(Code::kFloatTable))),
                       int(field("value_bits", 2, 8)),
                       int(field("step", kMinStep, kMaxStep)),
                       ScaleType(field("scale_type", 0, int(ScaleType::kLowNibble))),

@@ -18,7 +18,7 @@ void pack_op(Tensor packed, LayoutFields fields, Tensor codes, Tensor code_colum
               int64_t(codes.element_size()) == code_bytes,
           "codes must have ", layout.rows, " rows of ", code_bytes, "-byte elements");
   require(input_columns.has_value() == layout.has_column_map &&
-              table.has_value() == (layout.code == Code::kTable) &&
+              table.has_value() == (layout.table_bytes() > 0) &&
               scales.has_value() == (layout.scale_type != ScaleType::kNone) &&
               zeros.has_value() == layout.has_zeros &&
               minimums.has_value() == (bytes_of(layout.minimum_type) > 0) &&
@@ -31,7 +31,7 @@ void pack_op(Tensor packed, LayoutFields fields, Tensor codes, Tensor code_colum
       codes.stride(1) * code_bytes,
       as_array<int32_t>(code_columns, "code_columns", ScalarType::Int, layout.columns),
       as_array<int32_t>(input_columns, "input_columns", ScalarType::Int, layout.columns),
-      as_array<uint8_t>(table, "table", ScalarType::Byte, kTableEntries),
+      as_array<uint8_t>(table, "table", ScalarType::Byte, layout.table_bytes()),
       as_array<float>(row_scales, "row_scales", ScalarType::Float, layout.rows),
       as_array<uint8_t>(scales, "scales", ScalarType::Byte, cells * bytes_of(layout.scale_type)),
       as_array<uint8_t>(zeros, "zeros", ScalarType::Byte, cells),

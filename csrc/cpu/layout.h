@@ -12,7 +12,8 @@
 // stream at every jump, and a third of the bandwidth.
 //
 // A step is a run of columns that share a scale. Float codes are stored column by column, and
-// those of one byte in pairs of columns, so that shifts can widen them without a shuffle.
+// those of one byte in pairs of columns, so that shifts can widen them without a shuffle. Codes
+// for a table of floats take 16 bits for each four columns of a row.
 // Integer codes are stored in chunks of 32 columns. A chunk is eight quads, and a quad is 4
 // columns of each of the 16 rows in turn, which is what a dot-product instruction takes. A code
 // narrower than a byte is split into planes of 4, 2 and 1 bits, low bits first; a plane of width
@@ -35,7 +36,7 @@ constexpr int kMaxSlabSteps = kSlabColumns / kMinStep;
 constexpr int kOuterBytes = kPanelRows * 2;
 
 // The values of both enumerations are repeated in kernels/cpu/layout.py.
-enum class Code { kInteger, kTable, kE4M3, kE5M2, kF16, kBF16, kF32 };
+enum class Code { kInteger, kTable, kE4M3, kE5M2, kF16, kBF16, kF32, kFloatTable };
 // From kI8 on they are inner levels. The two nibbles are a scale and a minimum in one byte.
 enum class ScaleType { kNone, kE4M3, kE8M0, kF16, kBF16, kF32, kI8, kLowNibble, kHighNibble };
 
@@ -67,12 +68,17 @@ struct Layout {
   int code_bits() const {
     switch (code) {
       case Code::kInteger: return value_bits;
-      case Code::kTable: return 4;
+      case Code::kTable:
+      case Code::kFloatTable: return 4;
       case Code::kE4M3:
       case Code::kE5M2: return 8;
       case Code::kF32: return 32;
       default: return 16;
     }
+  }
+
+  int table_bytes() const {
+    return kTableEntries * (code == Code::kTable ? 1 : code == Code::kFloatTable ? 4 : 0);
   }
 
   int64_t panels() const { return ceil_div(rows, kPanelRows); }

@@ -69,6 +69,14 @@ void pack_float_chunk(const ChunkSource& source, int bits, uint8_t* chunk) {
   const auto in_pairs = [](int row, int column) {
     return (column / 2 * kPanelRows + row) * 2 + column % 2;
   };
+  if (bits == 4) {
+    uint8_t codes[kChunkColumns * kPanelRows] = {};
+    source.copy_to<uint8_t>(codes, [](int row, int column) {
+      return (column / 4 * kPanelRows + row) * 4 + column % 4;
+    });
+    for (size_t i = 0; i < sizeof(codes); i += 2)
+      chunk[i / 2] = (codes[i] & 15) | codes[i + 1] << 4;
+  }
   if (bits == 8) source.copy_to<uint8_t>(chunk, in_pairs);
   if (bits == 16) source.copy_to<uint16_t>(chunk, place);
   if (bits == 32) source.copy_to<uint32_t>(chunk, place);
@@ -123,7 +131,7 @@ void pack_panel(const UnpackedWeight& weight, const Layout& layout, int64_t inde
 
 void pack(const UnpackedWeight& weight, const Layout& layout, uint8_t* packed) {
   std::memset(packed, 0, kLineBytes);
-  if (layout.code == Code::kTable) std::memcpy(packed, weight.table, kTableEntries);
+  std::copy_n(weight.table, layout.table_bytes(), packed);
   if (layout.has_column_map) {
     std::memcpy(packed + kLineBytes, weight.input_columns, layout.columns * sizeof(int32_t));
   }

@@ -11,7 +11,7 @@ struct UnpackedWeight {
   int64_t column_stride;
   const int32_t* code_columns;   // [columns]: where each packed column comes from, or -1.
   const int32_t* input_columns;  // [columns], if has_column_map.
-  const uint8_t* table;          // [kTableEntries], for Code::kTable.
+  const uint8_t* table;          // [Layout::table_bytes()]
   const float* row_scales;       // [rows]
   const uint8_t* scales;         // [rows, steps] of scale_type.
   const uint8_t* zeros;          // [rows, steps], if has_zeros.

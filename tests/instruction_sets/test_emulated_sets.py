@@ -71,6 +71,7 @@ def assert_same_product(run_kernel, weight, x, activations="auto"):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_linear_in_every_tile_shape(run_kernel, scheme, activations):
     weight, x = SCHEMES[scheme](69, 328), torch.randn(131, 328)
+    x[::2, 77] = 40  # An outlier.
     whole = assert_same_product(run_kernel, weight, x, activations)
     for tokens in range(1, 9) if scheme in ("int4", "int8", "bf16") else (1, 7):
         assert torch.equal(

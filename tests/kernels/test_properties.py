@@ -34,7 +34,9 @@ def test_any_shape_of_product(scheme):
     for tokens in (1, draw.randint(2, 13), draw.randint(48, 55)):
         weight = SCHEMES[scheme](draw.randint(1, 80), draw.randint(1, 600 if tokens < 48 else 70))
         packed, dense = pack_on_the_heap(weight), weight.dequantize(torch.float64)
-        x = torch.randn(tokens, weight.in_features).to(draw.choice(FLOATS))
+        x = torch.randn(tokens, weight.in_features)
+        x[1::2, draw.randrange(weight.in_features)] *= 100
+        x = x.to(draw.choice(FLOATS))
         exact, bound = x.double() @ dense.T, x.double().abs() @ dense.abs().T + 1e-3
         steps = x.double().abs().amax(1, keepdim=True) / 127 * dense.abs().sum(1)
         rounding = max(torch.finfo(x.dtype).eps, 1e-5) * bound

@@ -136,7 +136,7 @@ class Values(NamedTuple):
     codes: torch.Tensor
     bits: int = 8  # Of the integers, after any table.
     zero: int = 0
-    table: torch.Tensor | None = None
+    table: torch.Tensor | None = None  # Of bytes where they are exact, and otherwise of floats.
     unit: float = 1.0
 
 
@@ -151,7 +151,7 @@ def describe_values(weight: QuantizedWeight) -> Values:
     entries = [int(value * denominator) for value in weight.table]
     zero = -min(0, *entries)
     if (span := max(0, *entries) + zero) > 255:
-        raise ValueError("a table's values must be 8-bit integers times one power of two")
+        return Values(weight.codes, table=torch.tensor(weight.table, dtype=torch.float32))
     table = torch.tensor([entry + zero for entry in entries], dtype=torch.uint8)
     return Values(weight.codes, max(2, span.bit_length()), zero, table, 1 / denominator)
 

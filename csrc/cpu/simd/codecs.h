@@ -62,7 +62,7 @@ struct FloatCodec {
   static constexpr int kBytes = Type == Code::kF32 ? 4 : Type >= Code::kF16 ? 2 : 1;
   static constexpr int kColumnBytes = kPanelRows * kBytes;
 
-  static LOWBIT_INLINE Floats column(const uint8_t* codes, int index, int lane) {
+  static LOWBIT_INLINE Floats column(const uint8_t* codes, int index, int lane, const uint8_t*) {
     const uint8_t* from = codes + index * kColumnBytes + lane * kBytes;
     const uint8_t* pairs = codes + index / 2 * 2 * kColumnBytes;
     if constexpr (Type == Code::kE4M3) return from_f16(paired_e4m3_as_f16(pairs, index % 2, lane));
@@ -70,6 +70,27 @@ struct FloatCodec {
     if constexpr (Type == Code::kF16) return load_floats<DType::kF16>(from);
     if constexpr (Type == Code::kBF16) return load_floats<DType::kBF16>(from);
     return load_floats<DType::kF32>(from);
+  }
+};
+
+// Codes of four bits whose values no integers can stand for.
+struct FloatTableCodec {
+  static constexpr bool kInteger = false;
+  static constexpr int kColumnBytes = kPanelRows / 2;
+
+  // One of the four columns that start at `codes`.
+  static LOWBIT_INLINE Floats column(const uint8_t* codes, int index, int lane,
+                                     const uint8_t* table) {
+    const Ints places = load_u16(codes + lane * 2) >> index * 4 & 15;
+#if !defined(__clang__)
+    if constexpr (kLanes == kTableEntries) return __builtin_shuffle(load<Floats>(table), places);
+    if constexpr (2 * kLanes == kTableEntries) {
+      return __builtin_shuffle(load<Floats>(table), load<Floats>(table + sizeof(Floats)), places);
+    }
+#endif
+    Floats values{};
+    for (int i = 0; i < kLanes; ++i) values[i] = load<float>(table + places[i] * sizeof(float));
+    return values;
   }
 };
 
@@ -121,6 +142,7 @@ void with_codec(const Layout& layout, const Body& body) {
     case Code::kF16: return body(FloatCodec<Code::kF16>{});
     case Code::kBF16: return body(FloatCodec<Code::kBF16>{});
     case Code::kF32: return body(FloatCodec<Code::kF32>{});
+    case Code::kFloatTable: return body(FloatTableCodec{});
   }
 }
 

@@ -66,7 +66,8 @@ template <class Codec, int Tokens>
 struct FloatTile {
   static constexpr int kPanels = float_tile_panels(Tokens);
   static constexpr int kVectors = kPanels * kPanelVectors;
-  static constexpr bool kPrefetches = Codec::kBytes < 4 && (Tokens > 1 || kOneTokenPrefetches);
+  static constexpr bool kIsNarrow = Codec::kColumnBytes < kLineBytes;
+  static constexpr bool kPrefetches = kIsNarrow && (Tokens > 1 || kOneTokenPrefetches);
 
   static LOWBIT_INLINE void run(const WeightSlab& slab, const FlatScales& scales, int panel,
                                 const FloatSlab* x, float* sums) {
@@ -74,7 +75,7 @@ struct FloatTile {
       Floats dots[Tokens][kVectors] = {};
       const int end = std::min(slab.columns, column + slab.step);
       // In a run short enough to unroll, a column's place in its pair and its line is a constant.
-      const int run = Codec::kBytes < 4 ? 4 : end - column;
+      const int run = kIsNarrow ? 4 : end - column;
       for (int first = column; first < end; first += run) {
         accumulate(dots, x->values + first, kSlabColumns, run, [&](int k, int v) {
           const uint8_t* codes = slab.codes[panel + slab.panel_of(v)] + first * Codec::kColumnBytes;
@@ -82,7 +83,7 @@ struct FloatTile {
           if (kPrefetches && slab.lane_of(v) == 0 && byte % kLineBytes == 0) {
             prefetch_after(codes + byte, kLineBytes);
           }
-          return Codec::column(codes, k, slab.lane_of(v));
+          return Codec::column(codes, k, slab.lane_of(v), slab.table);
         });
       }
       LOWBIT_UNROLL for (int v = 0; v < kVectors; ++v) {

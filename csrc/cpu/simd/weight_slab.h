@@ -135,7 +135,7 @@ void unpack_floats(const WeightSlab& slab, int panel, float* to) {
     for (int first = 0; first < columns; first += 4, codes += 4 * Codec::kColumnBytes) {
       LOWBIT_UNROLL for (int k = 0; k < 4; ++k) {
         LOWBIT_UNROLL for (int lane = 0; lane < kPanelRows; lane += kLanes) {
-          store(to + (first + k) * kPanelRows + lane, Codec::column(codes, k, lane));
+          store(to + (first + k) * kPanelRows + lane, Codec::column(codes, k, lane, slab.table));
         }
       }
     }

@@ -10,6 +10,7 @@ SLAB_COLUMNS = 256
 
 INTEGER_CODE = 0
 TABLE_CODE = 1
+TABLE_CODES = {torch.uint8: TABLE_CODE, torch.float32: 7}
 FLOAT_CODES = {
     torch.float8_e4m3fn: 2,
     torch.float8_e5m2: 3,

@@ -26,12 +26,12 @@ def pack_arguments(weight: QuantizedWeight) -> tuple:
         weight, rows, columns, constants.SLAB_COLUMNS
     ) or fitting.one_level(weight, rows, columns, constants.SCALE_TYPES)
     zeros = fitting.zero_points(weight, rows, columns)
-    integer_code = constants.INTEGER_CODE if values.table is None else constants.TABLE_CODE
+    code = constants.FLOAT_CODES.get(values.codes.dtype, constants.INTEGER_CODE)
     layout = Layout(
         rows=weight.out_features,
         inputs=weight.in_features,
         columns=len(columns.codes),
-        code=constants.FLOAT_CODES.get(values.codes.dtype, integer_code),
+        code=code if values.table is None else constants.TABLE_CODES[values.table.dtype],
         value_bits=values.bits,
         step=columns.step,
         scale_type=_type_of(scales),
@@ -48,7 +48,7 @@ def pack_arguments(weight: QuantizedWeight) -> tuple:
         values.codes,
         columns.codes,
         columns.inputs,
-        values.table,
+        None if values.table is None else values.table.view(torch.uint8),
         values.unit
         * (torch.ones(len(rows), dtype=torch.float32) if row_scales is None else row_scales),
         *(

@@ -47,7 +47,7 @@ class Layout(NamedTuple):
     code_type: int
     low_bits: int  # An integer code is split into two planes whose widths divide 32.
     high_bits: int
-    has_table: int
+    table_type: int  # Of its 16 values: uint8 or fp32.
     zero: int
     has_zeros: int
     scale_type: int
@@ -59,7 +59,7 @@ class Layout(NamedTuple):
     @property
     def is_int4(self) -> bool:
         """Whether it is csrc/cuda/int4.h's."""
-        return (self.low_bits, self.high_bits, self.has_table) == (4, 0, 0) and self.step >= 32
+        return (self.low_bits, self.high_bits, self.table_type) == (4, 0, 0) and self.step >= 32
 
     @property
     def is_block_fp8(self) -> bool:
@@ -115,7 +115,7 @@ def sections_of(layout: Layout) -> dict[str, Section]:
         words = layout.columns * bits // 32
         return Section(torch.int32, (rows // PANEL_ROWS, words, PANEL_ROWS), 0)
 
-    def floats(float_type: int, shape: tuple[int, int], row_axis: int) -> Section | None:
+    def floats(float_type: int, shape: tuple[int, ...], row_axis: int | None) -> Section | None:
         dtype = FLOAT_TYPES[float_type]
         return Section(dtype, shape, row_axis) if dtype else None
 
@@ -123,7 +123,7 @@ def sections_of(layout: Layout) -> dict[str, Section]:
     has_inner_minimums = layout.minimum_type == INNER or layout.scale_type == INNER_PAIR
     possible = {
         "column_map": layout.has_column_map and Section(torch.int32, (layout.columns,), None),
-        "table": layout.has_table and Section(torch.uint8, (16,), None),
+        "table": floats(layout.table_type, (16,), None),
         "input_scale": layout.has_input_scale and Section(torch.float32, (1,), None),
         "codes": floats(layout.code_type, (rows, layout.columns), 0) or plane(layout.low_bits),
         "high_codes": layout.high_bits and plane(layout.high_bits),

@@ -41,7 +41,8 @@ def pack(weight: QuantizedWeight, device: torch.device) -> Packed:
         sections["input_scale"] = torch.tensor([weight.input_scale], dtype=torch.float32)
     given = {name: section for name, section in sections.items() if section is not None}
     types = {
-        name: FLOAT_TYPES.index(given[name].dtype) for name in {"scales", "minimums"} & {*given}
+        name: FLOAT_TYPES.index(given[name].dtype)
+        for name in {"table", "scales", "minimums"} & {*given}
     }
     low_bits, high_bits = _planes_for(weight)
     layout = Layout(
@@ -55,7 +56,7 @@ def pack(weight: QuantizedWeight, device: torch.device) -> Packed:
         code_type=0 if weight.bits else FLOAT_TYPES.index(values.codes.dtype),
         low_bits=low_bits,
         high_bits=high_bits,
-        has_table=int("table" in given),
+        table_type=types.get("table", 0),
         zero=values.zero,
         has_zeros=int("zeros" in given),
         scale_type=types.get("scales", 0),

@@ -25,7 +25,7 @@ def read_panel(data: torch.Tensor, layout: Layout, panel: int) -> tuple[torch.Te
         codes = read_plane(fetch("codes", panel, 1), layout.low_bits)
         if layout.high_bits:
             codes |= read_plane(fetch("high_codes", panel, 1), layout.high_bits) << layout.low_bits
-        values = (fetch("table")[codes] if layout.has_table else codes).double()
+        values = (fetch("table")[codes] if layout.table_type else codes).double()
         values -= grid("zeros") if layout.has_zeros else layout.zero
     scales = grid("scales", layout.block_rows) if layout.scale_type else torch.ones(())
     minimums = grid("minimums") if layout.minimum_type else torch.zeros(())

@@ -111,14 +111,17 @@ def decode(
                 high, rows, mask, start, layout.columns, layout.high_bits, tile_columns
             )
             codes |= top << layout.low_bits
-        if layout.has_table != 0:
-            codes = _look_up(weight + at.table, codes)
-        values = tl.reshape((codes | CARRIER_BITS).to(tl.float32, bitcast=True), by_step)
-        if layout.has_zeros != 0:
-            zeros = load_as(weight + at.zeros, tl.uint8, cells, mask).to(tl.int32) | CARRIER_BITS
-            values -= zeros.to(tl.float32, bitcast=True)[:, :, None]
+        if layout.table_type == F32:
+            values = tl.reshape(load_as(weight + at.table, tl.float32, codes, mask), by_step)
         else:
-            values -= 2.0**23 + layout.zero
+            if layout.table_type != 0:
+                codes = _look_up(weight + at.table, codes)
+            values = tl.reshape((codes | CARRIER_BITS).to(tl.float32, bitcast=True), by_step)
+            if layout.has_zeros != 0:
+                zeros = load_as(weight + at.zeros, tl.uint8, cells, mask).to(tl.int32)
+                values -= (zeros | CARRIER_BITS).to(tl.float32, bitcast=True)[:, :, None]
+            else:
+                values -= 2.0**23 + layout.zero
 
     if layout.scale_type != 0:
         blocks: tl.constexpr = (layout.padded_rows + layout.block_rows - 1) // layout.block_rows
