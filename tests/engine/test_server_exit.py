@@ -32,9 +32,11 @@ def engine_of(server):
     return engine
 
 
-def test_a_server_whose_engine_is_killed_fails(model):
+@pytest.mark.parametrize("death", [signal.SIGKILL, signal.SIGTERM])
+def test_a_server_whose_engine_is_killed_fails(model, death):
     with tiny_server(model) as server:
-        assert last_event_after(server, engine_of(server).kill) == "data: [DONE]"
+        last = last_event_after(server, lambda: engine_of(server).send_signal(death))
+        assert last == "data: [DONE]"
         assert server.exit_status() == 1
         assert "its engine died" in server.log.read_text()
         assert server.files_left() == []

@@ -8,6 +8,7 @@ of ours. This can go when vLLM watches both.
 import functools
 import multiprocessing
 import os
+import signal
 import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -36,6 +37,7 @@ def tie_children_to_this_process() -> None:
 
 def run_engine(folders: list[str], *args: Any, **kwargs: Any) -> None:
     if is_ours(kwargs["vllm_config"].model_config):
+        signal.set_wakeup_fd(-1)  # After a fork, the server would take our signals for its own.
         mark = os.environ[temporary_files.MARK]
         end_with_parent(lambda: temporary_files.remove_temporary_files(mark, *folders))
         for name in ("process_input_sockets", "process_output_sockets"):
