@@ -49,6 +49,7 @@ class Format(Settings, ABC):
     # Every tensor that a matrix can have but `weight`, and which dimension follows the outputs.
     suffixes: ClassVar[Mapping[str, int | None]] = {}
     packs_embeddings: ClassVar[bool] = False  # Even in models that expect no format to.
+    may_lack_towers: ClassVar[bool] = False  # Though the config describes a model with them.
     keeps_fp32: ClassVar[bool] = False  # Rather than narrowing it to the model's dtype.
 
     @classmethod

@@ -168,8 +168,8 @@ def _with_rows(matrix: StoredMatrix, state: State) -> Tensors:
     rows, columns = matrix.rows, matrix.columns = state.shape
     for suffix in matrix.tensors.keys() - _suffixes(state):
         raise matrix.error(suffix, "would be left unused, since the layer's state has no such part")
-    table = matrix.get("weight.quant_map", [16], FLOAT_DTYPES).float()
-    if not torch.allclose(table, table.new_tensor(TABLES[state.quant_type]), atol=0.004):
+    table = matrix.get("weight.quant_map", [16], FLOAT_DTYPES).tolist()
+    if not math.dist(table, TABLES[state.quant_type]) < 0.01:  # It may have been saved in bf16.
         raise matrix.error("weight.quant_map", f"does not hold the values of {state.quant_type}")
     pairs = matrix.tensors["weight"].flatten().view(torch.uint8)  # Whatever quant_storage was.
     if columns % 2 or len(pairs) != rows * columns // 2:

@@ -82,6 +82,7 @@ class Mlx(Format, LayerSettings):
     quant_method = "mlx"
     suffixes: ClassVar = {"scales": 0, "biases": 0}
     packs_embeddings: ClassVar = True
+    may_lack_towers: ClassVar = True
 
     layers: dict[str, LayerSettings | bool] = {}  # noqa: RUF012 (pydantic copies it)
 

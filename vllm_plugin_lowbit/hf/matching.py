@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import is_progress_bar_enabled
 
 from vllm_plugin_lowbit.formats import StoredMatrix
+from vllm_plugin_lowbit.formats.rounding import TOWERS, is_in_tower
 from vllm_plugin_lowbit.hf.checkpoint import Checkpoint
 from vllm_plugin_lowbit.hf.experts import SPELLINGS, can_pack, shapes_of
 from vllm_plugin_lowbit.hf.stored_layers import StoredLayers
@@ -28,6 +29,10 @@ class Matcher(ABC):
     def __init__(self, model: PreTrainedModel, checkpoint: Checkpoint) -> None:
         self._model = model
         self._stored = StoredLayers(model, checkpoint)
+        if checkpoint.format.may_lack_towers and not any(map(is_in_tower, self._stored.tensors)):
+            for name in (*TOWERS, "multi_modal_projector"):
+                if hasattr(model.base_model, name):
+                    setattr(model.base_model, name, None)
         self._sources = {
             _owner(target): _owner(source)
             for target, source in model.all_tied_weights_keys.items()
