@@ -25,7 +25,8 @@ def with_one_scale_a_layer(tensors: Tensors) -> Tensors:
     for name, tensor in tensors:
         if match := SCALE.fullmatch(name):
             matrix = StoredMatrix(match[1], 0, 0, {match[2]: tensor.float().amax()})
-            matrix.scalar(match[2])
+            if match[2].startswith(("k", "v")):  # vLLM replaces the others if they are unset.
+                matrix.scalar(match[2])
             if tensor.numel() > 1:
                 logger.info_once("lowbit: the KV cache uses each layer's largest scale of a head.")
                 tensor = matrix.tensors[match[2]]
