@@ -125,6 +125,12 @@ def test_a_named_config_wins(tmp_path):
     assert_agrees(tmp_path / "m.gguf", reference, "exact", hf_config_path=str(tmp_path / "source"))
 
 
+def test_stored_biases_are_used_under_a_named_config_that_has_none(tmp_path):
+    reference = write_gguf(tmp_path / "m.gguf", attention_bias=True, without=("o_proj.bias",))
+    edit_config(tmp_path / "source", attention_bias=False)
+    assert_agrees(tmp_path / "m.gguf", reference, "exact", hf_config_path=str(tmp_path / "source"))
+
+
 def end_tokens(file, **options):
     with model_context(file, **options) as config:
         return config.model_config.try_get_generation_config()["eos_token_id"]
@@ -191,9 +197,13 @@ def hub(tmp_path):
         server.shutdown()
 
 
-def serve_from(address, name, cache, reference):
+def serve_from(address, name, cache, reference, is_offline=False):
     import huggingface_hub
 
+    from vllm_plugin_lowbit.serving.patches.offline_hub_names import keep_tagged_names_offline
+
+    keep_tagged_names_offline()
+    huggingface_hub.constants.HF_HUB_OFFLINE = is_offline
     os.environ["NO_PROXY"] = "127.0.0.1"
     huggingface_hub.constants.ENDPOINT = huggingface_hub.hf_api.api.endpoint = address
     huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE = (
@@ -207,7 +217,7 @@ def test_a_hub_name_with_a_tag_fetches_just_those_parts(tmp_path, hub):
     address, files, fetched = hub
     reference = write_gguf(tmp_path / "Tiny-Q4_K_M.gguf", split=12)
     parts = {f"Q4_K_M/{part.name}": part.read_bytes() for part in tmp_path.glob("*.gguf")}
-    others = ["Tiny-Q4_K_S.gguf", "Tiny-IQ4_K_M.gguf", "mmproj-Q4_K_M.gguf", "README.md"]
+    others = ["Tiny-Q4_K_S.gguf", "Tiny-IQ4_K_M.gguf", "mtp-Tiny-Q4_K_M.gguf", "README.md"]
     files |= parts | dict.fromkeys(others, b"no")
     assert (
         max(in_fork(serve_from, address, "owner/repo:q4_k_m", tmp_path / "cache", reference))
@@ -215,5 +225,7 @@ def test_a_hub_name_with_a_tag_fetches_just_those_parts(tmp_path, hub):
     )
     assert sorted(fetched) == sorted(parts)
     assert len(parts) == 2
+    offline = in_fork(serve_from, address, "owner/repo:Q4_K_M", tmp_path / "cache", reference, True)
+    assert max(offline) < 0.005
     with pytest.raises(ValueError, match=r"0 GGUF models that end in 'Q8_0'.*Tiny-Q4_K_S"):
         in_fork(serve_from, address, "owner/repo:Q8_0", tmp_path / "cache", reference)

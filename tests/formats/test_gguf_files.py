@@ -17,6 +17,7 @@ from vllm_plugin_lowbit.formats.gguf.model import GgufModel
 from vllm_plugin_lowbit.formats.gguf.tokenizer import build_tokenizer
 from vllm_plugin_lowbit.formats.gguf.vocabulary import token_ids
 
+WIDE = {"intermediate_size": 256, "head_dim": 64}
 VOCABULARY = {
     "tokenizer.ggml.model": "llama",
     "tokenizer.ggml.tokens": ["<unk>", "<s>", "</s>", *"abcdefg"],
@@ -69,8 +70,8 @@ def floats(*shape):
         ({"metadata": {"llama.attention.temperature_scale": 0.1}}, "temperature_scale = 0.1"),
         ({"tensors": {"output_norm.weight": None}}, "has no output_norm.weight"),
         (
-            {"tensors": {"blk.0.ffn_up.bias": floats(192)}},
-            "ffn_up.bias', which would be left unused",
+            {"tensors": {"blk.0.ffn_norm.bias": floats(128)}},
+            "ffn_norm.bias', which would be left unused",
         ),
         ({"tensors": {"rope_freqs.weight": floats(5)}}, "needs 16 positive factors"),
         ({"tensors": {"output.weight": (np.ones((200, 128), np.int8), "I8")}}, "has the type I8"),
@@ -129,6 +130,26 @@ def test_one_line_says_what_int8_costs(tmp_path, write):
         .lossy_note()
         .startswith("2 x TQ2_0 will be rounded to int8, at")
     )
+
+
+def test_the_bytes_held_are_those_after_rounding_to_int8(tmp_path):
+    write_gguf(tmp_path / "m.gguf", kind_of=lambda name: "TQ2_0", hidden_size=256, **WIDE)
+    model = GgufModel(tmp_path / "m.gguf")
+    weights = sum(np.prod(tensor.shape) for tensor in model.file.tensors.values())
+    assert 3 * model.size < weights < model.held_bytes < 1.03 * weights
+
+
+@pytest.mark.parametrize("number", [42, 139, 31])
+def test_an_unknown_type_is_not_called_damage(write, number):
+    path = write()
+    fields = {tensor.name: tensor.field for tensor in gguf.GGUFReader(path, "r+").tensors}
+    fields["output.weight"].parts[4][0] = number
+    with pytest.raises(
+        CheckpointError, match=f"output.weight.*unknown ggml type {number}"
+    ) as error:
+        GgufModel(path)
+    assert "damaged" not in str(error.value)
+    assert "again" not in str(error.value)
 
 
 def test_llama_3s_factors_become_its_rule(tmp_path):

@@ -15,6 +15,14 @@ GEMMA_ROPE = {
     "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
 }
+MINISTRAL_3 = {
+    "factor": 32.0,
+    "original_max_position_embeddings": 8,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.5,
+}
+SOME_BIASES = ("o_proj.bias", "k_proj.bias", "gate_proj.bias", "0.mlp.down_proj.bias")
 EXPERTS = {
     "num_experts": 12,
     "num_experts_per_tok": 2,
@@ -31,6 +39,12 @@ FAMILIES = {
         rope("llama3", **LLAMA_3, original_max_position_embeddings=16),
     ),
     "llama, biases, tied": ("llama", {"attention_bias": True, "tie_word_embeddings": True}),
+    "llama, some biases": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "without": SOME_BIASES},
+    ),
+    "qwen3, biases": ("qwen3", {"attention_bias": True, "without": ("o_proj.bias",)}),
+    "ministral 3": ("ministral3", rope("yarn", **MINISTRAL_3)),
     "mistral": ("mistral", {"sliding_window": None}),
     "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "qwen2, yarn": ("qwen2", rope("yarn", factor=4.0, original_max_position_embeddings=64)),

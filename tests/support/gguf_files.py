@@ -1,14 +1,17 @@
 """Writes GGUF files as llama.cpp's converter does, with the gguf package's own names and codecs."""
 
+import functools
 import json
 import math
+import tempfile
+from pathlib import Path
 
 import gguf
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.models import logits_of, write_model
+from tests.support.models import edit_tensors, logits_of, write_model
 
 Type = gguf.GGMLQuantizationType
 # Where a block's fp16 scales are.
@@ -22,6 +25,7 @@ SCALE_OFFSETS = {
 ARCHITECTURES = {
     "mixtral": "llama",
     "mistral": "llama",
+    "ministral3": "mistral3",
     "qwen3_moe": "qwen3moe",
     "gemma3_text": "gemma3",
     "qwen3_5_text": "qwen35",
@@ -99,6 +103,8 @@ def metadata_of(config, architecture):
         "rope.scaling.type": rope["rope_type"] if is_scaled else None,
         "rope.scaling.factor": rope["factor"] if is_scaled else None,
         "rope.scaling.original_context_length": rope.get("original_max_position_embeddings"),
+        "rope.scaling.yarn_log_multiplier": rope.get("mscale_all_dim"),
+        "attention.temperature_scale": rope.get("llama_4_scaling_beta"),
     }
     if architecture.startswith("qwen35"):
         keys |= {
@@ -190,9 +196,12 @@ def convert(folder, kind_of):
             continue
         tensor = tensor[0] if "gate_inp_shexp" in stored_name else tensor
         order = torch.arange(len(tensor))
-        if architecture == "llama" and stored_name.split(".")[-2] in ("attn_q", "attn_k"):
+        if architecture in ("llama", "mistral3") and stored_name.split(".")[-2] in (
+            "attn_q",
+            "attn_k",
+        ):
             order = (
-                order.view(-1, 2, metadata["llama.attention.key_length"] // 2)
+                order.view(-1, 2, metadata[f"{architecture}.attention.key_length"] // 2)
                 .transpose(1, 2)
                 .flatten()
             )
@@ -210,16 +219,46 @@ def convert(folder, kind_of):
 
 
 def write_gguf(
-    path, family="llama", kind_of=lambda name: "Q4_0", metadata=None, split=0, **settings
+    path,
+    family="llama",
+    kind_of=lambda name: "Q4_0",
+    metadata=None,
+    split=0,
+    without=(),
+    **settings,
 ):
-    """Saves a tiny random model, and returns its `input_ids` and the `logits` of transformers."""
+    """Saves a tiny random model, and returns its `input_ids` and the `logits` of transformers.
+
+    `without` has the endings of transformers' names for biases that the file leaves out.
+    """
     source = path.parent / "source"
     tokens = write_model(source, family, **settings)["input_ids"]
+    if without:
+        edit_tensors(source, lambda all: [all[n].zero_() for n in all if n.endswith(without)])
     architecture, own_metadata, tensors, values = convert(source, kind_of)
+    tensors = {name: tensor for name, tensor in tensors.items() if tensor[0].any()}
     save(path, architecture, own_metadata | (metadata or {}), tensors, split_max_tensors=split)
     (source / "model.safetensors").unlink()
     save_file({name: value.clone() for name, value in values.items()}, source / "model.safetensors")
     return {"input_ids": tokens, "logits": logits_of(source, tokens)}
+
+
+@functools.cache
+def _converted(family, settings):
+    with tempfile.TemporaryDirectory() as folder:
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+        write_model(Path(folder), family, **sizes | dict(settings))
+        return convert(Path(folder), lambda name: "F16")[:3]
+
+
+def write_edited(path, family="llama", keys=None, tensors=None, **settings):
+    """A very small model with these keys and F32 tensors. {} in a key is the architecture."""
+    architecture, metadata, stored = _converted(family, tuple(settings.items()))
+    edits = {key.replace("{}", architecture): value for key, value in (keys or {}).items()}
+    more = {name: (values.numpy(), "F32") for name, values in (tensors or {}).items()}
+    path.unlink(missing_ok=True)
+    save(path, architecture, metadata | edits, stored | more)
+    return path
 
 
 def byte_pair_metadata(tokenizer, pre, size=0):

@@ -1,16 +1,13 @@
 """Pointing vLLM, which wants a folder, at a lone GGUF or torchao file."""
 
-import hashlib
 import inspect
 import json
-import shutil
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vllm import envs
+from vllm.config import PoolerConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.logger import init_logger
 
@@ -19,7 +16,9 @@ from vllm_plugin_lowbit.formats.files import is_gguf
 from vllm_plugin_lowbit.formats.locating import find_lone_file
 from vllm_plugin_lowbit.formats.torchao import QUANTIZATION_CONFIG, TorchaoFile
 from vllm_plugin_lowbit.installation import version_of
+from vllm_plugin_lowbit.quantization.file_cache import cached_folder
 from vllm_plugin_lowbit.quantization.loader import WEIGHTS_FILES
+from vllm_plugin_lowbit.quantization.suppression import SUPPRESSED
 
 if TYPE_CHECKING:
     from vllm_plugin_lowbit.formats.gguf.model import GgufModel
@@ -52,40 +51,56 @@ def redirect_single_file(arguments: EngineArgs) -> None:
 
 
 def _redirect_gguf(arguments: EngineArgs, file: Path) -> dict[str, Any]:
-    from vllm_plugin_lowbit.formats.gguf import tokenizer, vocabulary
+    from vllm_plugin_lowbit.formats.gguf import sampling, tokenizer, vocabulary
     from vllm_plugin_lowbit.formats.gguf.model import GgufModel
 
     model = GgufModel(file)
+    pools = arguments.runner == "pooling"
+    config = model.config(pools=pools, is_replaced=bool(arguments.hf_config_path))
     if note := model.lossy_note():
         logger.warning("lowbit: %s", note)
+    if model.pooling:
+        _default_pooling(arguments, model.pooling)
     token_ids = vocabulary.token_ids(model)
-    config = {"model_type": model.family.model_type} if arguments.hf_config_path else model.config()
-    files = {"config.json": config | token_ids, GENERATION: token_ids}
+    suppressed = token_ids.pop("suppress_tokens", None)
+    generation = token_ids | sampling.sampling_defaults(model.file)
+    files = {"config.json": config | token_ids, GENERATION: generation}
 
     def write_configs(folder: Path) -> None:
         for name, content in files.items():
             (folder / name).write_text(json.dumps(content))
 
-    arguments.model = _cached(files, write_configs)
+    arguments.model = cached_folder(files, write_configs)
     named = Path(arguments.hf_config_path or "")
     is_bare = arguments.hf_config_path and named.is_dir() and not (named / GENERATION).exists()
     if is_bare and arguments.generation_config == "auto":
         arguments.generation_config = arguments.model  # For the file's end tokens.
     if not arguments.tokenizer and not arguments.skip_tokenizer_init:
-        code = [inspect.getsource(module) for module in (tokenizer, vocabulary)]
-        recipe = (code, version_of("transformers"))
-        arguments.tokenizer = _cached(
-            (recipe, _vocabulary_of(model)),
-            partial(tokenizer.save_tokenizer, model),
+        arguments.tokenizer = cached_folder(
+            _tokenizer_recipe(model), partial(tokenizer.save_tokenizer, model)
         )
-    return {"quantization_config": {"quant_method": "gguf"}, "tie_word_embeddings": model.is_tied}
+    # What the tensors settle holds under a named config too.
+    return {
+        "quantization_config": {"quant_method": "gguf"},
+        "tie_word_embeddings": model.is_tied,
+        **model.bias_switches,
+    } | ({SUPPRESSED: suppressed} if suppressed else {})
 
 
-def _vocabulary_of(model: "GgufModel") -> object:
-    keys = {
-        key: value for key, value in model.file.metadata.items() if key.startswith("tokenizer.")
-    }
-    return keys, model.architecture, model.settings.context, model.vocabulary_size
+def _default_pooling(arguments: EngineArgs, kind: Any) -> None:
+    given = arguments.pooler_config or PoolerConfig()
+    if given.seq_pooling_type is None:
+        given.seq_pooling_type = kind
+    arguments.pooler_config = given
+
+
+def _tokenizer_recipe(model: "GgufModel") -> object:
+    """All that the tokenizer depends on, its code included."""
+    sources = sorted(Path(inspect.getfile(type(model))).parent.glob("*.py"))
+    code = [source.read_bytes() for source in sources], version_of("transformers")
+    prefixes = ("tokenizer.", f"{model.architecture}.")
+    keys = {key: value for key, value in model.file.metadata.items() if key.startswith(prefixes)}
+    return code, keys, model.vocabulary_size
 
 
 def _redirect_torchao(arguments: EngineArgs, file: Path) -> dict[str, Any]:
@@ -108,21 +123,3 @@ def _redirect_torchao(arguments: EngineArgs, file: Path) -> dict[str, Any]:
 def _override(users: Callable, overrides: dict[str, Any], config: Any) -> Any:
     config.update(overrides)
     return users(config)
-
-
-def _cached(contents: object, write: Callable[[Path], object]) -> str:
-    """A folder that is named by all that goes into it, and appears whole or not at all."""
-    digest = hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
-    folder = Path(envs.VLLM_CACHE_ROOT) / "lowbit" / digest
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=folder.parent))
-        try:
-            write(draft)
-            draft.rename(folder)
-        except OSError:
-            if not folder.exists():  # Otherwise another process was first.
-                raise
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-    return str(folder)

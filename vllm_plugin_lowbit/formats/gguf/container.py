@@ -19,6 +19,11 @@ LENGTH = struct.Struct("<Q")
 # Far above any real file's, and low enough that a damaged count fails quickly.
 LONGEST_STRING, LONGEST_ARRAY, MOST_DIMENSIONS = 1 << 24, 1 << 22, 4
 ValueType = gguf.GGUFValueType
+DAMAGED_OR_NEW = "It is damaged, or uses something that lowbit does not support."
+
+
+class _UnknownTypeError(Exception):
+    pass
 
 
 class _Reader(gguf.GGUFReader):
@@ -41,6 +46,8 @@ class _Reader(gguf.GGUFReader):
         sizes = field.parts[3]
         if not 1 <= len(sizes) <= MOST_DIMENSIONS or not all(0 < size < 1 << 31 for size in sizes):
             raise ValueError(f"{field.name!r:.100} has the shape {sizes[:8].tolist()}")
+        if (number := int(field.parts[4][0])) not in gguf.GGML_QUANT_SIZES:
+            raise _UnknownTypeError(f"{field.name!r:.100} in the unknown ggml type {number}")
         return field
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
@@ -100,7 +107,7 @@ class Container:
         if listed != len(self.tensors):
             raise self.error(f"lists {listed} tensors, but its parts hold {len(self.tensors)}")
 
-    def error(self, problem: str, fix: str = "Download it again.") -> CheckpointError:
+    def error(self, problem: str, fix: str = DAMAGED_OR_NEW) -> CheckpointError:
         return CheckpointError(f"{self.path} {problem}. {fix}")
 
     def _check_part(self, file: Path, reader: _Reader, number: int) -> None:
@@ -147,6 +154,11 @@ def _open(file: Path) -> _Reader:
     try:
         with np.errstate(over="raise"):
             return _Reader(file)
+    except _UnknownTypeError as error:
+        raise CheckpointError(
+            f"{file} stores {error}. That type is newer than the gguf package, retired, or from a "
+            "fork of llama.cpp. Use another quantization of this model, such as Q4_K_M."
+        ) from None
     except (ArithmeticError, LookupError, ValueError, struct.error) as error:
         raise CheckpointError(
             f"{file} is truncated, damaged or not a GGUF file that lowbit reads ({error!s:.300}). "

@@ -1,14 +1,16 @@
 """The model families: what llama.cpp calls their tensors, and what it did to them."""
 
-from vllm_plugin_lowbit.formats.gguf import gemma4, gpt_oss, qwen35
+from vllm_plugin_lowbit.formats.gguf import gemma3, gemma4, gpt_oss, qwen35
 from vllm_plugin_lowbit.formats.gguf.places import (
     ATTENTION,
+    ATTENTION_BIASES,
     DOWN,
-    GEMMA_NORMS,
     HEAD_NORMS,
     MLP,
     NORMS,
     OUTPUT,
+    QKV,
+    Biases,
     Config,
     Family,
     Place,
@@ -22,6 +24,14 @@ PHI_FUSED = {
     ),
     "ffn_up": Place("mlp.gate_up_proj", lambda s: (2 * s.inner, s.hidden)),
 }
+LLAMA = Family(
+    "llama",
+    "LlamaForCausalLM",
+    ATTENTION | MLP,
+    pairs_rotated_rows=True,
+    biases=(*ATTENTION_BIASES, Biases("mlp_bias", tuple(MLP))),
+)
+QWEN3_BIASES = (ATTENTION_BIASES[0]._replace(only_zero=tuple(OUTPUT)),)
 
 
 def _window(s: Settings, common: Config) -> Config:
@@ -40,37 +50,24 @@ def _qwen3_moe(s: Settings, common: Config) -> Config:
         "num_experts": s.experts,
         "num_experts_per_tok": s.chosen_experts,
         "moe_intermediate_size": s.expert_inner or s.inner,
-        "norm_topk_prob": True,
+        "norm_topk_prob": s.normalizes_routing,
     }
 
 
-def _gemma3(s: Settings, common: Config) -> Config:
-    pattern = s.window_pattern
-    if isinstance(pattern, int):
-        pattern = [(layer + 1) % pattern != 0 for layer in range(s.layers)]
-    is_27b = s.layers == 62  # The file does not say, so llama.cpp goes by this too.
-    return {
-        "query_pre_attn_scalar": s.hidden // s.heads if is_27b else s.head_size,
-        "sliding_window": s.window or s.context,
-        "layer_types": [
-            "sliding_attention" if slides and s.window else "full_attention" for slides in pattern
-        ],
-        "final_logit_softcapping": s.soft_cap or None,
-        "rope_parameters": {
-            "full_attention": common["rope_parameters"],
-            "sliding_attention": {"rope_type": "default", "rope_theta": s.window_rope_base},
-        },
+def _mistral3(s: Settings, common: Config) -> Config:
+    if common["attention_bias"] or common["mlp_bias"]:  # transformers' Mistral can have none.
+        return {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+    if not s.temperature:
+        return _window(s, common)
+    temperature = {
+        "llama_4_scaling_beta": s.temperature,
+        "original_max_position_embeddings": s.original_context or s.context,
     }
-
-
-def _gemma3_from_ollama(keys: Config) -> Config:
-    """Ollama names the RoPE bases otherwise, and leaves out the epsilon and the scaling."""
-    implied: Config = {"attention.layer_norm_rms_epsilon": 1e-6}
-    if "rope.freq_base" not in keys:
-        implied["rope.freq_base"] = keys.get("rope.global.freq_base", 1e6)
-        implied["rope.freq_base_swa"] = keys.get("rope.local.freq_base", 1e4)
-        implied["rope.scaling.factor"] = 8 if keys.get("context_length") == 131072 else 1
-    return implied
+    return _window(s, common) | {
+        "model_type": "ministral3",
+        "architectures": ["Ministral3ForCausalLM"],
+        "rope_parameters": common["rope_parameters"] | temperature,
+    }
 
 
 def _phi3(s: Settings, common: Config) -> Config:
@@ -81,7 +78,7 @@ def _phi3(s: Settings, common: Config) -> Config:
 
 # By `general.architecture`, and whether there are experts. Most Mistrals are stored as `llama`.
 FAMILIES = {
-    ("llama", False): Family("llama", "LlamaForCausalLM", ATTENTION | MLP, pairs_rotated_rows=True),
+    ("llama", False): LLAMA,
     ("llama", True): Family(
         "mixtral",
         "MixtralForCausalLM",
@@ -89,27 +86,29 @@ FAMILIES = {
         _mixtral,
         True,
     ),
-    ("mistral3", False): Family("mistral", "MistralForCausalLM", ATTENTION | MLP, _window, True),
-    ("qwen2", False): Family("qwen2", "Qwen2ForCausalLM", ATTENTION | MLP),
-    ("qwen3", False): Family("qwen3", "Qwen3ForCausalLM", ATTENTION | HEAD_NORMS | MLP),
+    ("mistral3", False): LLAMA._replace(
+        model_type="mistral", architecture="MistralForCausalLM", config=_mistral3
+    ),
+    ("qwen2", False): Family(
+        "qwen2", "Qwen2ForCausalLM", ATTENTION | MLP, biases=(Biases(None, QKV),)
+    ),
+    ("qwen3", False): Family(
+        "qwen3", "Qwen3ForCausalLM", ATTENTION | HEAD_NORMS | MLP, biases=QWEN3_BIASES
+    ),
     ("qwen3moe", True): Family(
         "qwen3_moe",
         "Qwen3MoeForCausalLM",
         ATTENTION | HEAD_NORMS | experts("mlp.", "gate_proj", "up_proj", "down_proj"),
         _qwen3_moe,
+        biases=QWEN3_BIASES,
     ),
     ("qwen35", False): qwen35.DENSE,
     ("qwen35moe", True): qwen35.WITH_EXPERTS,
     ("gemma4", False): gemma4.FAMILY,
     ("gemma4", True): gemma4.FAMILY,
     ("gpt-oss", True): gpt_oss.FAMILY,
-    ("gemma3", False): Family(
-        "gemma3_text",
-        "Gemma3ForCausalLM",
-        ATTENTION | HEAD_NORMS | MLP | GEMMA_NORMS,
-        _gemma3,
-        norm_offset=1.0,
-        implied_keys=_gemma3_from_ollama,
+    ("gemma3", False): gemma3.FAMILY,
+    ("phi3", False): Family(
+        "phi3", "Phi3ForCausalLM", NORMS | OUTPUT | DOWN | PHI_FUSED, _phi3, rotates_part=True
     ),
-    ("phi3", False): Family("phi3", "Phi3ForCausalLM", NORMS | OUTPUT | DOWN | PHI_FUSED, _phi3),
 }

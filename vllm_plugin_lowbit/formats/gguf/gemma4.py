@@ -5,10 +5,8 @@ from typing import Any
 from pydantic import Field, ValidationInfo, field_validator
 
 from vllm_plugin_lowbit.formats.gguf.places import (
-    ATTENTION,
-    GEMMA_NORMS,
-    HEAD_NORMS,
-    MLP,
+    ATTENTION_BIASES,
+    GEMMA_LAYER,
     Config,
     Family,
     Place,
@@ -30,7 +28,7 @@ class GemmaSettings(Settings):
 
     @field_validator("inner", "stated_kv_heads", mode="before")
     @classmethod
-    def _first(cls, value: Any) -> Any:
+    def _one_count(cls, value: Any) -> Any:
         return value[0] if isinstance(value, list) and value else value
 
     @field_validator("is_sliding", "inners", "all_kv_heads", mode="before")
@@ -86,7 +84,7 @@ EXPERTS = experts("", "gate_proj", "up_proj", "down_proj", "router.proj") | {
 
 
 def _layer(s: GemmaSettings, index: int) -> dict[str, Place]:
-    places = ATTENTION | HEAD_NORMS | GEMMA_NORMS | MLP | SCALAR | (EXPERTS if s.experts else {})
+    places = GEMMA_LAYER | SCALAR | (EXPERTS if s.experts else {})
     if s.per_layer:
         places |= {
             "inp_gate": Place("per_layer_input_gate", lambda _: (s.per_layer, s.hidden)),
@@ -143,4 +141,5 @@ FAMILY = Family(
     _config,
     outside_layers=_outside_layers,
     settings=GemmaSettings,
+    biases=ATTENTION_BIASES,
 )

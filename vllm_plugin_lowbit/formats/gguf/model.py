@@ -1,47 +1,24 @@
 """A GGUF file as transformers would have stored it: a config, and tensors under its names."""
 
+import copy
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from pydantic import BaseModel, ValidationError
 
+from vllm_plugin_lowbit.formats.gguf import sampling, unread, vocabulary
 from vllm_plugin_lowbit.formats.gguf.blocks import FLOAT_TYPES, LOSSLESS
 from vllm_plugin_lowbit.formats.gguf.container import Container, StoredTensor
 from vllm_plugin_lowbit.formats.gguf.families import FAMILIES
 from vllm_plugin_lowbit.formats.gguf.format import BLOCKS, COLUMNS, TYPE
-from vllm_plugin_lowbit.formats.gguf.fused import split_fused
-from vllm_plugin_lowbit.formats.gguf.places import Place
-from vllm_plugin_lowbit.formats.gguf.rope import FACTOR_TENSORS, rope_parameters
-from vllm_plugin_lowbit.formats.gguf.settings import UNMAPPED
+from vllm_plugin_lowbit.formats.gguf.placement import EMBEDDING, HEAD, Placement
+from vllm_plugin_lowbit.formats.gguf.rope import ambiguous_field, rope_parameters
 
-EMBEDDING, HEAD = "token_embd.weight", "output.weight"
-VISION = ("v.", "mm.")  # Ollama keeps these in the same file. Only text is served.
 INT8_BYTES = 1 + 2 / 128  # A weight, with its share of a scale.
-
-Parsed = TypeVar("Parsed", bound=BaseModel)
-
-
-def parse_metadata(
-    model: type[Parsed],
-    file: Container,
-    prefix: str,
-    implied: Callable[[dict], dict] = lambda found: {},
-) -> Parsed:
-    found = {
-        key[len(prefix) :]: value for key, value in file.metadata.items() if key.startswith(prefix)
-    }
-    try:
-        return model.model_validate(implied(found) | found)
-    except ValidationError as error:
-        first = error.errors()[0]
-        key = f"{prefix}{first['loc'][0]}"
-        if first["type"] == "missing":
-            raise file.error(f"has no {key}") from None
-        fix = "It is damaged, or uses something that lowbit does not support."
-        raise file.error(f"has {key} = {first['input']!r:.100}: {first['msg']}", fix) from None
+MOST_NAMED_KEYS = 50
+POOLINGS = {-1: None, 0: None, 1: "MEAN", 2: "CLS", 3: "LAST"}  # By `pooling_type`.
 
 
 def _held_bytes(tensor: StoredTensor) -> int:
@@ -52,10 +29,11 @@ def _held_bytes(tensor: StoredTensor) -> int:
 
 
 class GgufModel:
-    """Opening one checks every tensor's name and shape, so a model is never built on bad sizes."""
+    """Opening one checks every key, and every tensor's name and shape."""
 
     def __init__(self, path: Path) -> None:
         self.file = Container(path)
+        unread.check_kind_of_file(self.file)
         architecture = str(self.file.metadata.get("general.architecture"))
         kind = (architecture, bool(self.file.metadata.get(f"{architecture}.expert_count")))
         if kind not in FAMILIES:
@@ -63,15 +41,18 @@ class GgufModel:
             what = f"the architecture {architecture!r:.100}{' with experts' * kind[1]}"
             raise self.file.error(f"has {what}", f"From GGUF, lowbit reads: {known}.")
         self.architecture, self.family = architecture, FAMILIES[kind]
-        self.settings = parse_metadata(
-            self.family.settings, self.file, f"{architecture}.", self.family.implied_keys
-        )
+        self._check_counts()
+        self.settings = self.family.settings.parse(self.file, f"{architecture}.")
         self.is_tied = HEAD not in self.file.tensors
         self.size = sum(tensor.data.nbytes for tensor in self.file.tensors.values())
-        self._check_counts()
         self.settings.vocabulary = self.vocabulary_size
         self.settings.tensor_names = frozenset(self.file.tensors)
-        self._places = self._place_tensors()
+        placement = Placement(self.file, self.family, self.settings)
+        self._places, self.bias_switches = placement.places, placement.switches
+        self._config = self._make_config()
+        self.pooling = self._read_pooling()
+        self._ambiguous = ambiguous_field(self.settings)
+        self.unknown_keys = self._check_unread_keys()
 
     @property
     def vocabulary_size(self) -> int:
@@ -82,12 +63,38 @@ class GgufModel:
         """What the weights take once they are converted. It errs on the low side."""
         return sum(_held_bytes(self.file.tensors[name]) for name in self._places)
 
-    def config(self) -> dict[str, Any]:
-        for name, harmless in UNMAPPED.items():
-            key = f"{self.architecture}.{name}"
-            if (value := self.file.metadata.get(key)) not in (None, *harmless):
-                fix = "Name the original model with --hf-config-path."
-                raise self.file.error(f"has {key} = {value!r:.100}, which lowbit cannot map", fix)
+    def config(self, *, pools: bool = False, is_replaced: bool = False) -> dict[str, Any]:
+        """`pools` if it will give embeddings, and `is_replaced` if the user has named a config."""
+        if self.pooling and not pools:
+            raise self.file.error(
+                f"has {self._stated('pooling')}, so it gives embeddings and not text",
+                "Serve it with --runner pooling.",
+            )
+        if self._ambiguous and not is_replaced:
+            fix = "Name the original model with --hf-config-path."
+            raise self.file.error(
+                f"has {self._stated(self._ambiguous)}, which lowbit cannot map", fix
+            )
+        return copy.deepcopy(self._config)
+
+    def _stated(self, field: str) -> str:
+        keys = {f"{self.architecture}.{key}" for key in self.settings.keys_of(field)}
+        return f"{min(keys & self.file.metadata.keys())} = {getattr(self.settings, field):g}"
+
+    def _read_pooling(self) -> str | None:
+        if self.settings.pooling not in POOLINGS:
+            fix = "lowbit cannot rank texts from a GGUF. Use the model's safetensors checkpoint."
+            raise self.file.error(f"has {self._stated('pooling')}", fix)
+        return POOLINGS[self.settings.pooling]
+
+    def _check_unread_keys(self) -> list[str]:
+        """It comes after all else that reads the settings."""
+        prefix = f"{self.architecture}."
+        read = {prefix + key for key in self.settings.keys_read()}
+        read |= vocabulary.keys_read(self.file) | sampling.keys_read(self.file)
+        return unread.check_unread(self.file, prefix, self.settings, read)
+
+    def _make_config(self) -> dict[str, Any]:
         settings = self.settings
         common = {
             "model_type": self.family.model_type,
@@ -102,14 +109,26 @@ class GgufModel:
             "head_dim": settings.head_size,
             "max_position_embeddings": settings.context,
             "rms_norm_eps": settings.epsilon,
-            "rope_parameters": rope_parameters(settings, self.file),
+            "rope_parameters": rope_parameters(settings, self.file, self.family.rotates_part),
             "tie_word_embeddings": self.is_tied,
-            "attention_bias": "blk.0.attn_output.bias" in self.file.tensors,
+            **self.bias_switches,
             "pad_token_id": None,
         }
         return common | self.family.config(settings, common)
 
     def lossy_note(self) -> str | None:
+        """What loading loses: precision, and keys that it does not apply."""
+        unknown = ", ".join(f"{key!r:.100}" for key in self.unknown_keys[:MOST_NAMED_KEYS])
+        notes = [
+            self._rounding_note(),
+            unknown
+            and f"{self.file.path.name} has keys that lowbit does not apply, so its answers may "
+            f"differ from llama.cpp's: {unknown}.",
+            vocabulary.template_note(self.file),
+        ]
+        return " ".join(filter(None, notes)) or None
+
+    def _rounding_note(self) -> str | None:
         lossy = [t for t in self.file.tensors.values() if t.ggml_type.name not in LOSSLESS]
         if not lossy:
             return None
@@ -169,7 +188,8 @@ class GgufModel:
         return stored._replace(data=rows.transpose(1, 2).reshape(stored.data.shape))
 
     def _check_counts(self) -> None:
-        s = self.settings
+        # On a copy of its own, since to check a key is not to use it.
+        s = self.family.settings.parse(self.file, f"{self.architecture}.")
         problems = {
             f"{s.heads} heads over {s.kv_heads} key heads": s.heads % s.kv_heads,
             f"heads of size {s.head_size}": s.head_size % 2 or not s.head_size,
@@ -179,6 +199,9 @@ class GgufModel:
                 s.linear_values % s.linear_value_heads or s.linear_value_heads % s.linear_key_heads
             ),
             f"{s.drafting_blocks} of {s.blocks} blocks for drafting": s.layers < 1,
+            f"a pattern of windows that is not for {s.layers} layers": (
+                isinstance(s.window_pattern, list) and len(s.window_pattern) != s.layers
+            ),
             f"no {EMBEDDING}": EMBEDDING not in self.file.tensors,
         }
         if found := [problem for problem, holds in problems.items() if holds]:
@@ -186,51 +209,3 @@ class GgufModel:
         if "blk.0.ffn_gate.0.weight" in self.file.tensors:
             fix = "Use a file that was converted since April 2024."
             raise self.file.error("stores each expert on its own, a layout that is obsolete", fix)
-
-    def _place_tensors(self) -> dict[str, Place]:
-        """With transformers' whole name for each of the file's, in the order of the model."""
-        places: dict[str, Place] = {}
-        settings, family = self.settings, self.family
-
-        def add(stored_name: str, place: Place, dimensions: int | None = None) -> None:
-            if stored_name not in self.file.tensors:
-                raise self.file.error(f"has no {stored_name}")
-            found, shape = self.file.tensors[stored_name].shape, place.shape(settings)[:dimensions]
-            if found not in (shape, (1, *shape) if place.restore else shape):
-                raise self.file.error(
-                    f"has {stored_name} as {list(found)}, but its metadata needs {list(shape)}"
-                )
-            places[stored_name] = place
-
-        table = (self.vocabulary_size, settings.hidden)
-        add(EMBEDDING, Place("model.embed_tokens.weight", lambda _: table))
-        skipped = set(FACTOR_TENSORS)
-
-        def add_all(stored_prefix: str, prefix: str, parts: Mapping[str, Place]) -> None:
-            shapes = {part: place.shape(settings) for part, place in parts.items()}
-            split_fused(self.file.tensors, stored_prefix, shapes)
-            for part, place in parts.items():
-                stored_name, name = stored_prefix + part, prefix + place.name
-                if not place.is_needed:
-                    skipped.add(stored_name + place.endings[0])
-                    continue
-                add(stored_name + place.endings[0], place._replace(name=name + place.endings[1]))
-                if place.may_have_bias and f"{stored_name}.bias" in self.file.tensors:
-                    add(f"{stored_name}.bias", place._replace(name=f"{name}.bias"), dimensions=-1)
-
-        add_all("", "model.", family.outside_layers(settings))
-        for layer in range(settings.layers):
-            parts = family.layer(settings, layer) if callable(family.layer) else family.layer
-            add_all(f"blk.{layer}.", f"model.layers.{layer}.", parts)
-        add("output_norm.weight", Place("model.norm.weight", lambda _: table[1:]))
-        if not self.is_tied:
-            add(HEAD, Place("lm_head.weight", lambda _: table))
-        others = self.file.tensors.keys() - places.keys() - skipped
-        unneeded = (
-            *VISION,
-            *(f"blk.{block}." for block in range(settings.layers, settings.blocks)),
-        )
-        if unused := sorted(name for name in others if not name.startswith(unneeded)):
-            fix = f"It is damaged, or a kind of {self.architecture} that lowbit does not support."
-            raise self.file.error(f"has {unused[0]!r:.100}, which would be left unused", fix)
-        return places

@@ -17,7 +17,6 @@ class Place(NamedTuple):
 
     name: str  # With {} for the number of an expert.
     shape: Shape
-    may_have_bias: bool = False
     rows: Order | None = None
     columns: Order | None = None
     restore: Callable[[torch.Tensor], torch.Tensor] | None = None  # For a few values, in fp32.
@@ -29,6 +28,14 @@ class Place(NamedTuple):
         return self._replace(shape=lambda _: self.shape(settings))
 
 
+class Biases(NamedTuple):
+    """Parts of a layer that have a bias all together or not at all. A file may store only some."""
+
+    switch: str | None  # The config's key for them, or None if the model always has them.
+    parts: tuple[str, ...]
+    only_zero: tuple[str, ...] = ()  # Those of them that transformers has, but vLLM would drop.
+
+
 class Family(NamedTuple):
     model_type: str
     architecture: str
@@ -36,7 +43,8 @@ class Family(NamedTuple):
     config: Callable[[Any, Config], Config] = lambda settings, common: {}
     pairs_rotated_rows: bool = False  # q and k are reordered for a RoPE on neighbours.
     norm_offset: float = 0.0  # What was added to every norm's weight.
-    implied_keys: Callable[[Config], Config] = lambda keys: {}
+    rotates_part: bool = False  # RoPE may leave the end of a head as it is.
+    biases: tuple[Biases, ...] = ()
     outside_layers: Callable[[Any], Mapping[str, Place]] = lambda settings: {}
     settings: type[Settings] = Settings
 
@@ -62,18 +70,18 @@ def experts(parent: str, gate: str, up: str, down: str, router: str = "gate") ->
 
 
 NORMS = {"attn_norm": norm("input_layernorm"), "ffn_norm": norm("post_attention_layernorm")}
-OUTPUT = {
-    "attn_output": Place("self_attn.o_proj", lambda s: (s.hidden, s.heads * s.head_size), True)
-}
+OUTPUT = {"attn_output": Place("self_attn.o_proj", lambda s: (s.hidden, s.heads * s.head_size))}
 ATTENTION = (
     NORMS
     | OUTPUT
     | {
-        "attn_q": Place("self_attn.q_proj", lambda s: (s.heads * s.head_size, s.hidden), True),
-        "attn_k": Place("self_attn.k_proj", lambda s: (s.kv_heads * s.head_size, s.hidden), True),
-        "attn_v": Place("self_attn.v_proj", lambda s: (s.kv_heads * s.head_size, s.hidden), True),
+        "attn_q": Place("self_attn.q_proj", lambda s: (s.heads * s.head_size, s.hidden)),
+        "attn_k": Place("self_attn.k_proj", lambda s: (s.kv_heads * s.head_size, s.hidden)),
+        "attn_v": Place("self_attn.v_proj", lambda s: (s.kv_heads * s.head_size, s.hidden)),
     }
 )
+QKV = ("attn_q", "attn_k", "attn_v")
+ATTENTION_BIASES = (Biases("attention_bias", (*QKV, *OUTPUT)),)
 HEAD_NORMS = {
     "attn_q_norm": Place("self_attn.q_norm", lambda s: (s.head_size,)),
     "attn_k_norm": Place("self_attn.k_norm", lambda s: (s.head_size,)),
@@ -88,6 +96,7 @@ GEMMA_NORMS = {
     "ffn_norm": norm("pre_feedforward_layernorm"),
     "post_ffw_norm": norm("post_feedforward_layernorm"),
 }
+GEMMA_LAYER = ATTENTION | HEAD_NORMS | MLP | GEMMA_NORMS
 # Where the norm before the MLP keeps transformers' name.
 RENAMED_NORM = {part: place for part, place in ATTENTION.items() if part != "ffn_norm"} | {
     "post_attention_norm": NORMS["ffn_norm"]

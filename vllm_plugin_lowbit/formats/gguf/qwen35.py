@@ -122,7 +122,9 @@ def layer_places(s: Settings, index: int) -> dict[str, Place]:
     return (LINEAR if s.is_recurrent(index) else FULL) | (EXPERTS if s.experts else MLP)
 
 
-DENSE = Family("qwen3_5_text", "Qwen3_5ForCausalLM", layer_places, _dense, norm_offset=1.0)
-WITH_EXPERTS = Family(
-    "qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", layer_places, _with_experts, norm_offset=1.0
+DENSE = Family(
+    "qwen3_5_text", "Qwen3_5ForCausalLM", layer_places, _dense, norm_offset=1.0, rotates_part=True
+)
+WITH_EXPERTS = DENSE._replace(
+    model_type="qwen3_5_moe_text", architecture="Qwen3_5MoeForCausalLM", config=_with_experts
 )

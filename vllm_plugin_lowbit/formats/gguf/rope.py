@@ -21,10 +21,11 @@ LLAMA_3 = {
 }
 
 
-def rope_parameters(settings: Settings, file: Container) -> dict[str, Any]:
+def rope_parameters(settings: Settings, file: Container, may_rotate_part: bool) -> dict[str, Any]:
     rotated = settings.rotated or settings.head_size
-    if rotated % 2 or not 0 < rotated <= settings.head_size:
-        raise file.error(f"rotates {rotated} elements of a head of {settings.head_size}")
+    least = 2 if may_rotate_part else settings.head_size
+    if rotated % 2 or not least <= rotated <= settings.head_size:
+        raise file.error(f"has rope.dimension_count = {rotated} for heads of {settings.head_size}")
     parameters: dict[str, Any] = {"rope_type": "default", "rope_theta": settings.rope_base}
     if rotated != settings.head_size:
         parameters["partial_rotary_factor"] = _share(rotated, settings.head_size)
@@ -44,25 +45,56 @@ def _scaling(settings: Settings, file: Container, rotated: int) -> dict[str, Any
         return values.tolist()
 
     original = settings.original_context or settings.context
-    factor = settings.rope_factor or settings.old_rope_factor or 1.0
+    kind, factor = settings.rope_scaling, settings.rope_factor or 1.0
+    factor = factor if kind in ("linear", "yarn") else 1.0
+    is_long = LONG in file.tensors or SHORT in file.tensors or kind == "longrope"
+    if sum([FREQUENCIES in file.tensors, is_long, factor != 1 and (is_long or kind == "yarn")]) > 1:
+        raise file.error("has two kinds of RoPE scaling at once")
     if FREQUENCIES in file.tensors:
-        return _fixed_factors(factors(FREQUENCIES), settings)
-    if LONG in file.tensors or SHORT in file.tensors or settings.rope_scaling == "longrope":
+        return _fixed_factors([each * factor for each in factors(FREQUENCIES)], settings)
+    if is_long:
         return _long_rope(factors(LONG), factors(SHORT), original, settings) | {
             "attention_factor": settings.rope_attention_factor or 1.0
         }
-    if settings.rope_scaling == "none" or factor == 1:
-        return {}
-    if settings.rope_scaling == "linear":
-        return {"rope_type": "linear", "factor": factor}
-    return {
+    if kind == "yarn":
+        return _yarn(settings, factor, original)
+    return {} if factor == 1 else {"rope_type": "linear", "factor": factor}
+
+
+def _yarn_gain(factor: float, weight: float = 1.0) -> float:
+    """By how much YaRN lengthens queries and keys."""
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
+def _yarn(settings: Settings, factor: float, original: int) -> dict[str, Any]:
+    parameters = {
         "rope_type": "yarn",
         "factor": factor,
         "original_max_position_embeddings": original,
-        "beta_fast": settings.yarn_fast,
-        "beta_slow": settings.yarn_slow,
+        "beta_fast": settings.yarn_fast or 32.0,
+        "beta_slow": settings.yarn_slow or 1.0,
         "truncate": settings.yarn_truncates,
     }
+    gain = _yarn_gain(factor)
+    if damping := settings.yarn_damping:
+        weight = settings.yarn_gain or 1.0
+        parameters |= {"mscale": weight, "mscale_all_dim": damping}
+        gain = _yarn_gain(factor, weight) / _yarn_gain(factor, damping)
+    if (multiple := settings.rope_attention_factor or 1) != 1:
+        parameters["attention_factor"] = gain * multiple
+    return parameters if factor != 1 or "attention_factor" in parameters else {}
+
+
+def ambiguous_field(settings: Settings) -> str | None:
+    """One that changes YaRN in a way which only the original config can tell."""
+    if settings.yarn_extrapolation not in (-1, 1):
+        return "yarn_extrapolation"
+    # The converter writes `attention_factor` here, but also `attn_factor`, which no engine applies.
+    # The latter is recognized where it would cancel the usual gain.
+    stated, usual = settings.yarn_attention_factor, _yarn_gain(settings.rope_factor)
+    if stated and not any(math.isclose(stated, x, rel_tol=1e-4) for x in (usual, 1 / usual)):
+        return "yarn_attention_factor"
+    return None
 
 
 def _fixed_factors(factors: list[float], settings: Settings) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from pathlib import Path
 from gguf import TokenType
 from tokenizers import (
     AddedToken,
-    Regex,
     Tokenizer,
     decoders,
     models,
@@ -14,25 +13,14 @@ from tokenizers import (
     processors,
 )
 from transformers import PreTrainedTokenizerFast
-from transformers.integrations.gguf import gguf_tokenizer_mapping as converters
+from transformers.tokenization_utils_base import generate_merges
 
+from vllm_plugin_lowbit.formats.gguf import splitting, templates
+from vllm_plugin_lowbit.formats.gguf.markers import MARKER_TYPES
 from vllm_plugin_lowbit.formats.gguf.model import GgufModel
-from vllm_plugin_lowbit.formats.gguf.vocabulary import Vocabulary, read_vocabulary
+from vllm_plugin_lowbit.formats.gguf.vocabulary import Vocabulary, chat_templates, read_vocabulary
 
 USE_THE_FLAG = "Name the original model with --tokenizer."
-# Values of `tokenizer.ggml.pre` beside those that transformers has a pattern for.
-SPLIT_AS_GPT2 = ("gpt-2", "phi-2", "olmo", "mpt")
-SPLIT_DIGITS_FIRST = (
-    "smollm",
-    "starcoder",
-    "refact",
-    "command-r",
-    "codeshell",
-    "exaone",
-    "minerva-7b",
-)
-AS_LLAMA_3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken")
-NORMALIZED = ("qwen2", "deepseek-r1-qwen", "qwen35")
 SPACE = "\u2581"
 
 
@@ -51,13 +39,14 @@ def build_tokenizer(model: GgufModel) -> PreTrainedTokenizerFast:
         raise model.file.error(
             f"has a tokenizer that cannot be built ({error!s:.300})", USE_THE_FLAG
         ) from None
+    named = {name: _completed(text, vocabulary) for name, text in chat_templates(model).items()}
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
-        chat_template=vocabulary.chat_template,
-        bos_token=vocabulary.token(vocabulary.bos),
-        eos_token=vocabulary.token(vocabulary.eos),
-        unk_token=vocabulary.token(vocabulary.unknown),
-        pad_token=vocabulary.token(vocabulary.padding),
+        chat_template=named if named.keys() - {"default"} else named.get("default"),
+        bos_token=vocabulary.marker(vocabulary.bos),
+        eos_token=next(filter(None, map(vocabulary.marker, vocabulary.ends())), None),
+        unk_token=vocabulary.marker(vocabulary.unknown),
+        pad_token=vocabulary.marker(vocabulary.padding),
         model_max_length=model.settings.context,
         clean_up_tokenization_spaces=False,
     )
@@ -69,41 +58,82 @@ def save_tokenizer(model: GgufModel, folder: Path) -> None:
     (folder / "config.json").write_text('{"model_type": "llama"}')
 
 
+def _adds_bos(vocabulary: Vocabulary) -> bool:
+    by_default = vocabulary.model == "llama" or vocabulary.pre in splitting.LIKE_LLAMA_3
+    return by_default if vocabulary.adds_bos is None else vocabulary.adds_bos
+
+
+def _completed(template: str, vocabulary: Vocabulary) -> str:
+    if _adds_bos(vocabulary) and (bos := vocabulary.token(vocabulary.bos)):
+        template = templates.with_one_bos(template, bos)
+    for name, index in (("bos_token", vocabulary.bos), ("eos_token", vocabulary.eos)):
+        # An ordinary token has no such name in the tokenizer.
+        if (token := vocabulary.token(index)) and not vocabulary.marker(index):
+            template = templates.with_variable(template, name, token)
+    return template
+
+
+def _ids_of(tokens: list[str], types: list[int]) -> dict[str, int]:
+    """An unused token is left out, as in the original tokenizer, and so has no text."""
+    listed, unused = enumerate(zip(tokens, types, strict=True)), TokenType.UNUSED
+    return {token: index for index, (token, kind) in listed if kind != unused}
+
+
+def _merges_of(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
+    unused = set(vocabulary.tokens) - ids.keys()
+    pairs = (merge.partition(" ")[::2] for merge in vocabulary.merges)
+    return [(a, b) for a, b in pairs if unused.isdisjoint((a, b, a + b))]
+
+
+def _normalizers(vocabulary: Vocabulary) -> list[normalizers.Normalizer]:
+    composes = vocabulary.composes
+    steps = [
+        (vocabulary.strips_accents, normalizers.NFD()),
+        (vocabulary.strips_accents, normalizers.StripAccents()),
+        (
+            vocabulary.pre in splitting.NORMALIZED if composes is None else composes,
+            normalizers.NFC(),
+        ),
+        (vocabulary.lowers, normalizers.Lowercase()),
+    ]
+    return [step for is_wanted, step in steps if is_wanted]
+
+
 def _byte_pairs(vocabulary: Vocabulary) -> Tokenizer:
     """transformers' own converter splits no digits, and drops markers that are not ASCII."""
-    pre = vocabulary.pre
-    pattern = converters.GGUF_PRE_TOKENIZER_SPLITS.get(pre)
-    if not pattern and pre not in SPLIT_AS_GPT2 + SPLIT_DIGITS_FIRST:
-        raise ValueError(f"lowbit does not know how tokenizer.ggml.pre = {pre!r} splits text")
-    ids = {token: index for index, token in enumerate(vocabulary.tokens)}
-    merges = [merge.partition(" ")[::2] for merge in vocabulary.merges]
-    backend = Tokenizer(models.BPE(ids, merges, ignore_merges=pre in AS_LLAMA_3))
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            *([pre_tokenizers.Digits(individual_digits=True)] if pre in SPLIT_DIGITS_FIRST else []),
-            *([pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern),
-        ]
-    )
-    backend.normalizer = normalizers.NFC() if pre in NORMALIZED else None
+    splitter = splitting.pre_tokenizer(vocabulary.pre)
+    ids = _ids_of(vocabulary.tokens, vocabulary.types)
+    takes_words = vocabulary.pre in splitting.WHOLE_WORDS
+    backend = Tokenizer(models.BPE(ids, _merges_of(vocabulary, ids), ignore_merges=takes_words))
+    backend.pre_tokenizer = splitter
+    if steps := _normalizers(vocabulary):
+        backend.normalizer = normalizers.Sequence(steps)
     backend.decoder = decoders.ByteLevel()
     return backend
 
 
 def _sentence_pieces(vocabulary: Vocabulary, architecture: str) -> Tokenizer:
-    described = {"tokens": vocabulary.tokens, "scores": _scores_of(vocabulary)}
-    if vocabulary.merges:
-        described["merges"] = vocabulary.merges
-    converted = converters.select_tokenizer_builder(architecture, "llama")(described)
-    # Only its merges: transformers' class adds markers, and puts no space after one as the
-    # SentencePiece library and llama.cpp do.
-    backend = Tokenizer(converted.backend_tokenizer.model)
-    adds_space = bool(vocabulary.adds_space)
-    backend.normalizer = normalizers.Sequence(
-        [*([normalizers.Prepend(SPACE)] if adds_space else []), normalizers.Replace(" ", SPACE)]
+    """transformers' classes put no space after a marker, as SentencePiece and llama.cpp do."""
+    tokens, scores = vocabulary.tokens, _scores_of(vocabulary)
+    if architecture == "gemma3":  # Its runs of spaces are stored as such, and merge by their ids.
+        tokens = [token if token.strip(" ") else SPACE * len(token) for token in tokens]
+        scores = [-index for index in range(len(tokens))]
+    ids = _ids_of(tokens, vocabulary.types)
+    merges = _merges_of(vocabulary, ids) or generate_merges(
+        ids, {token: scores[index] for token, index in ids.items()}
     )
+    unknown = vocabulary.marker(vocabulary.unknown)
+    backend = Tokenizer(
+        models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
+    scheme = vocabulary.space_scheme
+    spaces = [*[normalizers.Prepend(SPACE)] * (scheme == "always"), normalizers.Replace(" ", SPACE)]
+    backend.normalizer = normalizers.Sequence([*_normalizers(vocabulary), *spaces])
+    if scheme == "first":
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "first", split=False)
     restoring = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence([*restoring, decoders.Strip(" ", left=int(adds_space))])
+    stripping = decoders.Strip(" ", left=int(scheme != "never"))
+    backend.decoder = decoders.Sequence([*restoring, stripping])
     return backend
 
 
@@ -132,14 +162,14 @@ def _add_markers(backend: Tokenizer, vocabulary: Vocabulary, architecture: str) 
         for index, (token, kind) in enumerate(
             zip(vocabulary.tokens, vocabulary.types, strict=False)
         )
-        if kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
-        and backend.token_to_id(token) == index
+        if kind in MARKER_TYPES and backend.token_to_id(token) == index
     ]
     backend.add_tokens(added)
 
-    by_default = vocabulary.model == "llama" or vocabulary.pre in AS_LLAMA_3
-    adds_bos = by_default if vocabulary.adds_bos is None else vocabulary.adds_bos
-    wanted = {"bos": (adds_bos, vocabulary.bos), "eos": (vocabulary.adds_eos, vocabulary.eos)}
+    wanted = {
+        "bos": (_adds_bos(vocabulary), vocabulary.bos),
+        "eos": (vocabulary.adds_eos, vocabulary.eos),
+    }
     markers = [
         {"id": name, "ids": [index], "tokens": [token]}
         for name, (is_added, index) in wanted.items()

@@ -1,0 +1,20 @@
+"""Tokens that a GGUF file forbids. vLLM applies such a list only in Gemma 4 with its towers."""
+
+from typing import Any
+
+import torch
+
+SUPPRESSED = "lowbit_suppressed_tokens"  # In the model's config.
+
+
+def suppress_tokens(model: Any, hf_config: Any) -> None:
+    if not (tokens := getattr(hf_config, SUPPRESSED, None)) or not hasattr(model, "compute_logits"):
+        return
+    compute = model.compute_logits
+    ids = torch.tensor(tokens, device=next(model.parameters()).device)
+
+    def compute_logits(*args: Any, **kwargs: Any) -> torch.Tensor | None:
+        logits = compute(*args, **kwargs)  # None on a rank that does not sample.
+        return None if logits is None else logits.index_fill_(-1, ids.to(logits.device), -torch.inf)
+
+    model.compute_logits = compute_logits
