@@ -2,6 +2,7 @@
 
 import jinja2
 import pytest
+import xgrammar
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoTokenizer
 
@@ -160,3 +161,11 @@ def test_where_sentencepiece_puts_a_space(made, scheme, count):
 def test_how_text_is_split(pre, pieces):
     text = "".join(pieces)
     assert [text[slice(*at)] for _, at in pre_tokenizer(pre).pre_tokenize_str(text)] == pieces
+
+
+def test_json_never_takes_an_unused_token(made):
+    _, tokenizer = made(extra={"[PAD259]": UNUSED, "<|a|>": CONTROL, "[PAD261]": UNUSED})
+    info = xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=288)
+    matcher = xgrammar.GrammarMatcher(xgrammar.GrammarCompiler(info).compile_builtin_json_grammar())
+    assert matcher.accept_string('{"a": "')
+    assert [matcher.accept_token(index) for index in (259, 261, 256)] == [False, False, True]
