@@ -151,7 +151,7 @@ def test_a_layers_weight_reads_like_a_copy():
     assert torch.equal(layer.weight, dense)
     assert torch.equal(layer.weight[3:37], dense[3:37])
     assert layer.weight.data.numpy().tolist() == dense.tolist()
-    own = layer.weight
+    own = layer.weight.clone()
     own -= dense
     assert not own[:5].any()
     assert torch.equal(layer.weight, dense)

@@ -24,4 +24,25 @@ class PackedEmbedding(PackedMatrix, torch.nn.Embedding):  # type: ignore[overrid
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         rows = kernels.embedding(input, self.packed, self.like.dtype)
-        return rows if self.embed_scale is None else rows * rows.new_tensor(self.embed_scale)
+        return _scaled(rows, self.embed_scale)
+
+    def replace_values(self, values: torch.Tensor) -> None:
+        """`resize_token_embeddings` assigns another number of rows, and keeps using this layer."""
+        if values.shape[1:] != (self.embedding_dim,) or len(values) == self.packed.out_features:
+            return super().replace_values(values)
+        del self.data, self.like
+        self.__class__ = ResizedEmbedding  # type: ignore[assignment]
+        self.register_parameter("weight", torch.nn.Parameter(values, requires_grad=False))
+
+
+class ResizedEmbedding(torch.nn.Embedding):
+    """What a packed embedding becomes when it is resized: an ordinary layer."""
+
+    embed_scale: float | None
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return _scaled(super().forward(input), self.embed_scale)
+
+
+def _scaled(rows: torch.Tensor, scale: float | None) -> torch.Tensor:
+    return rows if scale is None else rows * rows.new_tensor(scale)

@@ -1,9 +1,11 @@
 """What the layers with packed weights share."""
 
+from typing import Any
+
 import torch
 
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.hf.weight_view import WeightView
+from vllm_plugin_lowbit.hf.weight_view import FROZEN, WeightView
 
 
 class PackedModule(torch.nn.Module):
@@ -40,4 +42,12 @@ class PackedMatrix(PackedModule):
     @property
     def weight(self) -> torch.Tensor:
         """A dequantized copy, for modules such as `MultiheadAttention` that multiply by it."""
-        return WeightView(self.packed, self.like.dtype)
+        return WeightView(self.packed, self.like.dtype, self.replace_values)
+
+    def replace_values(self, values: torch.Tensor) -> None:
+        raise RuntimeError(FROZEN)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise RuntimeError(FROZEN)
+        super().__setattr__(name, value)
