@@ -5,18 +5,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support import engine
-from tests.support.adapters import write_adapter
+from tests.support.adapters import next_logprobs, request_for, write_adapter
 from tests.support.engine import MODES, as_tensor, error, in_fork, shared_checkpoint
 from tests.support.families import EXPERTS
 from tests.support.models import AWQ, write_model
 
 LORA = {"enable_lora": True, "max_loras": 2, "max_model_len": 64}
-
-
-def request_for(folder, number):
-    from vllm.lora.request import LoRARequest
-
-    return folder and LoRARequest(str(folder), number, str(folder))
 
 
 def run(llm, tokens, requests):
@@ -87,19 +81,17 @@ def test_latent_attention_without_a_plan(tmp_path):
     assert not assert_served_as_trained("fp8-block-deepseek-v3", tmp_path)
 
 
-def next_logprobs(model, folder, tokens):
+def with_and_without(model, folder, tokens):
     """vLLM gives no prompt logprobs under an adapter on the head."""
     llm = engine.start(model, **engine.EXACT | LORA, enable_lora_embedding_modules=True)
-    requests = [request_for(folder, 1), None]
-    outputs = engine.generate(llm, [tokens] * 2, requests, max_tokens=1, logprobs=-1)
-    return [as_tensor(output.outputs[0].logprobs).numpy() for output in outputs]
+    return next_logprobs(llm, tokens, request_for(folder), None)[:, None].numpy()
 
 
 def test_an_adapter_on_a_packed_head_and_embedding(tmp_path):
     model, reference = shared_checkpoint("gguf-q4_0")
     tokens = reference["input_ids"]
     adapted = write_adapter(model, tmp_path, tokens, target_modules=["lm_head", "embed_tokens"])
-    served = in_fork(next_logprobs, model, tmp_path, tokens.tolist())
+    served = in_fork(with_and_without, model, tmp_path, tokens.tolist())
     for logprobs, logits in zip(served, (adapted, reference["logits"]), strict=True):
         assert error(torch.from_numpy(logprobs), logits[-1:]) < MODES["exact"][1]
 

@@ -18,3 +18,12 @@ def cache_budget(free: int, per_sequence: int, sequences: int) -> int:
     modest = min(int(free * MODEST_SHARE), MODEST_LIMIT, per_sequence * sequences)
     most = int(free * LARGEST_SHARE)
     return min(max(modest, one_sequence), most // GRANULE * GRANULE or most)
+
+
+def plan_bytes(tokens: int, hidden_size: int, widest_layer: int) -> int:
+    """At least what the step plan's buffers will take, which is known only once the cache exists.
+
+    `widest_layer` counts a linear layer's inputs and outputs. For each token of a step the plan
+    keeps those and the hidden states in fp32, with gaps between them.
+    """
+    return tokens * (2 * widest_layer + 4 * hidden_size) * 4

@@ -71,6 +71,13 @@ class LowbitCpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_plugin_lowbit import host
+        from vllm_plugin_lowbit.serving.engine_patches import patch_process_for
+
+        patch_process_for(vllm_config)
+        host.undo_openmp_pinning()
+        for name in host.OPENMP_BINDING:  # Or each library and process to come would pin again.
+            os.environ.pop(name, None)
         parallel, model = vllm_config.parallel_config, vllm_config.model_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_plugin_lowbit.platform.worker.LowbitWorker"

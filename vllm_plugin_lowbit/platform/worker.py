@@ -1,26 +1,37 @@
 """vLLM's CPU worker, without its need for NUMA binding, preloaded libraries or most of the RAM."""
 
+import functools
 import importlib
 import os
 from typing import Any
 
 import torch
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.models.utils import _model_to_pp_missing_layer_names
+from vllm.utils.func_utils import _supports_kw
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 
 from vllm_plugin_lowbit import host
+from vllm_plugin_lowbit.formats.rounding import is_in_tower
 from vllm_plugin_lowbit.kernels.cpu.library import native
-from vllm_plugin_lowbit.platform.cache_budget import GIB, cache_budget
+from vllm_plugin_lowbit.platform.cache_budget import GIB, cache_budget, plan_bytes
 from vllm_plugin_lowbit.platform.runner import LowbitRunner
 from vllm_plugin_lowbit.platform.runner_ops import define_missing_runner_ops
+from vllm_plugin_lowbit.serving.engine_patches import patch_process_for
+from vllm_plugin_lowbit.serving.patches.weight_calls import refuse
 
 
 class LowbitWorker(CPUWorker):
+    reload_weights = staticmethod(functools.partial(refuse, "reload_weights"))
+    save_sharded_state = staticmethod(functools.partial(refuse, "save_sharded_state"))
+    save_tensorized_model = staticmethod(functools.partial(refuse, "save_tensorized_model"))
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         Worker.__init__(self, *args, **kwargs)
         self.parallel_config.disable_custom_all_reduce = True
+        patch_process_for(self.vllm_config)
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")
@@ -46,9 +57,26 @@ class LowbitWorker(CPUWorker):
         runner._dummy_run(1)  # So that a model that cannot run at all says so now.
         return super().compile_or_warm_up_model()
 
+    def shutdown(self) -> None:
+        """Frees the weights now. Left to the collector, their cycles would take it several runs."""
+        _supports_kw.cache_clear()  # It remembers the planned forward pass, and so the model.
+        _model_to_pp_missing_layer_names.clear()  # It goes by `id`, which the next model may get.
+        runner: Any = getattr(self, "model_runner", None)
+        model = getattr(runner, "model", torch.nn.Module())
+        methods = [getattr(layer, "quant_method", None) for layer in model.modules()]
+        super().shutdown()
+        if getattr(runner, "planned", None) is not None:
+            runner.planned = None
+            del model.forward
+        for method in methods:
+            if type(method).__module__.startswith("vllm_plugin_lowbit."):
+                vars(method).clear()
+        host.release_freed_memory()
+
     def determine_available_memory(self) -> int:
-        free = host.free_memory() // self._ranks_on_this_host()
-        asked = self._requested_cache_bytes()
+        plan = self.plan_bytes()
+        free = max(0, host.free_memory() // self._ranks_on_this_host() - plan)
+        asked = self._requested_cache_bytes(free, plan)
         if asked is None:
             layers = self.get_kv_cache_layer_configs().values()
             per_sequence = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
@@ -56,20 +84,32 @@ class LowbitWorker(CPUWorker):
         if asked > free:
             raise ValueError(
                 f"The KV cache was given {host.size_text(asked)}, but {host.size_text(free)} of "
-                "memory is free. Lower --kv-cache-memory-bytes or VLLM_CPU_KVCACHE_SPACE, or leave "
-                "it out."
+                f"memory is free after {host.size_text(plan)} for the steps' buffers. Lower "
+                "--kv-cache-memory-bytes or VLLM_CPU_KVCACHE_SPACE, or leave it out."
             )
         return asked
 
-    def _requested_cache_bytes(self) -> int | None:
+    def plan_bytes(self) -> int:
+        if self.model_config.enforce_eager:
+            return 0
+        widths = [
+            getattr(layer, "input_size_per_partition", layer.input_size)
+            + sum(layer.output_partition_sizes)
+            for name, layer in self.get_model().named_modules()
+            if isinstance(layer, LinearBase) and not is_in_tower(name)
+        ]
+        tokens = self.scheduler_config.max_num_batched_tokens
+        return plan_bytes(tokens, self.model_config.get_hidden_size(), max(widths, default=0))
+
+    def _requested_cache_bytes(self, free: int, plan: int) -> int | None:
         if self.cache_config.kv_cache_memory_bytes is not None:
             return self.cache_config.kv_cache_memory_bytes
         if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
             return int(float(gibibytes) * GIB)
         if (share := self.cache_config.gpu_memory_utilization) is None:
             return None
-        used = host.anonymous_bytes()
-        return int(share * (host.free_memory() // self._ranks_on_this_host() + used)) - used
+        used = host.anonymous_bytes() + plan
+        return int(share * (free + used)) - used
 
     def _ranks_on_this_host(self) -> int:
         parallel = self.parallel_config

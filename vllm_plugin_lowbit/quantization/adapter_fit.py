@@ -1,0 +1,134 @@
+"""Checks that each of an adapter's tensors has a place in the model, and fits there."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from vllm.lora.layers import LogitsProcessorWithLoRA
+from vllm.lora.lora_model import LoRAModel
+from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
+from vllm.model_executor.models.utils import is_pp_missing_parameter
+
+from vllm_plugin_lowbit.formats.rounding import is_in_tower
+
+NO_EXPERTS = "lowbit serves no adapters on routed experts."
+SAME_MODEL = "Check that it was trained on this model"
+# A name's parts as PEFT may have saved them, and as this model may have them. transformers renames
+# Mixtral's block, and has mounted the text half of a model with towers in two ways.
+RENAMINGS = (
+    (".mlp.", ".block_sparse_moe."),
+    ("model.language_model.", "model."),
+    ("language_model.", ""),
+)
+
+
+def fit_adapter(manager: Any, adapter: LoRAModel) -> str | None:
+    """Renames its layers to the model's. Returns a tower's layer that it changes to no effect."""
+    places = {name: (layer, outputs) for name, layer, outputs in _places(manager)}
+    for name in list(adapter.loras):
+        _check_factors(name, adapter.loras[name])
+        if name not in places:
+            _rename(manager, adapter, name, places)
+    used = set()
+    for name, (layer, outputs) in places.items():
+        if weights := manager._get_lora_layer_weights(adapter, name):
+            _check_shapes(weights, _inputs(layer), outputs)
+            used.add(id(weights))
+    unused = {
+        name: weights
+        for name, weights in adapter.loras.items()
+        if id(weights) not in used and not is_pp_missing_parameter(f"{name}.", manager.model)
+    }
+    # Text never passes through a tower, so an adapter on both still serves it rightly.
+    lost = [name for name in unused if not _is_idle_tower(manager, name)]
+    if lost or (unused and len(unused) == len(adapter.loras)):
+        raise ValueError(
+            f"The adapter changes {(lost or [*unused])[0]}, which matches no layer that takes "
+            f"one. {SAME_MODEL}, and the flags --lora-target-modules and "
+            "--enable-lora-embedding-modules."
+        )
+    return next((name for name, weights in unused.items() if weights.lora_b.any()), None)
+
+
+def _is_idle_tower(manager: Any, name: str) -> bool:
+    is_tower = is_in_tower(name) or "multi_modal_projector" in name.split(".")
+    if not manager.supports_mm:
+        return is_tower
+    towers = (*manager.mm_mapping.tower_model, *manager.mm_mapping.connector)
+    return (is_tower or name.startswith(towers)) and manager._get_punica_wrapper(name) is None
+
+
+def _rename(manager: Any, adapter: LoRAModel, name: str, places: dict[str, Any]) -> None:
+    for saved, own in RENAMINGS:
+        other = name.replace(saved, own, 1)
+        exists = other in places or is_pp_missing_parameter(f"{other}.", manager.model)
+        if exists and other not in adapter.loras:
+            adapter.loras[other] = adapter.loras.pop(name)
+            return
+
+
+def _places(manager: Any) -> Iterator[tuple[str, Any, set[int]]]:
+    """Each name that takes an adapter, its layer, and the numbers of outputs that it may have."""
+    for name, wrapper in manager.modules.items():
+        layer = wrapper if _is_head(wrapper) else wrapper.base_layer
+        sizes, parts = _output_sizes(layer), manager.packed_modules.get(name, [name])
+        # One name may cover several of the layer's slices, as Qwen3.5's in_proj_qkv does.
+        spare = len(sizes) - len(parts)
+        for index, part in enumerate(parts):
+            starts = range(index, index + spare + 1) if index else [0]
+            stops = range(index + 1, index + spare + 2) if index + 1 < len(parts) else [len(sizes)]
+            yield part, layer, {sum(sizes[a:b]) for a in starts for b in stops if a < b}
+
+
+def _inputs(layer: Any) -> int:
+    """Of the whole layer, over all ranks."""
+    if isinstance(layer, LinearBase):
+        return layer.input_size
+    if _is_head(layer):
+        return layer.hidden_size
+    return layer.org_vocab_size if hasattr(layer, "org_vocab_size") else layer.in_features
+
+
+def _output_sizes(layer: Any) -> list[int]:
+    if isinstance(layer, QKVParallelLinear):
+        heads = layer.total_num_kv_heads
+        queries = layer.total_num_heads * layer.head_size
+        return [queries, heads * layer.head_size, heads * layer.v_head_size]
+    if isinstance(layer, LinearBase):
+        return list(getattr(layer, "output_sizes", [layer.output_size]))
+    if _is_head(layer):
+        return [layer.vocab_size]
+    return [layer.embedding_dim if hasattr(layer, "embedding_dim") else layer.out_features]
+
+
+def _is_head(layer: Any) -> bool:
+    return isinstance(layer, LogitsProcessorWithLoRA)
+
+
+def _check_factors(name: str, weights: Any) -> None:
+    if ".experts." in f"{name}.":
+        raise ValueError(
+            f"The adapter changes {name}, but {NO_EXPERTS} Train it without that layer."
+        )
+    for label, factor, scale in (("A", weights.lora_a, 1), ("B", weights.lora_b, weights.scaling)):
+        if factor is None:
+            raise ValueError(
+                f"The adapter lacks the tensor {name}.lora_{label}.weight, though it has that "
+                "layer's other factor. Save it again."
+            )
+        if not torch.isfinite(factor * scale).all():
+            raise ValueError(
+                f"{name}.lora_{label}.weight holds NaN, or values too large for {factor.dtype}. "
+                "If its training diverged, use an earlier checkpoint."
+            )
+
+
+def _check_shapes(weights: Any, inputs: int, outputs: set[int]) -> None:
+    a, b, rank = list(weights.lora_a.shape), list(weights.lora_b.shape), weights.rank
+    if a != [rank, inputs] or b not in [[size, rank] for size in outputs]:
+        needed = " or ".join(str([size, rank]) for size in sorted(outputs))
+        raise ValueError(
+            f"The adapter has shapes {a} and {b} for lora_A and lora_B of {weights.module_name}, "
+            f"but that layer needs {[rank, inputs]} and {needed} at the rank of {rank} that "
+            f"adapter_config.json gives. {SAME_MODEL}."
+        )

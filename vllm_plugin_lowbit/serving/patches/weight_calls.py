@@ -1,0 +1,55 @@
+"""Refuses the calls that read or replace a model's weights as PyTorch parameters.
+
+Packed matrices are no parameters, so these would miss them, and some would report success. The
+engine refuses before any worker is called, because after an error in several workers vLLM reads
+only the first reply and takes the others for replies to the next call. This can go once a
+quantization method can veto such calls.
+"""
+
+import functools
+from typing import Any, NoReturn
+
+from vllm.v1.engine.core import EngineCore
+
+from vllm_plugin_lowbit.installation import NAME
+
+KEEP_THE_ORIGINAL = "Keep the original checkpoint, which loads on any number of ranks."
+RESTART = "Start a new engine on the new checkpoint, or load the change as a LoRA adapter."
+ADVICE = {
+    "save_sharded_state": KEEP_THE_ORIGINAL,
+    "save_tensorized_model": KEEP_THE_ORIGINAL,
+    "compute_weight_checksums": "Take checksums of the checkpoint's files.",
+    "reload_weights": RESTART,
+    "reset_weights": RESTART,
+    "start_weight_update": RESTART,
+    "start_draft_weight_update": RESTART,
+}
+
+
+def refuse(call: str, *_: Any, **__: Any) -> NoReturn:
+    raise NotImplementedError(
+        f"lowbit does not support {call}, which would miss the packed matrices. Nothing was "
+        f"changed or written. {ADVICE[call]}"
+    )
+
+
+@functools.cache
+def refuse_weight_calls() -> None:
+    core: Any = EngineCore
+    call_workers, save = core.collective_rpc, core.save_sharded_state
+
+    def check(engine: EngineCore, call: Any) -> None:
+        if engine.vllm_config.model_config.quantization == NAME and call in ADVICE:
+            refuse(call)
+
+    @functools.wraps(call_workers)
+    def collective_rpc(self: EngineCore, method: Any, *args: Any, **kwargs: Any) -> Any:
+        check(self, method if isinstance(method, str) else None)
+        return call_workers(self, method, *args, **kwargs)
+
+    @functools.wraps(save)
+    def save_sharded_state(self: EngineCore, *args: Any, **kwargs: Any) -> None:
+        check(self, "save_sharded_state")
+        save(self, *args, **kwargs)
+
+    core.collective_rpc, core.save_sharded_state = collective_rpc, save_sharded_state
