@@ -6,11 +6,11 @@ import pytest
 
 from tests.support.engine import MODES, assert_agrees, assert_shared_agrees, shared_checkpoint
 from tests.support.models import edit_config
-from tests.support.references import NAMES
+from tests.support.references import NAMES, UNUSUAL
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES + UNUSUAL)
 def test_logits(name, mode):
     assert_shared_agrees(name, mode, lowbit={"weights": "keep"})
 

@@ -25,7 +25,7 @@ from tests.support.models import (
     stack_experts,
     write_model,
 )
-from tests.support.references import NAMES
+from tests.support.references import NAMES, UNUSUAL
 from tests.support.weights import integers
 from vllm_plugin_lowbit import hf
 from vllm_plugin_lowbit.formats import CheckpointError
@@ -35,7 +35,7 @@ Q = "model.layers.0.self_attn.q_proj"
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES + UNUSUAL)
 def test_reference_checkpoints(name, mode):
     model = assert_loads(*shared_checkpoint(name), mode)
     assert model.dtype == torch.float32

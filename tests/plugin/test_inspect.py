@@ -9,7 +9,7 @@ from tests.support import engine
 from tests.support.engine import in_fork, refusal, shared_checkpoint
 from tests.support.families import OLDER, RECENT
 from tests.support.models import AWQ, DEEPSEEK, edit_config, edit_tensors, write_model
-from tests.support.references import NAMES
+from tests.support.references import NAMES, UNUSUAL
 from vllm_plugin_lowbit import host
 from vllm_plugin_lowbit.cli import main
 
@@ -30,7 +30,7 @@ def report(capsys):
     return report
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES + UNUSUAL)
 def test_reference_checkpoints(report, name):
     groups = report(shared_checkpoint(name)[0])["layer_groups"]
     assert any("CPU kernel" in group["kernel"] for group in groups)

@@ -43,6 +43,26 @@ NAMES = [
     "ct-w8a8",
     "ct-w8a8-static",
 ]
+# Files as they lie on the hub, each with something unusual in it.
+UNUSUAL = [
+    "autoround-awq",
+    "autoround-exact-zeros",
+    "autoround-gptq",
+    "autoround-mixed",
+    "ct-kv-scales-per-head",
+    "gguf-gemma3-ollama-rope",
+    "gguf-gemma3-ollama-softcap",
+    "gguf-llama-mlp-bias",
+    "gguf-llama-qkv-bias",
+    "gguf-ministral3",
+    "gptq-sym-zeros-8",
+    "mlx-4bit",
+    "modelopt-mixed",
+    "plain-kv-scales-only",
+    "plain-ministral3",
+    "stale-index",
+    "tied-only-head",
+]
 TENSOR = {"tensor_parallel_size": 2}
 SPLITS = {
     "a cut group": ("awq-llama-g128-odd-groups", TENSOR),

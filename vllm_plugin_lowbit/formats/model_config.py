@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 from vllm_plugin_lowbit.formats.stored import CheckpointError
@@ -10,18 +9,6 @@ from vllm_plugin_lowbit.formats.stored import CheckpointError
 # transformers' own key, then that of older compressed-tensors exports, then MLX's.
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function")
-
-
-def check_has_config(folder: Path) -> None:
-    if (folder / "config.json").exists():
-        return
-    is_adapter = (folder / "adapter_config.json").exists()
-    fix = (
-        "That folder is an adapter: name its base model."
-        if is_adapter
-        else "Name a model's folder."
-    )
-    raise CheckpointError(f"{folder / 'config.json'} does not exist. {fix}")
 
 
 def take_quantization_settings(config: Any) -> dict[str, Any] | None:

@@ -44,11 +44,25 @@ class ModelFolder(NamedTuple):
         request = {"repo_id": model, **hub_options}
         small = ["*.json", "*.jinja"]
         path = Path(snapshot_download(**request, allow_patterns=small, ignore_patterns="*/*"))
-        names = _names_in(path)
-        with contextlib.suppress(Exception):  # Without a network, what is in the cache must do.
+        try:
             asked = {key: request.get(key) for key in ("revision", "token")}
-            names = frozenset(list_repo_files(model, **asked))
-        return cls(path, names, request)
+            return cls(path, frozenset(list_repo_files(model, **asked)), request)
+        except Exception:  # Without the hub, a cache that has the weights will do.
+            with contextlib.suppress(CheckpointError):
+                if (cached := cls(path, _names_in(path), request)).weight_names():
+                    return cached
+            raise
+
+    def check_has_config(self) -> None:
+        if "config.json" in self.names:
+            return
+        where = self.request["repo_id"] if self.request else self.path
+        fix = "Name a model's own folder or repository."
+        if "adapter_config.json" in self.names:
+            fix = "It is an adapter: name its base model."
+        elif self.request and (files := sorted(fnmatch.filter(self.names, "*.gguf"))):
+            fix = f"To use a GGUF, name the file: {where}:{files[0]}"
+        raise CheckpointError(f"{where} has no config.json. {fix}")
 
     def weight_names(self) -> list[str]:
         """A folder may also hold an adapter, a second copy, or the index of an earlier one."""
@@ -148,7 +162,7 @@ def _load_pickled(file: Path, device: str) -> dict[str, torch.Tensor]:
 
 
 def _names_in(folder: Path) -> frozenset[str]:
-    return frozenset(file.name for file in folder.iterdir() if file.is_file())
+    return frozenset(file.name for file in folder.glob("*") if file.is_file())
 
 
 def _files_listed_in(index: Path) -> list[str]:

@@ -29,7 +29,6 @@ from vllm_plugin_lowbit.formats.gguf.model import GgufModel
 from vllm_plugin_lowbit.formats.locating import find_lone_file
 from vllm_plugin_lowbit.formats.model_config import (
     check_activations,
-    check_has_config,
     take_quantization_settings,
     unneeded_tensors,
 )
@@ -58,6 +57,7 @@ def open_checkpoint(name: str) -> Checkpoint:
         return _open_folder(ModelFolder.find(name))
     if is_gguf(file):
         return _open_gguf(GgufModel(file))
+    ModelFolder.find(str(file.absolute().parent)).check_has_config()
     tensors = dict(TorchaoFile(file).tensors())
     return Checkpoint(*_configs_in(file.parent), format_from_config(QUANTIZATION_CONFIG), tensors)
 
@@ -71,6 +71,7 @@ def _open_gguf(model: GgufModel) -> Checkpoint:
 
 def _open_folder(folder: ModelFolder) -> Checkpoint:
     """The configs come first, so that nothing large is fetched for a model that cannot load."""
+    folder.check_has_config()
     config, generation = _configs_in(folder.path)
     separate = [folder.path / name for name in SEPARATE_CONFIGS if name in folder.names]
     if settings := take_quantization_settings(config):
@@ -83,7 +84,6 @@ def _open_folder(folder: ModelFolder) -> Checkpoint:
 
 
 def _configs_in(folder: Path) -> tuple[PreTrainedConfig, GenerationConfig | None]:
-    check_has_config(folder)
     check_text_files(folder, MODEL_FILES)
     file = folder / "config.json"
     settings = read_json(file)

@@ -19,6 +19,7 @@ def refuse_unsupported(model: ModelConfig) -> None:
         and any(getattr(model.hf_text_config, key) % LINEAR_HEAD_MULTIPLE for key in LINEAR_HEADS),
     }
     if missing := [feature for feature, needed in needs.items() if needed]:
+        name = next(iter(model.architectures), model.architecture)  # Not that of vLLM's class.
         raise NotImplementedError(
-            f"lowbit cannot run {model.architecture} on a CPU: it uses {' and '.join(missing)}."
+            f"lowbit cannot run {name} on a CPU: it uses {' and '.join(missing)}."
         )

@@ -62,7 +62,8 @@ class Leftovers:
             layer.bias = torch.nn.Parameter(zeros, requires_grad=False)
             if isinstance(layer, ColumnParallelLinear):
                 layer.bias.output_dim = 0
-        layer.weight_loader(layer.bias, bias, *(each for each in shard if each is not None))
+        load: Any = layer.weight_loader
+        load(layer.bias, bias, *(each for each in shard if each is not None))
         return True
 
     def _is_surplus_bias_of_head(self, name: str) -> bool:
@@ -114,9 +115,10 @@ class Leftovers:
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             return None
         config._attn_implementation = "eager"
+        build: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         try:
             with torch.device("meta"):
-                return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config)
+                return build(config)
         except (AttributeError, KeyError, TypeError):  # vLLM has changed the config for itself.
             return None
 

@@ -7,7 +7,6 @@ from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
-from vllm_plugin_lowbit.formats.model_config import check_has_config
 from vllm_plugin_lowbit.formats.text_files import (
     GENERATION,
     MODEL_FILES,
@@ -34,7 +33,7 @@ def check_files(arguments: EngineArgs) -> None:
     )
     if config:
         if arguments.config_format in ("auto", "hf") and "params.json" not in config.names:
-            check_has_config(config.path)
+            config.check_has_config()
         check_text_files(config.path, MODEL_FILES)
     if tokenizer and not arguments.skip_tokenizer_init:
         check_text_files(tokenizer.path, TOKENIZER_FILES)

@@ -42,7 +42,7 @@ def _mentions_rope(overrides: dict[str, Any]) -> bool:
 
 def _completed(given: dict[str, Any], config: Any) -> dict[str, Any]:
     text = config.get_text_config()
-    rope = own = getattr(text, "rope_parameters", None)
+    rope = own = getattr(text, "rope_parameters", None) or {}
     place = next((name for name, value in vars(config).items() if value is text), None)
     if not own or (place is None and text is not config):
         return given
