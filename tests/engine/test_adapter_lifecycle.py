@@ -136,6 +136,8 @@ async def retrain_behind_the_routes(trainer, client):
     await client.reset_prefix_cache()
     assert await served("mine") == [2]
     assert (await load(trainer.root / "nowhere")).code == 404
+    error = await load(edited_copy(trainer.root / "0", trainer.root / "typed", r="4"))
+    assert (error.code, 'adapter_config.json has "r": "4"' in error.message) == (400, True)
 
     await load(trainer.save(0, "other"))
     shutil.rmtree(mine)

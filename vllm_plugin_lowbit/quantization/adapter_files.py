@@ -1,4 +1,7 @@
-"""Reads the two files of a PEFT adapter, and refuses what would not be served as trained."""
+"""Reads the two files of a PEFT adapter, and refuses what would not be served as trained.
+
+Errors name a file without its folder, since the server blanks out whole paths.
+"""
 
 import hashlib
 import io
@@ -13,6 +16,7 @@ import torch
 from vllm.logger import init_logger
 
 from vllm_plugin_lowbit.formats.files import check_not_a_pointer
+from vllm_plugin_lowbit.formats.stored import CheckpointError
 
 logger = init_logger("vllm.lowbit")
 
@@ -78,13 +82,13 @@ def read_adapter(folder: Path) -> AdapterFiles:
     config = _parse_config(folder / CONFIG, text)
     file = next((folder / name for name in READERS if (folder / name).exists()), None)
     if file is None:
-        raise ValueError(f"{folder} has no adapter_model.safetensors. Save it again with PEFT.")
+        raise ValueError("It has no adapter_model.safetensors. Save it again with PEFT.")
     data = _read(file)
     try:
         tensors = {name: each.detach() for name, each in READERS[file.name](data).items()}
     except Exception as error:  # A damaged pickle can raise anything.
         raise ValueError(
-            f"{file} is truncated or damaged ({error}). Save or copy it again."
+            f"{file.name} is truncated or damaged ({error}). Save or copy it again."
         ) from None
     digest = hashlib.sha256(text)
     digest.update(data)
@@ -95,9 +99,11 @@ def _read(file: Path) -> bytes:
     try:
         check_not_a_pointer(file)
         return file.read_bytes()
+    except CheckpointError as error:
+        raise ValueError(str(error).replace(str(file), file.name)) from None
     except PermissionError:
         raise ValueError(
-            f"{file} is not readable by the user who runs the engine. Change its permissions."
+            f"{file.name} is not readable by the user who runs the engine. Change its permissions."
         ) from None
 
 
@@ -105,18 +111,18 @@ def _parse_config(file: Path, text: bytes) -> AdapterConfig:
     try:
         given = {key: value for key, value in json.loads(text).items() if value is not None}
     except (ValueError, AttributeError) as error:
-        raise ValueError(f"{file} is not a JSON object ({error}). Correct it.") from None
+        raise ValueError(f"{file.name} is not a JSON object ({error}). Correct it.") from None
     try:
         config = AdapterConfig.model_validate(given)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         key = str(first["loc"][0])
         found = f'has "{key}": {json.dumps(given[key])}' if key in given else f'lacks "{key}"'
-        raise ValueError(f"{file} {found}. {first['msg']}.") from None
+        raise ValueError(f"{file.name} {found}. {first['msg']}.") from None
     in_effect = {key for key, value in given.items() if value}
     if unsupported := sorted(in_effect & UNSUPPORTED_KEYS):
         raise ValueError(
-            f'{file} sets "{unsupported[0]}", but only plain LoRA can be served. Train the '
+            f'{file.name} sets "{unsupported[0]}", but only plain LoRA can be served. Train the '
             "adapter without it."
         )
     if unknown := sorted(in_effect - HARMLESS_KEYS - AdapterConfig.model_fields.keys()):

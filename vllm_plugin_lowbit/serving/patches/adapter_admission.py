@@ -27,7 +27,7 @@ class RefusedAdapterError(ValueError):
     request_id: str | None = None
 
     def __init__(self, adapter: LoRARequest, cause: str) -> None:
-        super().__init__(f"{REFUSED} {adapter.lora_name!r} at {adapter.lora_path}. {cause}")
+        super().__init__(f"{REFUSED} {adapter.lora_name!r}. {cause}")
 
     def __reduce__(self) -> tuple:
         return ValueError, self.args
