@@ -139,6 +139,12 @@ def test_damage_is_named(tmp_path, change, message):
         hf.load_model(tmp_path)
 
 
+def test_a_ggufs_sampling_defaults_are_the_models(tmp_path):
+    write_gguf(tmp_path / "m.gguf", metadata={"general.sampling.temp": 0.6})
+    generation = hf.load_model(tmp_path / "m.gguf").generation_config
+    assert (generation.do_sample, generation.temperature) == (True, 0.6)
+
+
 def test_saving_the_base_model_is_refused(tmp_path):
     write_model(tmp_path, "llama", AWQ)
     with pytest.raises(RuntimeError, match="Packed weights cannot be saved"):

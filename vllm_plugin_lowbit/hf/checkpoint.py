@@ -23,7 +23,7 @@ from vllm_plugin_lowbit.formats.files import (
     is_gguf,
     read_json,
 )
-from vllm_plugin_lowbit.formats.gguf import vocabulary
+from vllm_plugin_lowbit.formats.gguf import sampling, vocabulary
 from vllm_plugin_lowbit.formats.gguf.format import Gguf
 from vllm_plugin_lowbit.formats.gguf.model import GgufModel
 from vllm_plugin_lowbit.formats.locating import find_lone_file
@@ -66,7 +66,8 @@ def _open_gguf(model: GgufModel) -> Checkpoint:
     token_ids: dict[str, Any] = vocabulary.token_ids(model)
     config = AutoConfig.for_model(**model.config() | token_ids)
     tensors = dict(model.tensors())
-    return Checkpoint(config, GenerationConfig(**token_ids), Gguf(), tensors, model.lossy_note())
+    generation = GenerationConfig(**token_ids | sampling.sampling_defaults(model.file))
+    return Checkpoint(config, generation, Gguf(), tensors, model.lossy_note())
 
 
 def _open_folder(folder: ModelFolder) -> Checkpoint:

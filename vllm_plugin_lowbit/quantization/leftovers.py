@@ -36,7 +36,7 @@ class Leftovers:
         names += filter(self._is_surplus_bias_of_head, self._ledger.biases.keys() - dropped)
         if not names:
             return
-        more = f", and nor have {len(names) - 1} more tensors" if len(names) > 1 else ""
+        more = f" (with {len(names) - 1} more)" if len(names) > 1 else ""
         if self._in_transformers(names[0]) is not None:
             raise CheckpointError(
                 f"{names[0]} has no place in vLLM's own code for {self._config.architecture}"

@@ -236,7 +236,7 @@ class StrictLoader(DefaultModelLoader):
             super().track_weights_loading(model, loaded_weights, quantized)
         except ValueError as error:
             first, *others = sorted(re.findall(r"'(.+?)'", str(error))) or [str(error)]
-            more = f", and so are {len(others)} more tensors" if others else ""
+            more = f" (with {len(others)} more)" if others else ""
             raise CheckpointError(
                 f"{first} is missing from the checkpoint{more}. {CHECK_FILES}"
             ) from None

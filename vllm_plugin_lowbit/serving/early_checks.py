@@ -58,7 +58,8 @@ def _check_attention(config: VllmConfig) -> None:
     """The platform refuses here what it would refuse as the model is built."""
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
-    model, cache = config.model_config, config.cache_config
+    model: Any = config.model_config
+    cache: Any = config.cache_config
     transfer = config.kv_transfer_config
     wanted = AttentionSelectorConfig(
         head_size=model.get_head_size(),
