@@ -30,7 +30,7 @@ NOT_LEARNED = -100
 
 
 class Function(pydantic.BaseModel):
-    name: str
+    name: str = pydantic.Field(min_length=1)
     # OpenAI's API gives these as JSON text. Templates want the object, as the server gives them.
     arguments: dict[str, Any] = {}
 

@@ -20,6 +20,8 @@ NEED_NO_VALUES = {
     *(getattr(torch.Tensor, name) for name in _METHODS),
 }
 
+_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+
 
 class ReadOnly(torch.Tensor):
     """Dequantized values, or a view of them, that stand for a weight. A write would be lost."""
@@ -123,7 +125,7 @@ def _call_without_writing(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             result.flags.writeable = False
 
         def guard_alias(tensor: torch.Tensor) -> torch.Tensor:
-            bases = [each for each in guarded if torch._C._is_alias_of(tensor, each)]
+            bases = [each for each in guarded if _is_alias_of(tensor, each)]
             return ReadOnly.of(tensor, bases[0]._refused) if bases else tensor
 
         return tree_map_only(torch.Tensor, guard_alias, result)

@@ -94,7 +94,7 @@ class LowbitWorker(CPUWorker):
             return 0
         widths = [
             getattr(layer, "input_size_per_partition", layer.input_size)
-            + sum(layer.output_partition_sizes)
+            + sum(vars(layer)["output_partition_sizes"])
             for name, layer in self.get_model().named_modules()
             if isinstance(layer, LinearBase) and not is_in_tower(name)
         ]

@@ -167,7 +167,7 @@ def admit_adapters_first() -> None:
         except RefusedAdapterError as error:
             if isinstance(self, EngineCoreProc):
                 refusal: Any = VLLMValidationError(str(error))
-                return self._handle_request_validation_error(request, refusal)  # type: ignore[arg-type]
+                return self._handle_request_validation_error(request, refusal)
             error.request_id = request.request_id
             raise
         schedule(self, request, *args, **kwargs)
