@@ -1,0 +1,79 @@
+"""This checkout's engine beside another's, on prose, where a trained model has its outliers.
+
+    python -m benchmarks.builds OTHER_CHECKOUT MODEL...
+
+The other checkout must hold its own built library.
+"""
+
+import argparse
+import functools
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks.texts import passages
+
+ROUNDS, SETTLE_SECONDS = 15, 0.05
+# The prompt's tokens and the answer's.
+WORKLOADS = {"prompt of 256 tokens": (256, 1), "decode, one sequence": (1, 32)}
+
+
+@functools.cache
+def engine(checkout: Path, model: str) -> Any:
+    sys.path.insert(0, str(checkout))
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    from vllm import LLM
+
+    import vllm_plugin_lowbit
+
+    assert Path(vllm_plugin_lowbit.__file__).is_relative_to(checkout)
+    return LLM(model, quantization="lowbit", enable_prefix_caching=False)
+
+
+def seconds(checkout: Path, model: str, prompt: int, answer: int) -> float:
+    llm = engine(checkout, model)
+    from vllm import SamplingParams
+
+    tokens = [token for text in passages(llm.get_tokenizer(), 4, 64) for token in text]
+    settings = SamplingParams(temperature=0, ignore_eos=True, max_tokens=answer)
+    time.sleep(SETTLE_SECONDS)
+    start = time.perf_counter()
+    llm.generate({"prompt_token_ids": tokens[:prompt]}, settings, use_tqdm=False)
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("other_checkout", type=Path)
+    parser.add_argument("models", nargs="+")
+    arguments = parser.parse_args()
+    checkouts = Path(__file__).resolve().parents[1], arguments.other_checkout.resolve()
+    context = multiprocessing.get_context("spawn")
+    table = Table("model", "workload", "tokens/s", "the other's", "ratio")
+    for model in arguments.models:
+        with ProcessPoolExecutor(1, context) as ours, ProcessPoolExecutor(1, context) as other:
+            sides = list(zip((ours, other), checkouts, strict=True))
+            for warm_up in [pool.submit(seconds, path, model, 256, 2) for pool, path in sides]:
+                warm_up.result()
+            for title, sizes in WORKLOADS.items():
+                rounds = [
+                    [pool.submit(seconds, path, model, *sizes).result() for pool, path in sides]
+                    for _ in range(ROUNDS)
+                ]
+                times = map(statistics.median, zip(*rounds, strict=True))
+                ratio = statistics.median(theirs / own for own, theirs in rounds)
+                rates = (f"{max(sizes) / each:.1f}" for each in times)
+                table.add_row(Path(model).name, title, *rates, f"{ratio:.3f}x")
+    Console(width=120).print(table)
+
+
+if __name__ == "__main__":
+    main()
