@@ -200,9 +200,6 @@ def hub(tmp_path):
 def serve_from(address, name, cache, reference, is_offline=False):
     import huggingface_hub
 
-    from vllm_plugin_lowbit.serving.patches.offline_hub_names import keep_tagged_names_offline
-
-    keep_tagged_names_offline()
     huggingface_hub.constants.HF_HUB_OFFLINE = is_offline
     os.environ["NO_PROXY"] = "127.0.0.1"
     huggingface_hub.constants.ENDPOINT = huggingface_hub.hf_api.api.endpoint = address

@@ -17,10 +17,7 @@ VOCABULARY = {
 
 
 def defaults_and_tokens(file):
-    from vllm_plugin_lowbit.quantization.suppression import suppress_tokens
-
-    llm = start(file, enforce_eager=True)
-    llm.apply_model(lambda model: suppress_tokens(model, llm.model_config.hf_config))
+    llm = start(file)
     tokens = generate(llm, [[5, 6]], max_tokens=20, temperature=1)[0].outputs[0].token_ids
     defaults = llm.get_default_sampling_params()
     return (defaults.temperature, defaults.top_k, defaults.min_p), set(tokens)
@@ -33,7 +30,8 @@ def test_sampling_defaults_and_suppressed_tokens(tmp_path):
     defaults, tokens = in_fork(defaults_and_tokens, file)
     assert defaults == (0.6, 50, 0.05)
     assert tokens <= {198, 199}
-    assert hf.load_model(file).generation_config.suppress_tokens == list(range(198))
+    generation = hf.load_model(file).generation_config
+    assert (generation.temperature, generation.suppress_tokens) == (0.6, list(range(198)))
 
 
 def pooling_of(file):

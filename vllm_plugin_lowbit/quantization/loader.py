@@ -33,6 +33,7 @@ from vllm_plugin_lowbit.quantization.ledger import Ledger
 from vllm_plugin_lowbit.quantization.ministral import tabulate_temperature
 from vllm_plugin_lowbit.quantization.placeholder import remember_name
 from vllm_plugin_lowbit.quantization.stored_files import find_folder, has_usual_files, stored_sizes
+from vllm_plugin_lowbit.quantization.suppression import suppress_tokens
 from vllm_plugin_lowbit.quantization.tied_head import TiedHead
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES
 
@@ -103,6 +104,7 @@ class StrictLoader(DefaultModelLoader):
         stored = partial(stored_sizes, model_config)
         self._format = lowbit.format
         forget_absent_heads(model)
+        suppress_tokens(model, model_config.hf_config)
         with set_current_vllm_config(vllm_config):
             may_equal_head = model_config.word_embeddings_untied_by_checkpoint
             adopt_heads(model, new_source, may_equal_head or lowbit.format.packs_embeddings)

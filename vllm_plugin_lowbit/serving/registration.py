@@ -10,6 +10,7 @@ from vllm_plugin_lowbit.quantization.config import LowbitConfig
 from vllm_plugin_lowbit.quantization.loader import StrictLoader
 from vllm_plugin_lowbit.serving.patches.engine_args import wrap_create_engine_config
 from vllm_plugin_lowbit.serving.patches.engine_start import guard_lowbit_engines
+from vllm_plugin_lowbit.serving.patches.offline_hub_names import keep_tagged_names_offline
 from vllm_plugin_lowbit.serving.patches.other_front_ends import refuse_unguarded_front_ends
 from vllm_plugin_lowbit.serving.patches.temporary_files import mark_temporary_files
 
@@ -19,6 +20,7 @@ def register_with_vllm() -> None:
     register_quantization_config(NAME)(LowbitConfig)
     register_model_loader(NAME)(StrictLoader)
     wrap_create_engine_config()
+    keep_tagged_names_offline()
     guard_lowbit_engines()
     refuse_unguarded_front_ends()
     mark_temporary_files()
