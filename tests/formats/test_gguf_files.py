@@ -119,7 +119,7 @@ def test_any_part_opens_the_whole_and_a_missing_one_is_named(write, tmp_path):
 
 
 def test_one_line_says_what_int8_costs(tmp_path, write):
-    assert GgufModel(write()).lossy_note() is None
+    assert GgufModel(write()).warning() is None
     write_gguf(
         tmp_path / "m.gguf",
         kind_of=lambda name: "TQ2_0" if "attn_v" in name else "F16",
@@ -127,7 +127,7 @@ def test_one_line_says_what_int8_costs(tmp_path, write):
     )
     assert (
         GgufModel(tmp_path / "m.gguf")
-        .lossy_note()
+        .warning()
         .startswith("2 x TQ2_0 will be rounded to int8, at")
     )
 

@@ -28,7 +28,7 @@ def opened(tmp_path):
     "file", sorted(OWN_CHECKPOINTS.glob("*/*.gguf")), ids=lambda f: f.parts[-2]
 )
 def test_files_from_llama_cpps_converter_give_no_warning(file):
-    assert GgufModel(file).lossy_note() is None
+    assert GgufModel(file).warning() is None
 
 
 def test_remarks_and_neutral_values_give_no_warning(opened):
@@ -49,7 +49,7 @@ def test_remarks_and_neutral_values_give_no_warning(opened):
         "tokenizer.chat_template.tool_use": "{{ tools }}",
         "general.sampling.mirostat": 0,
     }
-    assert opened(keys=keys).lossy_note() is None
+    assert opened(keys=keys).warning() is None
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_remarks_and_neutral_values_give_no_warning(opened):
     ],
 )
 def test_a_key_that_nothing_reads_is_named(opened, key):
-    assert repr(key) in opened(keys={key: 2}).lossy_note()
+    assert repr(key) in opened(keys={key: 2}).warning()
 
 
 def test_training_and_inspection_name_it_too(tmp_path, capsys):
@@ -144,7 +144,7 @@ def test_what_ollama_implies_for_gemma_3(opened, layers, keys, factor, cap):
     model = opened("gemma3_text", keys, num_hidden_layers=layers)
     assert model.config()["rope_parameters"]["full_attention"].get("factor") == factor
     assert model.config()["final_logit_softcapping"] == cap
-    assert model.lossy_note() is None
+    assert model.warning() is None
 
 
 @pytest.mark.parametrize("case", ["llama, some biases", "qwen3, biases", "ministral 3"])

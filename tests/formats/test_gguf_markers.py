@@ -64,12 +64,12 @@ def prompt(tokenizer, **options):
 def test_a_template_that_is_only_a_name(made, name, expected):
     model, tokenizer = made(name)
     assert prompt(tokenizer) == expected
-    assert model.lossy_note() is None
+    assert model.warning() is None
 
 
 def test_an_unknown_name_asks_for_a_template_and_stays_text(made):
     model, tokenizer = made("new\"') }} \\")
-    assert "--chat-template" in model.lossy_note()
+    assert "--chat-template" in model.warning()
     with pytest.raises(jinja2.TemplateError, match=r"new.*--chat-template"):
         prompt(tokenizer)
     assert tokenizer.encode("!!") == [256]

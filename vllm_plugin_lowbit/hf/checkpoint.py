@@ -67,7 +67,7 @@ def _open_gguf(model: GgufModel) -> Checkpoint:
     config = AutoConfig.for_model(**model.config() | token_ids)
     tensors = dict(model.tensors())
     generation = GenerationConfig(**token_ids | sampling.sampling_defaults(model.file))
-    return Checkpoint(config, generation, Gguf(), tensors, model.lossy_note())
+    return Checkpoint(config, generation, Gguf(), tensors, model.warning())
 
 
 def _open_folder(folder: ModelFolder) -> Checkpoint:

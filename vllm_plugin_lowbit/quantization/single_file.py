@@ -57,7 +57,7 @@ def _redirect_gguf(arguments: EngineArgs, file: Path) -> dict[str, Any]:
     model = GgufModel(file)
     pools = arguments.runner == "pooling"
     config = model.config(pools=pools, is_replaced=bool(arguments.hf_config_path))
-    if note := model.lossy_note():
+    if note := model.warning():
         logger.warning("lowbit: %s", note)
     if model.pooling:
         _default_pooling(arguments, model.pooling)

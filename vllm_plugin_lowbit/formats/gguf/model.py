@@ -116,7 +116,7 @@ class GgufModel:
         }
         return common | self.family.config(settings, common)
 
-    def lossy_note(self) -> str | None:
+    def warning(self) -> str | None:
         """What loading loses: precision, and keys that it does not apply."""
         unknown = ", ".join(f"{key!r:.100}" for key in self.unknown_keys[:MOST_NAMED_KEYS])
         notes = [
