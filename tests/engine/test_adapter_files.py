@@ -170,3 +170,13 @@ def test_an_image_is_refused_where_the_towers_part_of_the_adapter_would_be_dropp
     cases = write_vision_model(tmp_path, "qwen3.5")
     write_adapter(tmp_path, tmp_path / "adapter", cases[0][1]["input_ids"])
     assert in_fork(an_image_and_then_text, tmp_path, [prompt for prompt, _ in cases]) == "length"
+
+
+def test_layers_that_the_user_excludes_are_left_out(tmp_path):
+    model, narrow, wide = tmp_path / "model.gguf", tmp_path / "narrow", tmp_path / "wide"
+    tokens = write_gguf(model)["input_ids"]
+    logits = write_adapter(model, narrow, tokens, target_modules=["down_proj"])
+    extra = {f"{K}.lora_A.weight": torch.ones(4, 128), f"{K}.lora_B.weight": torch.ones(64, 4)}
+    edited_copy(narrow, wide, lambda tensors: tensors | extra)
+    seen = in_fork(outcomes, model, [wide], tokens.tolist(), lora_target_modules=["down_proj"])
+    assert_served(seen["wide"], logits)

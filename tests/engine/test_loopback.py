@@ -100,10 +100,7 @@ def settings_without_our_platform(folder):
     from vllm.platforms import current_platform
     from vllm.v1.worker.worker_base import WorkerBase
 
-    from vllm_plugin_lowbit.serving.engine_patches import watch_for_lowbit_engines
-
     type(current_platform).check_and_update_config = classmethod(lambda *_: None)
-    watch_for_lowbit_engines()
     forget_the_test_suites_settings()
     config = EngineArgs(str(folder), skip_tokenizer_init=True).create_engine_config()
     seen = [os.environ.get("NCCL_SOCKET_IFNAME")]

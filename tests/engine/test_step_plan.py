@@ -129,22 +129,6 @@ def test_who_else_has_a_plan(tmp_path, family, settings, options, expected):
     assert in_fork(has_plan, tmp_path, **options) == expected
 
 
-def logprobs_around_a_reload(model):
-    from vllm.config import set_current_vllm_config
-
-    llm = engine.start(model, **engine.EXACT)
-    before = engine.prefill_logprobs(llm, [5, 6, 7])
-    doubled = [("model.norm.weight", runner_of(llm).model.model.norm.weight * 2)]
-    with torch.no_grad(), set_current_vllm_config(llm.llm_engine.vllm_config):
-        runner_of(llm).reload_weights(doubled, is_checkpoint_format=False)
-    return engine.error(engine.prefill_logprobs(llm, [5, 6, 7]), before * 2)
-
-
-def test_reloaded_weights_take_effect(tmp_path):
-    write_model(tmp_path)
-    assert in_fork(logprobs_around_a_reload, tmp_path) < 1e-4
-
-
 def logprobs_after_a_failed_plan(model, tokens):
     from vllm_plugin_lowbit.platform import planned_forward
 

@@ -126,9 +126,7 @@ def test_one_line_says_what_int8_costs(tmp_path, write):
         hidden_size=256,
     )
     assert (
-        GgufModel(tmp_path / "m.gguf")
-        .warning()
-        .startswith("2 x TQ2_0 will be rounded to int8, at")
+        GgufModel(tmp_path / "m.gguf").warning().startswith("2 x TQ2_0 will be rounded to int8, at")
     )
 
 

@@ -72,9 +72,7 @@ class LowbitCpuPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm_plugin_lowbit import host
-        from vllm_plugin_lowbit.serving.engine_patches import patch_process_for
 
-        patch_process_for(vllm_config)
         host.undo_openmp_pinning()
         for name in host.OPENMP_BINDING:  # Or each library and process to come would pin again.
             os.environ.pop(name, None)

@@ -67,17 +67,6 @@ class LowbitRunner(StandaloneCPUModelRunner):
             ", ".join(f"{count} x {name}" for name, count in calls.items()) or "nothing",
         )
 
-    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        self.on_target_weights_replaced()
-        super().reload_weights(*args, **kwargs)
-
-    def on_target_weights_replaced(self) -> None:
-        """The plan holds copies of small weights, and a new one would overwrite the KV cache."""
-        if self.planned is not None:
-            logger.info("lowbit: this model runs without a step plan, because its weights changed.")
-            del self.model.forward
-            self.planned = None
-
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
         batch = super().prepare_inputs(*args, **kwargs)
         if self.planned is not None:

@@ -19,7 +19,6 @@ from vllm_plugin_lowbit.kernels.cpu.library import native
 from vllm_plugin_lowbit.platform.cache_budget import GIB, cache_budget, plan_bytes
 from vllm_plugin_lowbit.platform.runner import LowbitRunner
 from vllm_plugin_lowbit.platform.runner_ops import define_missing_runner_ops
-from vllm_plugin_lowbit.serving.engine_patches import patch_process_for
 from vllm_plugin_lowbit.serving.patches.weight_calls import refuse
 
 
@@ -31,7 +30,6 @@ class LowbitWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         Worker.__init__(self, *args, **kwargs)
         self.parallel_config.disable_custom_all_reduce = True
-        patch_process_for(self.vllm_config)
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")

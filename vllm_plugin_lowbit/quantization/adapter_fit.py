@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from vllm.logger import init_logger
 from vllm.lora.layers import LogitsProcessorWithLoRA
 from vllm.lora.lora_model import LoRAModel
+from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 
@@ -20,6 +22,8 @@ RENAMINGS = (
     ("model.language_model.", "model."),
     ("language_model.", ""),
 )
+
+logger = init_logger("vllm.lowbit")
 
 
 def fit_adapter(manager: Any, adapter: LoRAModel) -> str | None:
@@ -40,14 +44,23 @@ def fit_adapter(manager: Any, adapter: LoRAModel) -> str | None:
         if id(weights) not in used and not is_pp_missing_parameter(f"{name}.", manager.model)
     }
     # Text never passes through a tower, so an adapter on both still serves it rightly.
-    lost = [name for name in unused if not _is_idle_tower(manager, name)]
+    towers = [name for name in unused if _is_idle_tower(manager, name)]
+    targets = manager.lora_config.target_modules, manager.packed_modules_mapping
+    excluded = [name for name in unused if not is_in_target_modules(name, *targets)]
+    lost = [name for name in unused if name not in towers and name not in excluded]
     if lost or (unused and len(unused) == len(adapter.loras)):
         raise ValueError(
             f"The adapter changes {(lost or [*unused])[0]}, which matches no layer that takes "
             f"one. {SAME_MODEL}, and the flags --lora-target-modules and "
             "--enable-lora-embedding-modules."
         )
-    return next((name for name, weights in unused.items() if weights.lora_b.any()), None)
+    if excluded:
+        logger.warning(
+            "lowbit: --lora-target-modules leaves out %d of the adapter's layers, such as %s.",
+            len(excluded),
+            excluded[0],
+        )
+    return next((name for name in towers if unused[name].lora_b.any()), None)
 
 
 def _is_idle_tower(manager: Any, name: str) -> bool:

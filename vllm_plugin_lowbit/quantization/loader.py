@@ -23,7 +23,7 @@ from vllm_plugin_lowbit.formats import CheckpointError, Format
 from vllm_plugin_lowbit.formats.base import Tensors
 from vllm_plugin_lowbit.formats.files import check_weight_file, is_gguf
 from vllm_plugin_lowbit.formats.model_config import unneeded_tensors
-from vllm_plugin_lowbit.formats.rounding import TOWERS, is_in_tower
+from vllm_plugin_lowbit.formats.rounding import is_in_tower
 from vllm_plugin_lowbit.formats.stored import CHECK_FILES, StoredMatrix
 from vllm_plugin_lowbit.formats.torchao import TorchaoFile
 from vllm_plugin_lowbit.formats.weight_files import read_tensors
@@ -112,10 +112,6 @@ class StrictLoader(DefaultModelLoader):
             if vllm_config.device_config.device_type == "cpu":
                 adopt_towers(model, new_source)
                 tabulate_temperature(model, model_config.max_model_len)
-        if (lora := vllm_config.lora_config) and not lora.enable_tower_connector_lora:
-            # vLLM would refuse an adapter on a tower that is switched off.
-            skipped = [*getattr(model, "lora_skip_prefixes", ()), *(f"{name}." for name in TOWERS)]
-            vars(model)["lora_skip_prefixes"] = skipped
         if type(model).__name__ == "GptOssForCausalLM":
             adopt_gpt_oss(model)
         return model

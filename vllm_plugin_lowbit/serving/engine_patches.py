@@ -5,11 +5,11 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
-from vllm_plugin_lowbit.installation import NAME
+from vllm_plugin_lowbit.serving.ownership import is_ours
 
 
 def patch_process_for(config: VllmConfig) -> None:
-    if config.model_config is None or config.model_config.quantization != NAME:
+    if not is_ours(config.model_config):
         return
     # Imported late, so that a vLLM that does not use the plugin never loads them.
     from vllm_plugin_lowbit.serving.patches.loopback import keep_one_host_on_loopback
@@ -27,7 +27,7 @@ def patch_process_for(config: VllmConfig) -> None:
 
 @functools.cache
 def watch_for_lowbit_engines() -> None:
-    """For a GPU, whose platform and worker are vLLM's own and call nothing of ours.
+    """No hook serves, since a GPU's platform and worker are vLLM's own.
 
     The front end and the engine both finish a config, and each worker is handed one.
     """

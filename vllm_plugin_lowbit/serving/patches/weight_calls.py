@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from vllm.v1.engine.core import EngineCore
 
-from vllm_plugin_lowbit.installation import NAME
+from vllm_plugin_lowbit.serving.ownership import is_ours
 
 KEEP_THE_ORIGINAL = "Keep the original checkpoint, which loads on any number of ranks."
 RESTART = "Start a new engine on the new checkpoint, or load the change as a LoRA adapter."
@@ -39,7 +39,7 @@ def refuse_weight_calls() -> None:
     call_workers, save = core.collective_rpc, core.save_sharded_state
 
     def check(engine: EngineCore, call: Any) -> None:
-        if engine.vllm_config.model_config.quantization == NAME and call in ADVICE:
+        if is_ours(engine.vllm_config.model_config) and call in ADVICE:
             refuse(call)
 
     @functools.wraps(call_workers)
