@@ -28,7 +28,16 @@ def test_the_values_are_those_of_bitsandbytes(shape, settings):
     values, tensors = four_bits(torch.randn(shape), **settings)
     for order in (tensors, dict(reversed(tensors.items()))):
         packed = kernels.pack(read_stored(order, shape))
-        torch.testing.assert_close(kernels.dequantize(packed), values, rtol=5e-4, atol=0)
+        torch.testing.assert_close(kernels.dequantize(packed), values, rtol=2e-7, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_products_read_four_bits_a_weight(kind, tokens):
+    values, tensors = four_bits(torch.randn(48, 1024), kind)
+    packed, x = kernels.pack(read_stored(tensors, values.shape)), torch.randn(tokens, 1024)
+    assert 8 * packed.data.numel() / values.numel() < 4.6
+    assert (kernels.linear(x, packed) - x @ values.T).norm() < 1e-6 * (x @ values.T).norm()
 
 
 def test_a_missing_or_damaged_tensor_is_named():

@@ -47,4 +47,4 @@ def test_lora_gets_the_gradients_of_the_decoded_model(tmp_path, settings):
     actual, expected = gradients(ours, tokens), gradients(dense, tokens)
     assert actual.keys() == expected.keys()
     for name, gradient in expected.items():
-        assert (actual[name] - gradient).norm() < 0.005 * gradient.norm()
+        assert (actual[name] - gradient).norm() < 1e-4 * gradient.norm()

@@ -68,9 +68,7 @@ class FourBits(Scheme):
 
     def _weight(self, codes: torch.Tensor, scales: torch.Tensor) -> QuantizedWeight:
         grid = Grid(scales, 1, codes.shape[1] // scales.shape[1])
-        # The kernels' tables hold only 8-bit integers, which are too coarse for these values.
-        values = torch.tensor(TABLES[self.kind], dtype=torch.float16)[codes.int()]
-        return QuantizedWeight(values, scales=(grid,))
+        return QuantizedWeight(codes, 4, TABLES[self.kind], (grid,))
 
 
 class EightBits(IntegerScheme):
