@@ -93,10 +93,12 @@ def test_a_key_that_changes_the_result_is_refused(config, message):
         format_from_config(config)
 
 
-def test_loading_and_inspecting_warn_once(tmp_path):
+def test_loading_and_inspecting_warn_once(tmp_path, capsys):
     write_model(tmp_path, format_=(awq_config(twist=3), AWQ[1]))
-    for use in (hf.load_model, lambda folder: main(["inspect", str(folder)])):
-        with warnings.catch_warnings(record=True) as given:
-            warnings.simplefilter("always")
-            use(tmp_path)
-        assert sum("does not read 'twist'" in str(each.message) for each in given) == 1
+    with warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("always")
+        hf.load_model(tmp_path)
+        capsys.readouterr()
+        main(["inspect", "--json", str(tmp_path)])
+    assert sum("does not read 'twist'" in str(each.message) for each in given) == 1
+    assert "does not read 'twist'" in json.loads(capsys.readouterr().out)["note"]

@@ -9,7 +9,9 @@ from tests.support.weights import SCHEMES, integers
 from vllm_plugin_lowbit import kernels
 
 pytestmark = pytest.mark.usefixtures("isa")
-ROUNDING_SCHEMES = [name for name, make in SCHEMES.items() if make(1, 32).bits and name != "nf4"]
+ROUNDING_SCHEMES = [
+    name for name, make in SCHEMES.items() if make(1, 32).bits and name != "float-table"
+]
 COLUMNS = 1100
 
 

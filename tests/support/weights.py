@@ -10,6 +10,7 @@ from vllm_plugin_lowbit.weight import Grid, ceil_div
 
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 WIDE_TABLE = (-127, -100, -80, -60, -45, -30, -20, -9, 1, 12, 25, 40, 55, 70, 90, 128)
+FLOAT_TABLE = tuple(torch.linspace(-1, 1.1, 16).tan().tolist())  # Like NF4's, it fits no integers.
 
 
 def scale_grid(rows, columns, block, dtype):
@@ -74,6 +75,7 @@ SCHEMES = {
     "mxfp4": partial(table, values=E2M1, group=32, dtype=torch.float8_e8m0fnu),
     "nvfp4": partial(table, values=E2M1, group=16, dtype=torch.float8_e4m3fn, outer=(9999, 9999)),
     "two-level-table": partial(table, values=WIDE_TABLE, group=32, dtype=torch.half, outer=(1, 64)),
+    "float-table": partial(table, values=FLOAT_TABLE, group=64, dtype=torch.float32),
     "e4m3-block": partial(floats, dtype=torch.float8_e4m3fn, block=(128, 128)),
     "e5m2-channel": partial(floats, dtype=torch.float8_e5m2, block=(1, 9999)),
     "fp16": partial(floats, dtype=torch.float16),

@@ -34,6 +34,7 @@ SCHEMES = [
     "e4m3-block",
     "e5m2-channel",
     "fp32",
+    "float-table",
 ]
 every_target = pytest.mark.parametrize("capability", SHARED_BYTES)
 

@@ -81,7 +81,7 @@ def _open_folder(folder: ModelFolder) -> Checkpoint:
         format_ = format_from_separate_config(separate[0]) if separate else Unquantized()
     stored, unneeded = read_tensors(folder.weight_files()), unneeded_tensors(config)
     tensors = {name: tensor for name, tensor in stored.items() if not unneeded.search(name)}
-    return Checkpoint(config, generation, format_, tensors)
+    return Checkpoint(config, generation, format_, tensors, format_.note)
 
 
 def _configs_in(folder: Path) -> tuple[PreTrainedConfig, GenerationConfig | None]:

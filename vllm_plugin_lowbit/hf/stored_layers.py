@@ -1,7 +1,6 @@
 """A checkpoint's tensors, under the names of a transformers model's layers."""
 
 import re
-import warnings
 from collections import defaultdict
 
 import torch
@@ -40,8 +39,6 @@ class StoredLayers:
         renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
         converters = [each for each in mapping if isinstance(each, WeightConverter)]
         inner, outer = (dict(each.named_children()) for each in (model.base_model, model))
-        if note := self._format.note:
-            warnings.warn(note, stacklevel=2)
         stored = [(name, checkpoint.tensors.pop(name)) for name in list(checkpoint.tensors)]
         checkpoint.tensors.update(self._format.standardized(stored, model.config))
         del stored
