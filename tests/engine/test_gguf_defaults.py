@@ -19,6 +19,8 @@ VOCABULARY = {
 def defaults_and_tokens(file):
     llm = start(file)
     tokens = generate(llm, [[5, 6]], max_tokens=20, temperature=1)[0].outputs[0].token_ids
+    with pytest.raises(Exception, match=r"No token is possible .* suppress_tokens"):
+        generate(llm, [[5, 6]], allowed_token_ids=[7, 8])
     defaults = llm.get_default_sampling_params()
     return (defaults.temperature, defaults.top_k, defaults.min_p), set(tokens)
 

@@ -104,8 +104,8 @@ def settings_without_our_platform(folder):
     forget_the_test_suites_settings()
     config = EngineArgs(str(folder), skip_tokenizer_init=True).create_engine_config()
     seen = [os.environ.get("NCCL_SOCKET_IFNAME")]
+    forget_the_test_suites_settings()
     for quantization in ("lowbit", "awq"):
-        forget_the_test_suites_settings()
         config.model_config.quantization = quantization
         WorkerBase(config, 0, 0, "")
         seen.append(os.environ.get("NCCL_SOCKET_IFNAME"))

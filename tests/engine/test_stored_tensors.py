@@ -1,5 +1,7 @@
 """Stored tensors that vLLM's code for a model would drop, or would look for in vain."""
 
+import re
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from tests.support.engine import assert_agrees, in_fork
 from tests.support.families import EXPERTS
 from tests.support.loading import assert_loads
 from tests.support.models import AWQ, edit_tensors, write_model
-from tests.support.vision_models import byte_tokenizer
+from tests.support.vision_models import byte_tokenizer, write_vision_model
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -60,3 +62,25 @@ def test_a_tied_model_gives_embeddings(tmp_path, stored):
         state = assert_loads(tmp_path, reference).model(tokens[None]).last_hidden_state[0, -1]
     found = torch.tensor(in_fork(embedding_of, tmp_path, tokens.tolist()))
     assert (found - state / state.norm()).norm() < engine.MODES["exact"][1]
+
+
+def test_a_bias_that_a_running_tower_would_drop_is_refused(tmp_path):
+    def add_bias(tensors):
+        name = next(
+            name
+            for name in tensors
+            if "vision_tower" in name and "down_proj" in name and name.endswith("weight")
+        )
+        tensors[name.replace("weight", "bias")] = torch.ones(len(tensors[name]))
+
+    write_vision_model(tmp_path, "gemma4, per-layer embeddings")
+    edit_tensors(tmp_path, add_bias)
+    refusal = engine.refusal(tmp_path, skip_tokenizer_init=False)
+    assert re.search(r"vision_tower.*bias (has no place|does not fit)", refusal)
+
+
+def test_cache_scales_under_mistrals_own_names_may_stay_unused(tmp_path):
+    reference = write_model(tmp_path, "mistral", AWQ)
+    names = [f"layers.0.attention.{each}_fake_quantizer.qscale_act" for each in "kv"]
+    edit_tensors(tmp_path, lambda tensors: tensors.update({n: torch.ones(()) for n in names}))
+    assert_agrees(tmp_path, reference, "exact")

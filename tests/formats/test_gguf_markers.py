@@ -118,6 +118,15 @@ def test_markers_that_are_typed_as_ordinary(made):
     assert token_ids(model)["eos_token_id"] == [EOS, FIRST_EXTRA, FIRST_EXTRA + 1]
 
 
+def test_any_spelling_of_an_end_of_turn_is_one_token_and_stops(made):
+    ends = ["<|endofturn|>", "<|END_OF_TURN_TOKEN|>", "<|turn_end|>", "[|endofturn|]"]
+    others = ["<|end_of_thought|>", "<|START_OF_TURN_TOKEN|>"]
+    model, tokenizer = made(extra=dict.fromkeys(ends + others, NORMAL))
+    ids = list(range(FIRST_EXTRA, FIRST_EXTRA + len(ends)))
+    assert tokenizer.encode("".join(ends)) == ids
+    assert token_ids(model)["eos_token_id"] == [EOS, *ids]
+
+
 def test_what_ends_an_answer(made):
     ends = ["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "</s>"]
     extra = dict.fromkeys([*ends, "<|fim_prefix|>"], CONTROL)

@@ -12,9 +12,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from vllm_plugin_lowbit.quantization.precision import Precision
+
 COPY = re.compile(r"(?:^|\.)(embed_tokens|lm_head)\.(?:base_layer\.)?weight$")
 ROWS_AT_A_TIME = 1024
-BFLOAT16_BITS = 9  # As precise as integers of this width, and the model may have been cast to it.
 
 
 def check_copy(model: torch.nn.Module, name: str, stored: torch.Tensor, is_tied: bool) -> None:
@@ -33,16 +34,11 @@ def check_copy(model: torch.nn.Module, name: str, stored: torch.Tensor, is_tied:
             f"{name} has shape {list(stored.shape)}, but the model's {shape}. {advice}"
         )
     first, stop = layer.shard_indices.org_vocab_start_index, layer.shard_indices.org_vocab_end_index
-    weights = getattr(layer.quant_method, "weights", None)
-    data = weights[0].data if weights else layer.weight
-    bits = min(BFLOAT16_BITS, 8 * data.nbytes // max(1, (stop - first) * layer.embedding_dim))
+    precision = getattr(layer.quant_method, "precision", Precision())
     for ids in torch.arange(stop - first).split(ROWS_AT_A_TIME):
-        served = layer.quant_method.embedding(layer, ids.to(data.device)).float().cpu()
-        peaks = served.abs().amax(1)
-        # One step of the rounding. Rows near zero may share their scale with larger ones.
-        steps = peaks.clamp(min=peaks.median() / 8) * 2.0 ** (1 - bits)
+        served = layer.quant_method.embedding(layer, ids.to(layer.weight.device)).float().cpu()
         errors = (stored[first + ids].float() - served).square().mean(1).sqrt()
-        if not (is_same := errors <= 0.75 * steps).all():
+        if not (is_same := errors <= precision.allowed_errors(served)).all():
             token = first + int(ids[~is_same][0])
             raise ValueError(f"{name} differs from the model's, first at token {token}. {advice}")
 

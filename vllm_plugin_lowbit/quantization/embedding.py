@@ -10,6 +10,7 @@ from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.formats import StoredMatrix
 from vllm_plugin_lowbit.kernels.dense import fused_linear
 from vllm_plugin_lowbit.quantization.placeholder import Placeholder, stored_name
+from vllm_plugin_lowbit.quantization.precision import precision_of
 from vllm_plugin_lowbit.quantization.source import WeightSource
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
@@ -60,6 +61,7 @@ class LowbitEmbeddingMethod(QuantizeMethodBase):
         self._incoming.add(suffix, tensor, stored_name(tensor))
 
     def _pack(self, whole: QuantizedWeight) -> None:
+        self.precision = precision_of(whole, self.source.format)
         if self._stop > self._start:
             self.weights = [
                 self.source.pack(whole.slice_rows(self._start, self._stop), self._dtype)

@@ -19,6 +19,7 @@ from vllm_plugin_lowbit.quantization.tied_head import HEAD, TiedHead
 # Scales for a KV cache in FP8, and tables that older code stored although it computes them.
 NOT_NEEDED = re.compile(
     r"\.(([qkv]|kv|prob)_(scale|zero_point)|inv_freq|position_ids|att(n|ention)\.(masked_)?bias)$"
+    r"|\.([qkv]|kv)_fake_quantizer\.qscale_act$"  # As Mistral's own files name those scales.
 )
 # vLLM builds a tower only if it is switched on, and then only as far as the model looks into it.
 TOWER = re.compile(r"^(\w+\.){0,2}\w*(vision|visual|audio|speech|image|multi_modal|talker|2wav)")
@@ -77,6 +78,8 @@ class Leftovers:
         bias = self._ledger.biases.get(name)
         if bias is not None and not bias.any():  # AutoGPTQ writes them.
             return True
+        if bias is not None and TOWER.search(name) and self._has_loaded_weight(name):
+            return False
         if self._config.runner_type == "pooling" and not FROM_LAYER_NUMBER.search(name):
             return True  # A head of any kind.
         if HEAD.search(name):
@@ -85,6 +88,9 @@ class Leftovers:
             return True
         ignored = getattr(self._transformers_model, "_keys_to_ignore_on_load_unexpected", None)
         return any(re.search(pattern, name) for pattern in ignored or ())
+
+    def _has_loaded_weight(self, bias: str) -> bool:
+        return bias.removesuffix(".bias") in self._ledger.destinations
 
     def _is_left_out(self, name: str) -> bool:
         """Whether the model drops it by name, or it is in a part that is switched off."""

@@ -6,16 +6,17 @@ from typing import Any
 from vllm.config import VllmConfig
 
 from vllm_plugin_lowbit.serving.ownership import is_ours
+from vllm_plugin_lowbit.serving.patches.loopback import keep_one_host_on_loopback
 
 
 def patch_process_for(config: VllmConfig) -> None:
+    if config.model_config is not None:
+        keep_one_host_on_loopback(config)
     if not is_ours(config.model_config):
         return
     # Imported late, so that a vLLM that does not use the plugin never loads them.
-    from vllm_plugin_lowbit.serving.patches.loopback import keep_one_host_on_loopback
     from vllm_plugin_lowbit.serving.patches.weight_calls import refuse_weight_calls
 
-    keep_one_host_on_loopback(config)
     refuse_weight_calls()
     if config.lora_config is not None:
         from vllm_plugin_lowbit.serving.patches.adapter_admission import admit_adapters_first

@@ -19,8 +19,12 @@ ENDS = frozenset(
 )
 # In some vocabularies these are text: Qwen and Gemma have HTML's </s>.
 ENDS_IF_CONTROL = frozenset(["</s>", "<EOT>", "\u2581<EOT>", "[EOT]", "[EOS]", "<fim_pad>"])
-SURELY_A_MARKER = re.compile(r"<[|\uff5c][^\s<>]+[|\uff5c]>|<start_of_turn>")
-MAYBE_A_MARKER = re.compile(r"<(?!0x)[^\s<>]*[A-Za-z][^\s<>]*>|\[/?[A-Z_]{3,}\]")
+# Fine-tunes spell it in many ways.
+END_OF_TURN = re.compile(
+    r"[<\[]\W?(end.?(of.?)?turn|turn.?end)(.?(token|id))?\W?[>\]]", re.IGNORECASE
+)
+SURELY_A_MARKER = re.compile(r"[<\[][|\uff5c][^\s<>]+[|\uff5c][>\]]|<start_of_turn>")
+MAYBE_A_MARKER = re.compile(r"<(?!0x)[^\s<>]*[A-Za-z][^\s<>]*>|\[/?[A-Z_]{3,}\]|\[\|\w+\|\]")
 
 
 def mended_types(
@@ -36,7 +40,7 @@ def mended_types(
         if kind not in (TokenType.NORMAL, TokenType.UNUSED) or not MAYBE_A_MARKER.fullmatch(token):
             continue
         is_sure = kind == TokenType.NORMAL and SURELY_A_MARKER.fullmatch(token)
-        if is_sure or token in ENDS or index in named:
+        if is_sure or _is_an_end(token) or index in named:
             mended[index] = TokenType.CONTROL
         elif token in templates:
             merged = merged or {merge.replace(" ", "") for merge in merges}
@@ -51,8 +55,12 @@ def ends_by_text(tokens: list[str], types: list[int]) -> list[int]:
     ends = {
         token: index
         for index, (token, kind) in enumerate(zip(tokens, types, strict=False))
-        if token in ENDS or (token in ENDS_IF_CONTROL and kind == TokenType.CONTROL)
+        if _is_an_end(token) or (token in ENDS_IF_CONTROL and kind == TokenType.CONTROL)
     }
     if "<|return|>" in ends:  # In gpt-oss, <|end|> also ends the reasoning before an answer.
         ends.pop("<|end|>", None)
     return list(ends.values())
+
+
+def _is_an_end(token: str) -> bool:
+    return token in ENDS or END_OF_TURN.fullmatch(token) is not None

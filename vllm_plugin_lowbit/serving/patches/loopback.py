@@ -15,6 +15,8 @@ from typing import Any
 from torch.distributed import TCPStore
 from vllm.config import VllmConfig
 
+from vllm_plugin_lowbit.serving.ownership import is_ours
+
 # The modules that open stores, each through its own name for the class.
 STORE_USERS = ("vllm.distributed.utils", "torch.distributed.rendezvous")
 
@@ -22,16 +24,22 @@ _our_variables: dict[str, str] = {}
 
 
 def keep_one_host_on_loopback(config: VllmConfig) -> None:
-    """A variable that the user has set stays as it is."""
+    """A variable that the user has set stays as it is. A later stock engine gets vLLM's ways."""
+    if not (is_ours(config.model_config) or _has_changed_stores()):
+        return
     for name, value in _our_variables.items():  # An earlier engine's may not suit this one.
         if os.environ.get(name) == value:
             del os.environ[name]
     _our_variables.clear()
-    defaults = _defaults(config) if _is_on_one_host(config) else {}
+    defaults = _defaults(config) if is_ours(config.model_config) and _is_on_one_host(config) else {}
     _our_variables.update({name: defaults[name] for name in defaults if not os.environ.get(name)})
     os.environ.update(_our_variables)
     for user in STORE_USERS:
         vars(importlib.import_module(user))["TCPStore"] = _open_store if defaults else TCPStore
+
+
+def _has_changed_stores() -> bool:
+    return vars(importlib.import_module(STORE_USERS[0]))["TCPStore"] is _open_store
 
 
 def _is_on_one_host(config: VllmConfig) -> bool:

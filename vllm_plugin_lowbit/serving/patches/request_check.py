@@ -57,7 +57,7 @@ def _check(processor: InputProcessor, request: EngineCoreRequest) -> None:
             prompt = length_from_prompt_token_ids_or_embeds(
                 request.prompt_token_ids, request.prompt_embeds
             )
-            check_sampling(params, prompt, processor.model_config.get_vocab_size())
+            check_sampling(params, prompt, processor.model_config)
         check_transport(request)
     except VLLMValidationError:
         # The renderer has noted these images and sounds as sent.

@@ -6,9 +6,12 @@ from collections.abc import Collection
 
 import numpy as np
 from vllm import envs
+from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.platforms import current_platform
 from vllm.sampling_params import SamplingParams
+
+from vllm_plugin_lowbit.quantization.suppression import SUPPRESSED
 
 CPU_TABLES = "vllm.v1.worker.cpu.logits_processors"
 GPU_TABLES = "vllm.v1.worker.gpu.sample.logit_bias"
@@ -18,12 +21,12 @@ INT32, INT64, FLOAT32 = np.iinfo(np.int32), np.iinfo(np.int64), np.finfo(np.floa
 LARGEST_FACTOR = 1e16
 
 
-def check_sampling(params: SamplingParams, prompt_length: int, vocabulary: int) -> None:
+def check_sampling(params: SamplingParams, prompt_length: int, model: ModelConfig) -> None:
     """`params` must be complete, with the model's end tokens and the tokens of its bad words."""
     _check_counts(params)
     _check_integers(params, prompt_length)
     _check_floats(params)
-    _check_a_token_is_left(params, vocabulary)
+    _check_a_token_is_left(params, model)
 
 
 def check_bias_is_a_number(bias: float) -> None:
@@ -77,8 +80,9 @@ def _check_floats(params: SamplingParams) -> None:
             _check_range("logit_bias", bias, float(FLOAT32.min), LARGEST_FACTOR)
 
 
-def _check_a_token_is_left(params: SamplingParams, vocabulary: int) -> None:
+def _check_a_token_is_left(params: SamplingParams, model: ModelConfig) -> None:
     """At the start of the answer, and after each unfinished bad word that it may write."""
+    vocabulary, suppressed = model.get_vocab_size(), getattr(model.hf_config, SUPPRESSED, None)
     allowed = set(params.allowed_token_ids) if params.allowed_token_ids else range(vocabulary)
     banned = {token for token, bias in (params.logit_bias or {}).items() if bias < -LARGEST_FACTOR}
     last_tokens: dict[tuple[int, ...], set[int]] = {(): set()}
@@ -94,6 +98,7 @@ def _check_a_token_is_left(params: SamplingParams, vocabulary: int) -> None:
             "logit_bias": banned,
             "bad_words": {token for ending in endings for token in last_tokens.get(ending, ())},
             "min_tokens": params.all_stop_token_ids if len(written) < params.min_tokens else set(),
+            "the model's suppress_tokens": set(suppressed or ()),
         }
         closed = set().union(*excluded.values())
         if all(token in closed for token in allowed):
