@@ -120,7 +120,8 @@ def test_draws_follow_the_distribution(runs):
 def context_within_four_gibibytes(model, **options):
     from vllm_plugin_lowbit import host
 
-    host.free_memory = lambda: (4 << 30) - (3 << 30)  # What the engine itself leaves of the limit.
+    # What the engine itself leaves of the limit. The plan's buffers take nearly 256 MiB of it.
+    host.free_memory = lambda: (1 << 30) + (256 << 20)
     try:
         return engine.start(model, max_num_seqs=4, **options).model_config.max_model_len
     except ValueError as problem:
@@ -131,7 +132,7 @@ def test_a_long_context_is_fitted_to_the_memory_limit(tmp_path):
     write_model(tmp_path, "qwen3", head_dim=512, num_key_value_heads=4)
     edit_config(tmp_path, max_position_embeddings=100_000)
     fitted = in_fork(context_within_four_gibibytes, tmp_path)
-    assert 30_000 < fitted <= 32_768  # 16 KiB a token, in half of what is free.
+    assert 30_000 < fitted <= 32_768  # 16 KiB a token, in half of the rest.
     message = in_fork(context_within_four_gibibytes, tmp_path, max_model_len=90_000)
     assert f"maximum model length is {fitted}" in message
 

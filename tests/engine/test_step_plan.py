@@ -112,7 +112,8 @@ def test_logprobs_have_the_same_bits_however_they_are_reached(outcome):
 
 
 def has_plan(model, **options):
-    return runner_of(engine.start(model, **options)).planned is not None
+    llm = engine.start(model, **options)  # Once it is freed, so is its plan.
+    return runner_of(llm).planned is not None
 
 
 @pytest.mark.parametrize(

@@ -131,5 +131,7 @@ def test_a_separate_config_as_editors_save_it(tmp_path, encoding):
 def test_a_damaged_separate_config(tmp_path, text):
     file = tmp_path / "quant_config.json"
     file.write_text(text)
-    with pytest.raises(CheckpointError, match=r"quant_config.json is (not a JSON|a Git LFS)"):
+    with pytest.raises(
+        CheckpointError, match=r"quant_config.json is (not (a|valid) JSON|a Git LFS)"
+    ):
         format_from_separate_config(file)

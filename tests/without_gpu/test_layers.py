@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.support import writers
 from tests.support.engine import in_fork, load_model, model_context
@@ -171,6 +172,7 @@ def folder_with(tmp_path):
         (tmp_path / "config.json").write_text(
             json.dumps(config | {"quantization_config": quantization})
         )
+        save_file({"model.norm.weight": torch.ones(8)}, tmp_path / "model.safetensors")
         return tmp_path
 
     return write
