@@ -21,7 +21,7 @@ from rich.table import Table
 
 from benchmarks.texts import passages
 
-ROUNDS, SETTLE_SECONDS = 15, 0.05
+ROUNDS, SETTLE_SECONDS = 40, 0.02
 # The prompt's tokens and the answer's.
 WORKLOADS = {"prompt of 256 tokens": (256, 1), "decode, one sequence": (1, 32)}
 
@@ -38,11 +38,16 @@ def engine(checkout: Path, model: str) -> Any:
     return LLM(model, quantization="lowbit", enable_prefix_caching=False)
 
 
+@functools.cache
+def prose(llm: Any) -> list[int]:
+    return [token for text in passages(llm.get_tokenizer(), 4, 64) for token in text]
+
+
 def seconds(checkout: Path, model: str, prompt: int, answer: int) -> float:
     llm = engine(checkout, model)
     from vllm import SamplingParams
 
-    tokens = [token for text in passages(llm.get_tokenizer(), 4, 64) for token in text]
+    tokens = prose(llm)
     settings = SamplingParams(temperature=0, ignore_eos=True, max_tokens=answer)
     time.sleep(SETTLE_SECONDS)
     start = time.perf_counter()
@@ -64,10 +69,10 @@ def main() -> None:
             for warm_up in [pool.submit(seconds, path, model, 256, 2) for pool, path in sides]:
                 warm_up.result()
             for title, sizes in WORKLOADS.items():
-                rounds = [
-                    [pool.submit(seconds, path, model, *sizes).result() for pool, path in sides]
-                    for _ in range(ROUNDS)
-                ]
+                rounds = []
+                for turn in (1, -1) * (ROUNDS // 2):  # Each goes first as often as the other.
+                    calls = (pool.submit(seconds, at, model, *sizes) for pool, at in sides[::turn])
+                    rounds.append([call.result() for call in calls][::turn])
                 times = map(statistics.median, zip(*rounds, strict=True))
                 ratio = statistics.median(theirs / own for own, theirs in rounds)
                 rates = (f"{max(sizes) / each:.1f}" for each in times)
