@@ -21,7 +21,9 @@ void post_jobs(unsigned seed) {
       lowbit::parallel_for(visits.size(), [&](int64_t task) {
         if (is_slow) pause();
         if (fails && task % 3 == 2) throw std::bad_alloc();
-        lowbit::parallel_for(is_nested ? 3 : 1, [&](int64_t inner) { visits[task] += inner == 0; });
+        lowbit::parallel_for(is_nested ? 3 : 1, [&](int64_t inner) {
+          if (inner == 0) ++visits[task];
+        });
       });
     } catch (const std::bad_alloc&) {
       has_failed = true;
