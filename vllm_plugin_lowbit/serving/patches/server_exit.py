@@ -11,6 +11,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from fastapi import FastAPI
+from vllm.entrypoints.launchers import launcher
 from vllm.entrypoints.launchers.api_server import entry
 from vllm.entrypoints.launchers.launcher import NoSignalServer
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -53,6 +54,8 @@ def end_with_the_engine() -> None:
             await close(self, *args, **kwargs)
 
     entry.serve_http = serve_http
+    # As it ends, vLLM reports who else holds its port, and crashes if that is its own dying engine.
+    launcher.find_process_using_port = lambda port: None
     NoSignalServer.shutdown = shutdown  # type: ignore[method-assign]
 
 
