@@ -6,10 +6,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.texts import passages
+from tests.support.chat_model import MODEL
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.formats.rounding import round_to_nearest
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @torch.no_grad()

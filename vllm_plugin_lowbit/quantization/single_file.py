@@ -14,6 +14,7 @@ from vllm.logger import init_logger
 from vllm_plugin_lowbit.formats import CheckpointError
 from vllm_plugin_lowbit.formats.files import is_gguf
 from vllm_plugin_lowbit.formats.locating import find_lone_file
+from vllm_plugin_lowbit.formats.text_files import GENERATION
 from vllm_plugin_lowbit.formats.torchao import QUANTIZATION_CONFIG, TorchaoFile
 from vllm_plugin_lowbit.installation import version_of
 from vllm_plugin_lowbit.quantization.file_cache import cached_folder
@@ -23,7 +24,6 @@ from vllm_plugin_lowbit.quantization.suppression import SUPPRESSED
 if TYPE_CHECKING:
     from vllm_plugin_lowbit.formats.gguf.model import GgufModel
 
-GENERATION = "generation_config.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model")
 
 logger = init_logger("vllm.lowbit")

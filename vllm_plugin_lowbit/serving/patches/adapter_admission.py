@@ -16,8 +16,8 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
 from vllm.v1.request import Request
 
-from vllm_plugin_lowbit.installation import NAME
 from vllm_plugin_lowbit.quantization import adapter_store
+from vllm_plugin_lowbit.serving.ownership import is_ours
 
 REFUSED = "Cannot use the adapter"
 VERSION_MARK = "|adapter:"
@@ -146,7 +146,7 @@ class Admission:
 
 def _admission_of(engine: Any) -> Admission | None:
     config = engine.vllm_config
-    if config.model_config.quantization != NAME or config.lora_config is None:
+    if not is_ours(config.model_config) or config.lora_config is None:
         return None
     if not hasattr(engine, "lowbit_admission"):
         engine.lowbit_admission = Admission(engine.model_executor, engine.scheduler.requests)

@@ -14,7 +14,7 @@ from vllm.entrypoints.openai.models import serving
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.llm_engine import LLMEngine
 
-from vllm_plugin_lowbit.installation import NAME
+from vllm_plugin_lowbit.serving.ownership import is_ours
 from vllm_plugin_lowbit.serving.patches.adapter_admission import REFUSED, RefusedAdapterError
 
 STALE_CACHE_WARNING = "Reloaded LoRA adapter '%s' in place from the same path"
@@ -32,7 +32,7 @@ def _answer_with_400() -> None:
 
     @functools.wraps(load)
     async def load_lora_adapter(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.model_config.quantization == NAME:
+        if is_ours(self.model_config):
             serving.logger.addFilter(_is_still_true)
         response = await load(self, *args, **kwargs)
         error = getattr(response, "error", None)
@@ -57,7 +57,7 @@ def _raise_from_llm() -> None:
         number = lora_request.lora_int_id
         earlier = self._lora_adapters.get(number)
         register(self, lora_request)
-        if self.model_config.quantization != NAME or _is_in_use(self, lora_request):
+        if not is_ours(self.model_config) or _is_in_use(self, lora_request):
             return
         try:
             self.engine_core.add_lora(lora_request)
