@@ -14,7 +14,7 @@ os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 from vllm import LLM
 
 from vllm_plugin_lowbit.host import anonymous_bytes
-from vllm_plugin_lowbit.quantization.loader import StrictLoader
+from vllm_plugin_lowbit.serving.loader import StrictLoader
 
 
 def main() -> None:

@@ -8,8 +8,8 @@ import sys
 import numpy as np
 
 from tests.support.gguf_files import random_blocks, save
-from vllm_plugin_lowbit.formats.gguf import qwen35
-from vllm_plugin_lowbit.formats.gguf.settings import Settings
+from vllm_plugin_lowbit.checkpoint.gguf.families import qwen35
+from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
 
 VOCABULARY = 248320
 KEYS = {

@@ -25,7 +25,7 @@ from transformers.initialization import no_init_weights
 
 from benchmarks.measure import machine
 from vllm_plugin_lowbit import hf
-from vllm_plugin_lowbit.hf.checkpoint import open_checkpoint
+from vllm_plugin_lowbit.checkpoint.opening import open_checkpoint
 
 CONTENDERS = ("lowbit", "PEFT, fp32", "PEFT, NF4")
 

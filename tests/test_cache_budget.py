@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_plugin_lowbit.platform.cache_budget import GIB, cache_budget
+from vllm_plugin_lowbit.serving.cpu.cache_budget import GIB, cache_budget
 
 
 @pytest.mark.parametrize(

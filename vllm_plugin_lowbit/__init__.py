@@ -18,7 +18,7 @@ def choose_platform() -> str | None:
 
     if vllm_version_problem():
         return None
-    from vllm_plugin_lowbit.platform.detection import platform_for_this_machine
+    from vllm_plugin_lowbit.serving.cpu.detection import platform_for_this_machine
 
     return platform_for_this_machine()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.serving.workloads import Workload
-from vllm_plugin_lowbit.formats.gguf.container import Container
+from vllm_plugin_lowbit.checkpoint.gguf.container import Container
 from vllm_plugin_lowbit.kernels.cpu.library import native
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -172,7 +172,7 @@ def test_a_damaged_tensor_is_named(tmp_path, sound_checkpoint, message):
 
 def peak_of_loading(folder):
     """The most anonymous memory that loading adds, and the bytes that stay packed."""
-    from vllm_plugin_lowbit.quantization.loader import StrictLoader
+    from vllm_plugin_lowbit.serving.loader import StrictLoader
 
     def watched(loader, model, config, load=StrictLoader.load_weights):
         def watch():

@@ -9,7 +9,7 @@ import torch
 from tests.support.weights import SCHEMES, scale_grid
 from vllm_plugin_lowbit import QuantizedWeight, kernels
 from vllm_plugin_lowbit.formats.base import sliding
-from vllm_plugin_lowbit.quantization.sharding import Part, Share, cut_expert
+from vllm_plugin_lowbit.serving.loading.sharding import Part, Share, cut_expert
 
 HIDDEN = 7168
 

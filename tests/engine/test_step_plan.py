@@ -131,7 +131,7 @@ def test_who_else_has_a_plan(tmp_path, family, settings, options, expected):
 
 
 def logprobs_after_a_failed_plan(model, tokens):
-    from vllm_plugin_lowbit.platform import planned_forward
+    from vllm_plugin_lowbit.serving.cpu.planning import planned_forward
 
     def fail(*_):
         raise RuntimeError("a step cannot be built")

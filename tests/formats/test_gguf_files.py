@@ -12,10 +12,10 @@ import pytest
 from tests.support.engine import in_fork
 from tests.support.gguf_files import convert, save, write_gguf
 from tests.support.models import write_model
+from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
+from vllm_plugin_lowbit.checkpoint.gguf.tokenizer import build_tokenizer
+from vllm_plugin_lowbit.checkpoint.gguf.vocabulary import token_ids
 from vllm_plugin_lowbit.formats import CheckpointError
-from vllm_plugin_lowbit.formats.gguf.model import GgufModel
-from vllm_plugin_lowbit.formats.gguf.tokenizer import build_tokenizer
-from vllm_plugin_lowbit.formats.gguf.vocabulary import token_ids
 
 WIDE = {"intermediate_size": 256, "head_dim": 64}
 VOCABULARY = {

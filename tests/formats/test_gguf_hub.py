@@ -4,9 +4,9 @@ import pytest
 from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import httpx
 
+from vllm_plugin_lowbit.checkpoint.gguf import hub
+from vllm_plugin_lowbit.checkpoint.locating import find_lone_file
 from vllm_plugin_lowbit.formats import CheckpointError
-from vllm_plugin_lowbit.formats.gguf import hub
-from vllm_plugin_lowbit.formats.locating import find_lone_file
 
 KINDS = ("mtp", "dflash", "eagle3", "dspark", "mmproj", "imatrix")
 COMPANIONS = [f"{kind}-Tiny-Q8_0.gguf" for kind in KINDS]

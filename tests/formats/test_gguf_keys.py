@@ -9,10 +9,10 @@ from tests.support.engine import OWN_CHECKPOINTS, error
 from tests.support.gguf_families import FAMILIES
 from tests.support.gguf_files import write_edited, write_gguf
 from vllm_plugin_lowbit import hf
+from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
+from vllm_plugin_lowbit.checkpoint.gguf.sampling import sampling_defaults
 from vllm_plugin_lowbit.cli.inspection import inspect
 from vllm_plugin_lowbit.formats import CheckpointError
-from vllm_plugin_lowbit.formats.gguf.model import GgufModel
-from vllm_plugin_lowbit.formats.gguf.sampling import sampling_defaults
 
 YARN = {"{}.rope.scaling.type": "yarn", "{}.rope.scaling.factor": 4.0}
 GAIN = 1 + 0.1 * math.log(4)

@@ -7,10 +7,10 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoTokenizer
 
 from tests.support.gguf_files import write_edited
-from vllm_plugin_lowbit.formats.gguf.model import GgufModel
-from vllm_plugin_lowbit.formats.gguf.splitting import pre_tokenizer
-from vllm_plugin_lowbit.formats.gguf.tokenizer import save_tokenizer
-from vllm_plugin_lowbit.formats.gguf.vocabulary import token_ids
+from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
+from vllm_plugin_lowbit.checkpoint.gguf.splitting import pre_tokenizer
+from vllm_plugin_lowbit.checkpoint.gguf.tokenizer import save_tokenizer
+from vllm_plugin_lowbit.checkpoint.gguf.vocabulary import token_ids
 
 NORMAL, CONTROL, UNUSED = 1, 3, 5
 BOS, EOS, FIRST_EXTRA = 257, 258, 259

@@ -7,10 +7,10 @@ from transformers import AutoTokenizer, Qwen2Tokenizer
 
 from tests.support.gguf_files import byte_pair_metadata, convert, save
 from tests.support.models import write_model
+from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
+from vllm_plugin_lowbit.checkpoint.gguf.tokenizer import build_tokenizer, save_tokenizer
+from vllm_plugin_lowbit.checkpoint.gguf.vocabulary import token_ids
 from vllm_plugin_lowbit.formats import CheckpointError
-from vllm_plugin_lowbit.formats.gguf.model import GgufModel
-from vllm_plugin_lowbit.formats.gguf.tokenizer import build_tokenizer, save_tokenizer
-from vllm_plugin_lowbit.formats.gguf.vocabulary import token_ids
 
 TEXTS = [
     "Crème brûlée, naïve façade and e\u0301",

@@ -8,7 +8,7 @@ from vllm_plugin_lowbit.formats import Unquantized
 from vllm_plugin_lowbit.formats.gguf import read_blocks
 from vllm_plugin_lowbit.formats.gguf.format import Gguf
 from vllm_plugin_lowbit.formats.rounding import round_to_nearest
-from vllm_plugin_lowbit.quantization.precision import precision_of
+from vllm_plugin_lowbit.serving.loading.precision import precision_of
 
 
 def rounded(original, kind):

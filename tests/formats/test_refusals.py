@@ -9,8 +9,8 @@ import torch
 from tests.support import writers
 from tests.support.reading import read
 from tests.support.writers import awq_config, compressed_config, config_group, gptq_config, rounded
+from vllm_plugin_lowbit.checkpoint.files import format_from_separate_config
 from vllm_plugin_lowbit.formats import CheckpointError, StoredMatrix, format_from_config
-from vllm_plugin_lowbit.formats.files import format_from_separate_config
 from vllm_plugin_lowbit.formats.incoming import IncomingMatrix
 
 SHAPE = (32, 96)

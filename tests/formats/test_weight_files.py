@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from vllm_plugin_lowbit.formats import CheckpointError, weight_files
-from vllm_plugin_lowbit.formats.weight_files import ModelFolder
+from vllm_plugin_lowbit.checkpoint import folder as weight_files
+from vllm_plugin_lowbit.checkpoint.folder import ModelFolder
+from vllm_plugin_lowbit.formats import CheckpointError
 
 SHARD = "model-00001-of-00001.safetensors"
 

@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.support.engine import error, shared_checkpoint
 from tests.support.torchao_files import save_torchao
 from vllm_plugin_lowbit import hf
+from vllm_plugin_lowbit.checkpoint.torchao import TorchaoFile
 from vllm_plugin_lowbit.formats import CheckpointError
-from vllm_plugin_lowbit.formats.torchao import TorchaoFile
 
 LAYERS = ["model.first", "model.second", "head"]
 

@@ -13,7 +13,7 @@ from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.kernels.cpu.library import native
 from vllm_plugin_lowbit.kernels.experts import NONLINEARITIES
 from vllm_plugin_lowbit.kernels.gradients import activate
-from vllm_plugin_lowbit.platform.plan.program import SLACK, Op
+from vllm_plugin_lowbit.step_plan.program import SLACK, Op
 from vllm_plugin_lowbit.weight import Grid
 
 pytestmark = pytest.mark.slow

@@ -8,9 +8,9 @@ from torch.nn import functional
 
 from tests.support.weights import integers
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.platform.plan.cells import UnplannableError
-from vllm_plugin_lowbit.platform.plan.native import Plan
-from vllm_plugin_lowbit.platform.plan.recording import record
+from vllm_plugin_lowbit.step_plan.cells import UnplannableError
+from vllm_plugin_lowbit.step_plan.native import Plan
+from vllm_plugin_lowbit.step_plan.recording import record
 
 WIDTH, RECORDED_TOKENS = 48, 11
 GAINS = torch.linspace(-1, 2, WIDTH)

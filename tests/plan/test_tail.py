@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from vllm_plugin_lowbit.platform.plan.native import _last_tokens, _start_of_tail
+from vllm_plugin_lowbit.step_plan.native import _last_tokens, _start_of_tail
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from tests.support.engine import in_fork
 
 def choice_beside(kind):
     from vllm_plugin_lowbit import choose_platform
-    from vllm_plugin_lowbit.platform import detection
+    from vllm_plugin_lowbit.serving.cpu import detection
 
     if kind == "plugin":
         detection.load_plugins_by_group = lambda _: {"other": lambda: "other.Platform"}
@@ -28,7 +28,7 @@ def test_a_machine_that_nothing_claims_is_taken():
 
 
 def claims_on_a_gpu():
-    from vllm_plugin_lowbit.quantization import config
+    from vllm_plugin_lowbit.serving import config
 
     config.current_platform = types.SimpleNamespace()
     claim = config.LowbitConfig.override_quantization_method
@@ -43,7 +43,7 @@ def loaders_after_the_wrapper():
     from vllm.config import DeviceConfig, LoadConfig
     from vllm.engine.arg_utils import EngineArgs
 
-    from vllm_plugin_lowbit.quantization.config import LowbitConfig
+    from vllm_plugin_lowbit.serving.config import LowbitConfig
     from vllm_plugin_lowbit.serving.patches import engine_args
 
     def stock(arguments):

@@ -16,8 +16,8 @@ import vllm.model_executor.models.transformers
 import vllm.models.qwen3_5
 import vllm.v1.engine.core
 
-import vllm_plugin_lowbit.platform.worker
-import vllm_plugin_lowbit.quantization.methods  # noqa: F401
+import vllm_plugin_lowbit.serving.cpu.worker
+import vllm_plugin_lowbit.serving.methods  # noqa: F401
 
 vllm.plugins.load_general_plugins()
 vllm.model_executor.layers.quantization.get_quantization_config("lowbit")  # Imports them all.

@@ -31,7 +31,7 @@ def load_for_a_gpu(folder, **options):
     from vllm_plugin_lowbit import kernels
     from vllm_plugin_lowbit.kernels import backends
     from vllm_plugin_lowbit.kernels.gpu import backend
-    from vllm_plugin_lowbit.quantization import linear
+    from vllm_plugin_lowbit.serving.layers import linear
 
     def zeros(x, parts, *rest):
         return x.new_zeros(len(x), parts[0].out_features)

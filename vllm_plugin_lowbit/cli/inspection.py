@@ -35,9 +35,9 @@ def inspect(model: str, weights: str, as_json: bool) -> int:
 def _report(model: str, weights: str) -> dict[str, Any]:
     import torch
 
+    from vllm_plugin_lowbit.checkpoint.opening import open_checkpoint
+    from vllm_plugin_lowbit.checkpoint.text_files import TOKENIZER_FILES, check_text_files
     from vllm_plugin_lowbit.cli.survey import Survey
-    from vllm_plugin_lowbit.formats.text_files import TOKENIZER_FILES, check_text_files
-    from vllm_plugin_lowbit.hf.checkpoint import open_checkpoint
     from vllm_plugin_lowbit.kernels.backends import device_or_default
 
     device = device_or_default()

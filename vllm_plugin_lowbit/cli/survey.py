@@ -9,8 +9,8 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from vllm_plugin_lowbit import kernels
+from vllm_plugin_lowbit.checkpoint.opening import Checkpoint
 from vllm_plugin_lowbit.formats.rounding import is_ordinary, round_to_nearest
-from vllm_plugin_lowbit.hf.checkpoint import Checkpoint
 from vllm_plugin_lowbit.hf.matching import Expert, Matcher
 from vllm_plugin_lowbit.weight import QuantizedWeight
 

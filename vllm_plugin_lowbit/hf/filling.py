@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.hf.checkpoint import Checkpoint
+from vllm_plugin_lowbit.checkpoint.opening import Checkpoint
 from vllm_plugin_lowbit.hf.embedding import PackedEmbedding
 from vllm_plugin_lowbit.hf.experts import PackedExpertsLayer, shapes_of
 from vllm_plugin_lowbit.hf.linear import PackedLinear

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from vllm_plugin_lowbit.formats.files import is_gguf
-from vllm_plugin_lowbit.formats.locating import find_lone_file
-from vllm_plugin_lowbit.formats.text_files import TOKENIZER_FILES, check_text_files
+from vllm_plugin_lowbit.checkpoint.files import is_gguf
+from vllm_plugin_lowbit.checkpoint.locating import find_lone_file
+from vllm_plugin_lowbit.checkpoint.text_files import TOKENIZER_FILES, check_text_files
 from vllm_plugin_lowbit.hf.packed_module import PackedModule
 from vllm_plugin_lowbit.kernels.backends import device_or_default
 from vllm_plugin_lowbit.kernels.dense import Activations, may_quantize
@@ -35,8 +35,8 @@ def load_model(
     `path` is a folder, a name on the hub, or a GGUF or torchao file. `device` defaults to the GPU
     if there is one. `dtype` defaults to fp32 on a CPU, and to the checkpoint's on a GPU.
     """
-    from vllm_plugin_lowbit.formats.weight_files import is_local
-    from vllm_plugin_lowbit.hf.checkpoint import open_checkpoint
+    from vllm_plugin_lowbit.checkpoint.folder import is_local
+    from vllm_plugin_lowbit.checkpoint.opening import open_checkpoint
     from vllm_plugin_lowbit.hf.filling import Filler
 
     may_quantize(activations)
@@ -62,8 +62,8 @@ def load_tokenizer(path: str | PathLike[str]) -> "PreTrainedTokenizerBase":
     """The tokenizer that `vllm serve` uses for the same `path`."""
     from transformers import AutoTokenizer
 
-    from vllm_plugin_lowbit.formats.gguf.model import GgufModel
-    from vllm_plugin_lowbit.formats.gguf.tokenizer import build_tokenizer
+    from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
+    from vllm_plugin_lowbit.checkpoint.gguf.tokenizer import build_tokenizer
 
     file = find_lone_file(fspath(path))
     if file and is_gguf(file):

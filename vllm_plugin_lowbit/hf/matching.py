@@ -11,9 +11,9 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import is_progress_bar_enabled
 
+from vllm_plugin_lowbit.checkpoint.opening import Checkpoint
 from vllm_plugin_lowbit.formats import StoredMatrix
 from vllm_plugin_lowbit.formats.rounding import TOWERS, is_in_tower
-from vllm_plugin_lowbit.hf.checkpoint import Checkpoint
 from vllm_plugin_lowbit.hf.experts import SPELLINGS, can_pack, shapes_of
 from vllm_plugin_lowbit.hf.stored_layers import StoredLayers
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES, QuantizedWeight

@@ -13,10 +13,10 @@ from transformers.core_model_loading import (
     apply_renamings,
 )
 
+from vllm_plugin_lowbit.checkpoint.opening import Checkpoint
 from vllm_plugin_lowbit.formats import CheckpointError, StoredMatrix
 from vllm_plugin_lowbit.formats.gpt_oss import split_experts
 from vllm_plugin_lowbit.formats.stored import CHECK_FILES
-from vllm_plugin_lowbit.hf.checkpoint import Checkpoint
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
 # Scales for a KV cache in FP8, and tables that older code stored although it computes them.

@@ -7,14 +7,15 @@ from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
-from vllm_plugin_lowbit.formats.text_files import (
+from vllm_plugin_lowbit.checkpoint.text_files import (
     GENERATION,
     MODEL_FILES,
     TOKENIZER_FILES,
     check_text_files,
 )
-from vllm_plugin_lowbit.quantization.loader import WEIGHTS_FILES
-from vllm_plugin_lowbit.quantization.stored_files import find_folder, has_usual_files
+from vllm_plugin_lowbit.serving.loading.files import WEIGHTS_FILES
+from vllm_plugin_lowbit.serving.loading.stored_files import find_folder, has_usual_files
+from vllm_plugin_lowbit.serving.ownership import is_our_platform
 
 
 def check_files(arguments: EngineArgs) -> None:
@@ -47,10 +48,10 @@ def check_files(arguments: EngineArgs) -> None:
 def check_model(config: VllmConfig) -> None:
     model: Any = config.model_config
     if model.hf_config.model_type == "gpt_oss" and not model.using_transformers_backend():
-        from vllm_plugin_lowbit.quantization.gpt_oss import check_fixed_settings
+        from vllm_plugin_lowbit.serving.models.gpt_oss import check_fixed_settings
 
         check_fixed_settings(model.hf_config)
-    if getattr(type(current_platform), "runs_only_lowbit", False):
+    if is_our_platform():
         _check_attention(config)
 
 

@@ -6,9 +6,9 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.model_loader import register_model_loader
 
 from vllm_plugin_lowbit.installation import NAME
-from vllm_plugin_lowbit.quantization.config import LowbitConfig
-from vllm_plugin_lowbit.quantization.loader import StrictLoader
+from vllm_plugin_lowbit.serving.config import LowbitConfig
 from vllm_plugin_lowbit.serving.engine_patches import watch_for_lowbit_engines
+from vllm_plugin_lowbit.serving.loader import StrictLoader
 from vllm_plugin_lowbit.serving.patches.engine_args import wrap_create_engine_config
 from vllm_plugin_lowbit.serving.patches.engine_start import guard_lowbit_engines
 from vllm_plugin_lowbit.serving.patches.offline_hub_names import keep_tagged_names_offline

@@ -16,7 +16,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
 from vllm.v1.request import Request
 
-from vllm_plugin_lowbit.quantization import adapter_store
+from vllm_plugin_lowbit.serving.adapters import store as adapter_store
 from vllm_plugin_lowbit.serving.ownership import is_ours
 
 REFUSED = "Cannot use the adapter"

@@ -11,12 +11,13 @@ from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.usage.usage_lib import UsageContext
 
-from vllm_plugin_lowbit.quantization.config import LowbitConfig
-from vllm_plugin_lowbit.quantization.loader import use_strict_loader
-from vllm_plugin_lowbit.quantization.options import parse_options
-from vllm_plugin_lowbit.quantization.room import check_room
-from vllm_plugin_lowbit.quantization.single_file import redirect_single_file
+from vllm_plugin_lowbit.installation import NAME
+from vllm_plugin_lowbit.serving.config import LowbitConfig
 from vllm_plugin_lowbit.serving.early_checks import check_files, check_model
+from vllm_plugin_lowbit.serving.loading.files import use_strict_loader
+from vllm_plugin_lowbit.serving.loading.memory_check import check_room
+from vllm_plugin_lowbit.serving.loading.single_file import redirect_single_file
+from vllm_plugin_lowbit.serving.ownership import will_be_ours
 from vllm_plugin_lowbit.serving.patches import short_refusals
 from vllm_plugin_lowbit.serving.patches.model_config import wrap_create_model_config
 from vllm_plugin_lowbit.serving.patches.stored_head import wrap_maybe_untie
@@ -30,7 +31,7 @@ def wrap_create_engine_config() -> None:
 
     @functools.wraps(create)
     def create_engine_config(self: EngineArgs, *args: Any, **kwargs: Any) -> VllmConfig:
-        if LowbitConfig.override_quantization_method({}, self.quantization):
+        if will_be_ours(self.quantization):
             if UsageContext.OPENAI_API_SERVER in (*args, *kwargs.values()):
                 short_refusals.print_refusals_briefly()
             redirect_single_file(self)
@@ -49,7 +50,8 @@ def _complete(config: VllmConfig, lowbit: LowbitConfig) -> None:
     from vllm_plugin_lowbit.kernels import backends
 
     backends.backend_for(config.device_config.device_type)
-    lowbit.options = parse_options(config.additional_config, lowbit.options)
+    if isinstance(config.additional_config, dict):
+        lowbit.options = lowbit.options.updated(config.additional_config.get(NAME, {}))
     use_strict_loader(config.load_config)
     check_model(config)
     if config.load_config.load_format != "dummy":

@@ -9,10 +9,10 @@ import functools
 from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
 
-from vllm_plugin_lowbit.formats.model_config import check_activations, take_quantization_settings
+from vllm_plugin_lowbit.checkpoint.model_config import check_activations, take_quantization_settings
 from vllm_plugin_lowbit.installation import NAME
-from vllm_plugin_lowbit.quantization.config import LowbitConfig
-from vllm_plugin_lowbit.quantization.ministral import spell_temperature_for_vllm
+from vllm_plugin_lowbit.serving.models.ministral import spell_temperature_for_vllm
+from vllm_plugin_lowbit.serving.ownership import will_be_ours
 from vllm_plugin_lowbit.serving.patches.rope_overrides import complete_rope_overrides
 
 GATED_ACTIVATIONS = ("swiglu", "swigluoai", "geglu")  # vLLM's code for some families knows these.
@@ -23,7 +23,7 @@ def wrap_create_model_config() -> None:
 
     @functools.wraps(create)
     def create_model_config(self: EngineArgs) -> ModelConfig:
-        if not LowbitConfig.override_quantization_method({}, self.quantization):
+        if not will_be_ours(self.quantization):
             return create(self)
         complete_rope_overrides(self)
         model = create(self)

@@ -10,7 +10,7 @@ from argparse import Namespace
 from vllm import envs
 from vllm.engine.arg_utils import EngineArgs
 
-from vllm_plugin_lowbit.quantization.config import LowbitConfig
+from vllm_plugin_lowbit.serving.ownership import will_be_ours
 
 
 def refuse_unguarded_front_ends() -> None:
@@ -20,7 +20,7 @@ def refuse_unguarded_front_ends() -> None:
     def from_cli_args(cls: type[EngineArgs], args: Namespace) -> EngineArgs:
         engine_args = parse(cls, args)
         is_server = hasattr(args, "api_key")
-        if is_server and LowbitConfig.override_quantization_method({}, engine_args.quantization):
+        if is_server and will_be_ours(engine_args.quantization):
             _check(args)
         return engine_args
 

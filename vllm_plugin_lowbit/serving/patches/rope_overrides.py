@@ -13,7 +13,7 @@ from typing import Any
 from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.config import get_config
 
-from vllm_plugin_lowbit.formats.rope_overrides import changed_rope
+from vllm_plugin_lowbit.checkpoint.rope_overrides import changed_rope
 
 SPELLINGS = ("rope_scaling", "rope_parameters")
 BASE = "rope_theta"

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from vllm.config import ModelConfig
 
-from vllm_plugin_lowbit.quantization.config import LowbitConfig
-from vllm_plugin_lowbit.quantization.stored_files import stored_sizes
-from vllm_plugin_lowbit.quantization.tied_head import is_matrix_of_head
+from vllm_plugin_lowbit.serving.loading.stored_files import stored_sizes
+from vllm_plugin_lowbit.serving.loading.tied_head import is_matrix_of_head
+from vllm_plugin_lowbit.serving.ownership import will_be_ours
 
 
 def wrap_maybe_untie() -> None:
@@ -20,8 +20,7 @@ def wrap_maybe_untie() -> None:
 
     @functools.wraps(maybe_untie)
     def maybe_untie_word_embeddings(self: ModelConfig) -> None:
-        is_ours = LowbitConfig.override_quantization_method({}, self.quantization)
-        if not is_ours or not Path(self.model).is_dir():
+        if not will_be_ours(self.quantization) or not Path(self.model).is_dir():
             return maybe_untie(self)
         is_tied = getattr(self.hf_config, "tie_word_embeddings", False)
         if is_tied and any(map(is_matrix_of_head, stored_sizes(self))):

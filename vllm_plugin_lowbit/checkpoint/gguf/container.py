@@ -1,0 +1,166 @@
+"""Opening a GGUF file, or all the parts of a split one."""
+
+import re
+import struct
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+import torch
+
+from vllm_plugin_lowbit.checkpoint.files import check_not_a_pointer
+from vllm_plugin_lowbit.formats.gguf.blocks import can_decode
+from vllm_plugin_lowbit.formats.stored import CheckpointError
+
+PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
+LENGTH = struct.Struct("<Q")
+# Far above any real file's, and low enough that a damaged count fails quickly.
+LONGEST_STRING, LONGEST_ARRAY, MOST_DIMENSIONS = 1 << 24, 1 << 22, 4
+ValueType = gguf.GGUFValueType
+DAMAGED_OR_NEW = "It is damaged, or uses something that lowbit does not support."
+
+
+class _UnknownTypeError(Exception):
+    pass
+
+
+class _Reader(gguf.GGUFReader):
+    """The stock reader takes seconds over a vocabulary, and reads past a file's end for ever."""
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        if self.byte_order == "S":
+            raise ValueError("it is big-endian")
+        if not 0 <= int(count) * np.dtype(dtype).itemsize <= len(self.data) - offset:
+            raise ValueError(f"it ends at byte {len(self.data):,}, before all that it lists")
+        return np.frombuffer(self.data, dtype, int(count), offset)
+
+    def _get_str(self, offset: int) -> Any:
+        if (length := self._get(offset, np.uint64)[0]) > LONGEST_STRING:
+            raise ValueError(f"it lists a string of {length:,} bytes")
+        return super()._get_str(offset)
+
+    def _get_tensor_info_field(self, orig_offs: int) -> Any:
+        field = super()._get_tensor_info_field(orig_offs)
+        sizes = field.parts[3]
+        if not 1 <= len(sizes) <= MOST_DIMENSIONS or not all(0 < size < 1 << 31 for size in sizes):
+            raise ValueError(f"{field.name!r:.100} has the shape {sizes[:8].tolist()}")
+        if (number := int(field.parts[4][0])) not in gguf.GGML_QUANT_SIZES:
+            raise _UnknownTypeError(f"{field.name!r:.100} in the unknown ggml type {number}")
+        return field
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        """An array is one part: its numbers, or the bytes of all its strings."""
+        if raw_type != ValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        item = ValueType(self._get(orig_offs, np.uint32)[0])
+        count, start = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
+        if count > LONGEST_ARRAY or item == ValueType.ARRAY:
+            raise ValueError(f"it lists an array of {count:,} of type {item.name}")
+        if item == ValueType.STRING:
+            end, data = start, self.data.data
+            for _ in range(count):
+                end += LENGTH.size + LENGTH.unpack_from(data, end)[0]
+            part = self._get(start, np.uint8, end - start)
+        else:
+            part = self._get(start, self.gguf_scalar_to_np[item], count)
+        return 12 + part.nbytes, [part], [0], [ValueType.ARRAY, item]
+
+
+def _value_of(field: gguf.ReaderField) -> Any:
+    data = field.parts[-1]
+    if field.types == [ValueType.STRING]:
+        return data.tobytes().decode(errors="replace")
+    if field.types != [ValueType.ARRAY, ValueType.STRING]:
+        return data.tolist() if field.types[0] == ValueType.ARRAY else data.item()
+    strings, end, raw = [], 0, data.tobytes()
+    while end < len(raw):
+        start = end + LENGTH.size
+        end = start + LENGTH.unpack_from(raw, end)[0]
+        strings.append(raw[start:end].decode(errors="replace"))
+    return strings
+
+
+class StoredTensor(NamedTuple):
+    ggml_type: gguf.GGMLQuantizationType
+    shape: tuple[int, ...]  # Slowest first, as in torch.
+    data: torch.Tensor  # uint8, with the bytes of a row last. It is the file's own memory.
+
+    def dequantize(self) -> torch.Tensor:
+        values = gguf.dequantize(self.data.numpy(), self.ggml_type)
+        return torch.tensor(values, device="cpu").view(self.shape)
+
+
+class Container:
+    def __init__(self, path: Path) -> None:
+        self.files = parts_of(path)
+        self.path = self.files[0]
+        readers = list(map(_open, self.files))
+        self.metadata = {name: _value_of(field) for name, field in readers[0].fields.items()}
+        self.tensors: dict[str, StoredTensor] = {}
+        for number, (file, reader) in enumerate(zip(self.files, readers, strict=True)):
+            self._check_part(file, reader, number)
+            for tensor in reader.tensors:
+                self._add(file, tensor)
+        listed = self.metadata.get("split.tensors.count", len(self.tensors))
+        if listed != len(self.tensors):
+            raise self.error(f"lists {listed} tensors, but its parts hold {len(self.tensors)}")
+
+    def error(self, problem: str, fix: str = DAMAGED_OR_NEW) -> CheckpointError:
+        return CheckpointError(f"{self.path} {problem}. {fix}")
+
+    def _check_part(self, file: Path, reader: _Reader, number: int) -> None:
+        found, count = (
+            _value_of(reader.fields[key]) if key in reader.fields else 0
+            for key in ("split.no", "split.count")
+        )
+        if not isinstance(found, int) or (found, count or 1) != (number, len(self.files)):
+            raise CheckpointError(
+                f"{file} says that it is part {found} (counting from 0) of {count}, but its name "
+                "does not. The parts of a split file must keep names like NAME-00001-of-00003.gguf."
+            )
+
+    def _add(self, file: Path, tensor: gguf.ReaderTensor) -> None:
+        if tensor.name in self.tensors:
+            raise self.error(f"holds {tensor.name!r} twice")
+        if not can_decode(tensor.tensor_type):
+            raise CheckpointError(
+                f"{tensor.name!r} in {file} has the type {tensor.tensor_type.name}, which the gguf "
+                "package cannot decode. Use another quantization of this model."
+            )
+        with warnings.catch_warnings(action="ignore"):  # The mapping is read-only, and only read.
+            data = torch.from_numpy(tensor.data.view(np.uint8))
+        shape = tuple(reversed(tensor.shape.tolist()))
+        self.tensors[tensor.name] = StoredTensor(tensor.tensor_type, shape, data)
+
+
+def parts_of(path: Path) -> list[Path]:
+    match = PART_NAME.fullmatch(path.name)
+    if not match or not int(match["count"]):
+        return [path]
+    numbers = range(1, int(match["count"]) + 1)
+    parts = [path.with_name(f"{match['stem']}-{n:05}-of-{match['count']}.gguf") for n in numbers]
+    if missing := [part.name for part in parts if not part.exists()]:
+        raise CheckpointError(
+            f"{path} is one of {len(parts)} parts, but {', '.join(missing[:5])} is not beside it. "
+            "Download every part into one folder."
+        )
+    return parts
+
+
+def _open(file: Path) -> _Reader:
+    check_not_a_pointer(file)
+    try:
+        with np.errstate(over="raise"):
+            return _Reader(file)
+    except _UnknownTypeError as error:
+        raise CheckpointError(
+            f"{file} stores {error}. That type is newer than the gguf package, retired, or from a "
+            "fork of llama.cpp. Use another quantization of this model, such as Q4_K_M."
+        ) from None
+    except (ArithmeticError, LookupError, ValueError, struct.error) as error:
+        raise CheckpointError(
+            f"{file} is truncated, damaged or not a GGUF file that lowbit reads ({error!s:.300}). "
+            "Download it again."
+        ) from None

@@ -1,0 +1,51 @@
+"""gpt-oss in GGUF, where gate and up are stored apart."""
+
+from pydantic import Field, field_validator
+
+from vllm_plugin_lowbit.checkpoint.gguf.places import (
+    OUTPUT,
+    QKV,
+    RENAMED_NORM,
+    Biases,
+    Config,
+    Family,
+    Place,
+    experts,
+)
+from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings, Size
+
+EXPERTS = experts("mlp.", "gate_proj", "up_proj", "down_proj", "router")
+SINKS = {"attn_sinks": Place("self_attn.sinks", lambda s: (s.heads,), endings=(".weight", ""))}
+
+
+class GptOssSettings(Settings):
+    yarn_truncates: bool = Field(False, alias="rope.scaling.yarn_truncate")
+    window_pattern: Size | list[bool] = Field(2, alias="attention.sliding_window_pattern")
+
+    @field_validator("window_pattern")
+    @classmethod
+    def _alternates(cls, value: int | list[bool]) -> int | list[bool]:
+        if value != (2 if isinstance(value, int) else [i % 2 == 0 for i in range(len(value))]):
+            raise ValueError("vLLM gives a window to every other layer")
+        return value
+
+
+def _config(s: Settings, common: Config) -> Config:
+    return {
+        "intermediate_size": s.expert_inner or s.inner,
+        "num_local_experts": s.experts,
+        "num_experts_per_tok": s.chosen_experts,
+        "sliding_window": s.window,
+        "layer_types": s.layer_types,
+        "attention_bias": True,
+    }
+
+
+FAMILY = Family(
+    "gpt_oss",
+    "GptOssForCausalLM",
+    RENAMED_NORM | EXPERTS | SINKS,
+    _config,
+    biases=(Biases(None, (*QKV, *OUTPUT, *EXPERTS)),),
+    settings=GptOssSettings,
+)

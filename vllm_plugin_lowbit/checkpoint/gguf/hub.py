@@ -1,0 +1,85 @@
+"""`owner/repo:Q4_K_M`, as llama.cpp's users name a file on the Hugging Face hub."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from huggingface_hub import CacheNotFound, hf_hub_download, list_repo_files, scan_cache_dir
+from huggingface_hub.utils import httpx
+
+from vllm_plugin_lowbit.checkpoint.gguf.container import PART_NAME
+from vllm_plugin_lowbit.formats.stored import CheckpointError
+
+# What repositories keep beside a model, under the same tag: drafts, a vision tower, statistics.
+COMPANION = re.compile(r"(?:^|[-._/])(?:mtp|dflash|eagle3|dspark|imatrix)(?=[-._/]|$)", re.I)
+
+
+def download(
+    repository: str, tag: str, revision: str | None, token: str | bool | None, cache: str | None
+) -> Path:
+    """Returns the first part of the one model whose name is `tag` or ends with it."""
+    try:
+        listed = list_repo_files(repository, revision=revision, token=token)
+    except (OSError, httpx.TransportError) as error:
+        if cached := _find_cached(repository, tag, revision, cache):
+            return cached
+        raise CheckpointError(
+            f"The hub's cache has no GGUF of {repository} that ends in {tag!r}, and the hub did "
+            f"not list its files: {error}"
+        ) from None
+    parts = [
+        hf_hub_download(repository, file, revision=revision, token=token, cache_dir=cache)
+        for file in _files_of(repository, tag, listed)
+    ]
+    return Path(parts[0])
+
+
+def _find_cached(repository: str, tag: str, revision: str | None, cache: str | None) -> Path | None:
+    """Unless a revision is named, the file may have been downloaded from any."""
+    try:
+        repositories = scan_cache_dir(cache).repos
+    except CacheNotFound:
+        return None
+    snapshots = [
+        snapshot
+        for each in repositories
+        if (each.repo_type, each.repo_id) == ("model", repository)
+        for snapshot in each.revisions
+        if revision in (None, snapshot.commit_hash, *snapshot.refs)
+    ]
+    for snapshot in sorted(snapshots, key=lambda s: ("main" not in s.refs, -s.last_modified)):
+        folder = snapshot.snapshot_path
+        listed = [file.file_path.relative_to(folder).as_posix() for file in snapshot.files]
+        if _matching(_models_in(listed), tag):
+            return folder / _files_of(repository, tag, listed)[0]
+    return None
+
+
+def _files_of(repository: str, tag: str, listed: list[str]) -> list[str]:
+    models = _models_in(listed)
+    matching = _matching(models, tag)
+    if len(matching) != 1:
+        raise CheckpointError(
+            f"{repository} has {len(matching)} GGUF models that end in {tag!r}. After the colon, "
+            f"give the end of one of: {', '.join(matching or models) or '(it has none)'}."
+        )
+    whole = f"{matching[0]}.gguf"  # Some repositories hold it both whole and split.
+    return [whole] if whole in models[matching[0]] else models[matching[0]]
+
+
+def _models_in(listed: list[str]) -> dict[str, list[str]]:
+    models: dict[str, list[str]] = {}
+    for file in sorted(listed):
+        is_companion = "mmproj" in file.lower() or COMPANION.match(Path(file).name)
+        if file.endswith(".gguf") and not is_companion:
+            split = PART_NAME.fullmatch(file)
+            name = split["stem"] if split else file.removesuffix(".gguf")
+            models.setdefault(name, []).append(file)
+    return models
+
+
+def _matching(names: Iterable[str], tag: str) -> list[str]:
+    """A model's own name may hold a word such as MTP, but its companion's then holds one more."""
+    ending = re.compile(rf"(^|[-._/]){re.escape(tag.removesuffix('.gguf'))}$", re.IGNORECASE)
+    words = {name: len(COMPANION.findall(name)) for name in names if ending.search(name)}
+    return [name for name, count in words.items() if count == min(words.values())]

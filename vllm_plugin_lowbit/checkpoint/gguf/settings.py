@@ -1,0 +1,112 @@
+"""A model's sizes and settings, as its GGUF metadata gives them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, Field, field_validator
+
+from vllm_plugin_lowbit.checkpoint.gguf.metadata import Keys
+
+Size = Annotated[int, Field(gt=0, le=1 << 24)]
+Count = Annotated[int, Field(ge=0, le=1 << 24)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+def either(key: str, ollamas: str, default: Any) -> Any:
+    """A field whose key Ollama spells otherwise."""
+    return Field(default, validation_alias=AliasChoices(key, ollamas))
+
+
+class Settings(Keys):
+    """Each alias follows the architecture's name and a dot."""
+
+    blocks: Size = Field(alias="block_count")
+    drafting_blocks: Count = Field(0, alias="nextn_predict_layers")  # The last. They are not used.
+    context: Size = Field(alias="context_length")
+    hidden: Size = Field(alias="embedding_length")
+    inner: Count = Field(0, alias="feed_forward_length")
+    heads: Size = Field(alias="attention.head_count")
+    stated_kv_heads: Size | None = Field(None, alias="attention.head_count_kv")
+    key_size: Size | None = Field(None, alias="attention.key_length")
+    epsilon: Positive = Field(alias="attention.layer_norm_rms_epsilon")
+    window: Count = Field(0, alias="attention.sliding_window")
+    window_pattern: Size | list[bool] = Field(6, alias="attention.sliding_window_pattern")
+    soft_cap: NotNegative = Field(0, alias="final_logit_softcapping")
+    temperature: NotNegative = either("attention.temperature_scale", "rope.scaling_beta", 0)
+    pooling: int = Field(0, alias="pooling_type")
+
+    experts: Count = Field(0, alias="expert_count")
+    chosen_experts: Count = Field(0, alias="expert_used_count")
+    expert_inner: Count = Field(0, alias="expert_feed_forward_length")
+    shared_inner: Count = Field(0, alias="expert_shared_feed_forward_length")
+    normalizes_routing: bool = either("expert_weights_norm", "norm_top_k_prob", True)
+
+    full_attention_interval: Size = 4
+    recurrent_layers: list[bool] = Field([], alias="attention.recurrent_layers")
+    linear_taps: Size = Field(1, alias="ssm.conv_kernel")
+    linear_key_size: Size = Field(1, alias="ssm.state_size")
+    linear_key_heads: Size = Field(1, alias="ssm.group_count")
+    linear_value_heads: Size = Field(1, alias="ssm.time_step_rank")
+    linear_values: Size = Field(1, alias="ssm.inner_size")
+
+    rope_sections: list[Count] = Field([], alias="rope.dimension_sections")
+    rotated: Size | None = Field(None, alias="rope.dimension_count")
+    rope_base: Positive = Field(10000.0, alias="rope.freq_base")
+    window_rope_base: Positive = Field(10000.0, alias="rope.freq_base_swa")
+    rope_scaling: Literal["", "default", "none", "linear", "yarn", "longrope"] = Field(
+        "linear", alias="rope.scaling.type"
+    )
+    rope_factor: NotNegative = Field(
+        0, validation_alias=AliasChoices("rope.scaling.factor", "rope.scale_linear")
+    )
+    original_context: Count = Field(0, alias="rope.scaling.original_context_length")
+    rope_attention_factor: Positive | None = Field(None, alias="rope.scaling.attn_factor")
+    yarn_fast: NotNegative = either("rope.scaling.yarn_beta_fast", "rope.scaling.beta_fast", 0)
+    yarn_slow: NotNegative = either("rope.scaling.yarn_beta_slow", "rope.scaling.beta_slow", 0)
+    yarn_gain: NotNegative = Field(0, alias="rope.scaling.mscale")
+    yarn_damping: NotNegative = either(
+        "rope.scaling.yarn_log_multiplier", "rope.scaling.mscale_all_dim", 0
+    )
+    yarn_attention_factor: Positive | None = Field(None, alias="rope.scaling.yarn_attn_factor")
+    yarn_extrapolation: float = either(
+        "rope.scaling.yarn_ext_factor", "rope.scaling.extrapolation_factor", 1
+    )
+    yarn_truncates: bool = Field(True, alias="rope.scaling.yarn_truncate")
+
+    # These two come from the tensors.
+    vocabulary: int = 0
+    tensor_names: frozenset[str] = frozenset()
+
+    @field_validator("stated_kv_heads", mode="before")
+    @classmethod
+    def _one_count(cls, value: Any) -> Any:
+        """Ollama lists one for each layer, with 0 where a layer has no keys."""
+        counts = set(value) - {0} if isinstance(value, list) else ()
+        return next(iter(counts)) if len(counts) == 1 else value
+
+    @property
+    def layers(self) -> int:
+        return self.blocks - self.drafting_blocks
+
+    def is_recurrent(self, layer: int) -> bool:
+        """In a family that has such layers."""
+        by_interval = (layer + 1) % self.full_attention_interval != 0
+        return self.recurrent_layers[layer] if layer < len(self.recurrent_layers) else by_interval
+
+    @property
+    def layer_types(self) -> list[str]:
+        """In a family where some layers have a window."""
+        pattern = self.window_pattern
+        if isinstance(pattern, int):
+            pattern = [(layer + 1) % pattern != 0 for layer in range(self.layers)]
+        return [
+            f"{'sliding' if slides and self.window else 'full'}_attention" for slides in pattern
+        ]
+
+    @property
+    def kv_heads(self) -> int:
+        return self.stated_kv_heads or self.heads
+
+    @property
+    def head_size(self) -> int:
+        return self.key_size or self.hidden // self.heads

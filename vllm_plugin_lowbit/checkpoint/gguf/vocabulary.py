@@ -1,0 +1,176 @@
+"""A GGUF file's vocabulary and its markers, with what old and minimal files leave out filled in."""
+
+import re
+from typing import TYPE_CHECKING, Any, Literal
+
+from gguf import TokenType
+from pydantic import Field, NonNegativeInt
+
+from vllm_plugin_lowbit.checkpoint.gguf import markers, templates
+from vllm_plugin_lowbit.checkpoint.gguf.container import Container
+from vllm_plugin_lowbit.checkpoint.gguf.families import gemma3
+from vllm_plugin_lowbit.checkpoint.gguf.metadata import Keys, under
+
+if TYPE_CHECKING:
+    from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
+
+PREFIX = "tokenizer."
+TEMPLATE_KEY = re.compile(r"tokenizer\.chat_template(?:\.(?P<name>\w{1,100}))?", re.ASCII)
+LAYERS_OF_MISTRAL_SMALL = 40
+
+
+class Markers(Keys):
+    """Each alias follows `tokenizer.`, as in `Vocabulary`."""
+
+    model: str | None = Field(None, alias="ggml.model")
+    tokens: list[str] = Field([], alias="ggml.tokens")
+    types: list[int] = Field([], alias="ggml.token_type")
+    merges: list[str] = Field([], alias="ggml.merges")
+    unknown: NonNegativeInt | None = Field(None, alias="ggml.unknown_token_id")
+    padding: NonNegativeInt | None = Field(None, alias="ggml.padding_token_id")
+    bos: NonNegativeInt | None = Field(None, alias="ggml.bos_token_id")
+    eos: NonNegativeInt | None = Field(None, alias="ggml.eos_token_id")
+    eot: NonNegativeInt | None = Field(None, alias="ggml.eot_token_id")
+    eom: NonNegativeInt | None = Field(None, alias="ggml.eom_token_id")
+    fim_padding: NonNegativeInt | None = Field(None, alias="ggml.fim_pad_token_id")
+    repository: NonNegativeInt | None = Field(None, alias="ggml.fim_rep_token_id")
+    file_separator: NonNegativeInt | None = Field(None, alias="ggml.fim_sep_token_id")
+    more_ends: list[int] = Field([], alias="ggml.eos_token_ids")  # Ollama's.
+    suppressed: list[int] = Field([], alias="ggml.suppress_tokens")
+
+    def fill_in(self, chat_templates: dict[str, str]) -> None:
+        if self.model == "llama":  # SentencePiece's defaults.
+            given = (self.unknown, self.bos, self.eos)
+            self.unknown, self.bos, self.eos = (
+                i if at is None else at for i, at in enumerate(given)
+            )
+        named = {self.unknown, self.padding, self.bos, *self._named_ends()}
+        self.types = markers.mended_types(
+            self.tokens,
+            self.types or [TokenType.NORMAL] * len(self.tokens),
+            self.merges if self.model == "gpt2" else [],
+            {index for index in named if index is not None},
+            "\n".join(chat_templates.values()),
+        )
+
+    def _named_ends(self) -> list[int]:
+        of_code = (self.fim_padding, self.repository, self.file_separator)
+        named = (self.eos, self.eot, self.eom, *self.more_ends, *of_code)
+        return [index for index in named if index is not None]
+
+    def ends(self) -> list[int]:
+        by_text = markers.ends_by_text(self.tokens, self.types)
+        return list(dict.fromkeys(self._named_ends() + by_text))
+
+
+class Vocabulary(Markers):
+    model: Literal["gpt2", "llama", "gemma4"] = Field(alias="ggml.model")
+    pre: str = Field("default", alias="ggml.pre")
+    scores: list[float] = Field([], alias="ggml.scores")
+    adds_bos: bool | None = Field(None, alias="ggml.add_bos_token")
+    adds_eos: bool = Field(False, alias="ggml.add_eos_token")
+    adds_space: bool | None = Field(None, alias="ggml.add_space_prefix")
+    space_scheme: Literal["always", "first", "never"] = Field(
+        "always", alias="ggml.metaspace.prepend_scheme"
+    )
+    composes: bool | None = Field(None, alias="ggml.normalizer.nfc")
+    lowers: bool = Field(False, alias="ggml.normalizer.lowercase")
+    strips_accents: bool = Field(False, alias="ggml.normalizer.strip_accents")
+
+    def token(self, index: int | None) -> str | None:
+        """Converters write an id past the end for "none"."""
+        return self.tokens[index] if index is not None and index < len(self.tokens) else None
+
+    def marker(self, index: int | None) -> str | None:
+        """None for an ordinary token, which transformers would otherwise drop from answers."""
+        token = self.token(index)
+        return token if token and self.types[index or 0] in markers.MARKER_TYPES else None
+
+
+def _stored_templates(file: Container) -> dict[str, str]:
+    return {
+        key: value
+        for key, value in file.metadata.items()
+        if TEMPLATE_KEY.fullmatch(key) and isinstance(value, str)
+    }
+
+
+def keys_read(file: Container) -> set[str]:
+    """Those that `build_tokenizer` and `token_ids` read."""
+    declared = Vocabulary.keys_of(*Vocabulary.model_fields)
+    return {PREFIX + key for key in declared} | _stored_templates(file).keys()
+
+
+def template_note(file: Container) -> str | None:
+    problems = (templates.problem_with(text) for text in _stored_templates(file).values() if text)
+    return next(filter(None, problems), None)
+
+
+def chat_templates(model: "GgufModel") -> dict[str, str]:
+    """In Jinja, by name. If there is any, one is named "default"."""
+    stored = {
+        key.partition("chat_template.")[2] or "default": text
+        for key, text in _stored_templates(model.file).items()
+        if text
+    }
+    if default := stored.get("default") or stored.get("tool_use") or _implied_template(model):
+        stored["default"] = default
+    return {name: templates.as_jinja(text) for name, text in stored.items()}
+
+
+def _implied_template(model: "GgufModel") -> str | None:
+    """For the chat models that are known to come without one."""
+    if model.architecture == "gemma3" and gemma3.is_from_ollama(under("gemma3.", model.file)):
+        return "gemma"
+    tokens = model.file.metadata.get("tokenizer.ggml.tokens")
+    if _pre_of(model) not in ("tekken", "pixtral") or not isinstance(tokens, list):
+        return None
+    if "[SYSTEM_PROMPT]" in tokens:
+        return "mistral-v7-tekken"
+    if "[INST]" in tokens:
+        return "mistral-v3-tekken"
+    return "mistral-v7-tekken" if model.settings.layers == LAYERS_OF_MISTRAL_SMALL else None
+
+
+def _pre_of(model: "GgufModel") -> str:
+    keys = under("tokenizer.ggml.", model.file)
+    if (pre := keys.get("pre") or "default") != "default" or keys.get("model") != "gpt2":
+        return pre
+    if model.architecture.startswith("qwen"):
+        return "qwen35" if model.architecture.startswith("qwen35") else "qwen2"
+    if keys.get("tokens", [])[128000:128001] == ["<|begin_of_text|>"]:
+        return "llama3"
+    return {"mistral3": "tekken", "gpt-oss": "gpt-4o"}.get(model.architecture, pre)
+
+
+def read_vocabulary(model: "GgufModel") -> Vocabulary:
+    vocabulary = Vocabulary.parse(model.file, PREFIX)
+    size = len(vocabulary.tokens)
+    if not size or not {len(vocabulary.types), len(vocabulary.scores)} <= {0, size}:
+        counts = f"{len(vocabulary.types)} token types and {len(vocabulary.scores)} scores"
+        raise model.file.error(f"has {size} tokens, {counts}")
+    vocabulary.fill_in(chat_templates(model))
+    for column in (vocabulary.tokens, vocabulary.types, vocabulary.scores):
+        del column[model.vocabulary_size :]  # Tokens for images may have no embedding.
+    vocabulary.pre = _pre_of(model)
+    if vocabulary.pre == "gemma4" and vocabulary.merges:  # Ollama calls its model "llama".
+        vocabulary.model = "gemma4"
+    if vocabulary.model == "gemma4":  # As llama.cpp does, whatever the file says.
+        vocabulary.adds_bos = True
+    if vocabulary.adds_space is None:
+        vocabulary.adds_space = not model.architecture.startswith("gemma")
+    if not vocabulary.adds_space:
+        vocabulary.space_scheme = "never"
+    return vocabulary
+
+
+def token_ids(model: "GgufModel") -> dict[str, Any]:
+    """For the model's config and its generation config."""
+    found = Markers.parse(model.file, PREFIX)
+    found.fill_in(chat_templates(model))
+    known = range(model.vocabulary_size)
+    suppressed = [index for index in found.suppressed if index in known]
+    return {
+        "bos_token_id": found.bos if found.bos is not None and found.bos in known else None,
+        "eos_token_id": [index for index in found.ends() if index in known] or None,
+    } | ({"suppress_tokens": suppressed} if suppressed else {})

@@ -1,1 +1,0 @@
-"""The `lowbit` quantization method: vLLM layers on packed weights."""

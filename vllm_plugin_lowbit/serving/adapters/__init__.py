@@ -1,0 +1,1 @@
+"""Reading, checking and keeping LoRA adapters."""

@@ -1,0 +1,93 @@
+"""The quantization config that vLLM knows as `lowbit`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download
+from vllm.logger import init_logger
+from vllm.model_executor.layers.quantization.base_config import (
+    QuantizationConfig,
+    QuantizeMethodBase,
+)
+from vllm.model_executor.models.utils import WeightsMapper
+from vllm.transformers_utils.repo_utils import file_or_path_exists
+
+from vllm_plugin_lowbit.checkpoint.files import SEPARATE_CONFIGS, format_from_separate_config
+from vllm_plugin_lowbit.formats import Format, Unquantized, format_from_config
+from vllm_plugin_lowbit.installation import NAME
+from vllm_plugin_lowbit.options import Options
+from vllm_plugin_lowbit.serving.loading.cache_scales import (
+    naming_unused_scales,
+    with_one_scale_a_layer,
+)
+from vllm_plugin_lowbit.serving.ownership import will_be_ours
+
+logger = init_logger("vllm.lowbit")
+
+
+class LowbitConfig(QuantizationConfig):
+    """Holds the checkpoint's format and the user's options, and gives each layer its method."""
+
+    def __init__(self, format_: Format | None = None, options: Options | None = None) -> None:
+        super().__init__()
+        self.format = format_ or Unquantized()
+        self.options = options or Options()
+        self.uses_cache_scales = False
+        self._model_config: Any = None
+
+    def get_name(self) -> Any:
+        return NAME
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 75
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []  # Naming one would make vLLM refuse the checkpoints that lack it.
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "LowbitConfig":
+        """Even where it quantizes only the KV cache, weights are rounded only on request."""
+        return cls(format_from_config(config), Options(weights="keep"))
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, *args: Any, **kwargs: Any
+    ) -> Any:
+        return NAME if will_be_ours(user_quant) else None
+
+    def get_checkpoint_weight_mapper(self) -> WeightsMapper:  # type: ignore[override]
+        """Applied at each level of a model. vLLM's own drops `.g_idx`, and act-order with it."""
+        standardized = partial(self.format.standardized, model_config=self._model_config)
+        scales = with_one_scale_a_layer if self.uses_cache_scales else naming_unused_scales
+        return WeightsMapper(weights_transforms=[standardized, scales])
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        self._model_config = hf_config
+        if isinstance(self.format, Unquantized):
+            self._read_separate_config(model_name, revision)
+        if note := self.format.note:
+            logger.warning_once("%s", note, scope="global")
+
+    def _read_separate_config(self, model_name: str, revision: str | None) -> None:
+        for name in SEPARATE_CONFIGS:
+            if file_or_path_exists(model_name, name, revision):
+                file = Path(model_name) / name
+                if not file.exists():
+                    file = Path(hf_hub_download(model_name, name, revision=revision))
+                self.format = format_from_separate_config(file)
+                return
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
+        # Imported late, so that a vLLM that does not use the plugin never loads its kernels.
+        from vllm_plugin_lowbit.serving.methods import method_for
+
+        return method_for(layer, prefix, self)

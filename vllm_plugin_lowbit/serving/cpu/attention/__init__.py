@@ -1,0 +1,1 @@
+"""vLLM's kinds of attention on our CPU kernels."""

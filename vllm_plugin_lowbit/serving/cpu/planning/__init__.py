@@ -1,0 +1,1 @@
+"""Gives a vLLM model a step plan."""

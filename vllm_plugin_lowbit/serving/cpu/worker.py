@@ -1,0 +1,114 @@
+"""vLLM's CPU worker, without its need for NUMA binding, preloaded libraries or most of the RAM."""
+
+import functools
+import importlib
+import os
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.models.utils import _model_to_pp_missing_layer_names
+from vllm.utils.func_utils import _supports_kw
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+
+from vllm_plugin_lowbit import host
+from vllm_plugin_lowbit.formats.rounding import is_in_tower
+from vllm_plugin_lowbit.kernels.cpu.library import native
+from vllm_plugin_lowbit.serving.cpu.cache_budget import GIB, cache_budget, plan_bytes
+from vllm_plugin_lowbit.serving.cpu.runner import LowbitRunner
+from vllm_plugin_lowbit.serving.patches.runner_ops import define_missing_runner_ops
+from vllm_plugin_lowbit.serving.patches.weight_calls import refuse
+
+
+class LowbitWorker(CPUWorker):
+    reload_weights = staticmethod(functools.partial(refuse, "reload_weights"))
+    save_sharded_state = staticmethod(functools.partial(refuse, "save_sharded_state"))
+    save_tensorized_model = staticmethod(functools.partial(refuse, "save_tensorized_model"))
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        Worker.__init__(self, *args, **kwargs)
+        self.parallel_config.disable_custom_all_reduce = True
+
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        define_missing_runner_ops()
+        # With AMX or AVX-512 BF16, vLLM would repack its own layers by operators that it lacks.
+        LinearBase._cpu_skip_gemm_dispatch = True  # type: ignore[attr-defined]
+        if self.model_config.is_hybrid:
+            importlib.import_module("vllm_plugin_lowbit.serving.cpu.attention.gated_delta")
+        native.set_thread_count(max(1, host.usable_cores() // self._ranks_on_this_host()))
+        torch.set_num_threads(1)  # Its OpenMP threads would spin on the cores that ours need.
+        # Tracing the sampler's helpers for an eager backend would cost seconds and gain nothing.
+        torch.compiler.set_stance("force_eager")
+        init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        runner: Any = LowbitRunner(self.vllm_config, self.device)
+        self.model_runner = runner
+
+    def compile_or_warm_up_model(self) -> Any:
+        runner: Any = self.model_runner
+        runner.make_plan()
+        runner._dummy_run(1)  # So that a model that cannot run at all says so now.
+        return super().compile_or_warm_up_model()
+
+    def shutdown(self) -> None:
+        """Frees the weights now. Left to the collector, their cycles would take it several runs."""
+        _supports_kw.cache_clear()  # It remembers the planned forward pass, and so the model.
+        _model_to_pp_missing_layer_names.clear()  # It goes by `id`, which the next model may get.
+        runner: Any = getattr(self, "model_runner", None)
+        model = getattr(runner, "model", torch.nn.Module())
+        methods = [getattr(layer, "quant_method", None) for layer in model.modules()]
+        super().shutdown()
+        if getattr(runner, "planned", None) is not None:
+            runner.planned = None
+            del model.forward
+        for method in methods:
+            if type(method).__module__.startswith("vllm_plugin_lowbit."):
+                vars(method).clear()
+        host.release_freed_memory()
+
+    def determine_available_memory(self) -> int:
+        plan = self.plan_bytes()
+        free = max(0, host.free_memory() // self._ranks_on_this_host() - plan)
+        asked = self._requested_cache_bytes(free, plan)
+        if asked is None:
+            layers = self.get_kv_cache_layer_configs().values()
+            per_sequence = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
+            return cache_budget(free, per_sequence, self.scheduler_config.max_num_seqs)
+        if asked > free:
+            raise ValueError(
+                f"The KV cache was given {host.size_text(asked)}, but {host.size_text(free)} of "
+                f"memory is free after {host.size_text(plan)} for the steps' buffers. Lower "
+                "--kv-cache-memory-bytes or VLLM_CPU_KVCACHE_SPACE, or leave it out."
+            )
+        return asked
+
+    def plan_bytes(self) -> int:
+        if self.model_config.enforce_eager:
+            return 0
+        widths = [
+            getattr(layer, "input_size_per_partition", layer.input_size)
+            + sum(vars(layer)["output_partition_sizes"])
+            for name, layer in self.get_model().named_modules()
+            if isinstance(layer, LinearBase) and not is_in_tower(name)
+        ]
+        tokens = self.scheduler_config.max_num_batched_tokens
+        return plan_bytes(tokens, self.model_config.get_hidden_size(), max(widths, default=0))
+
+    def _requested_cache_bytes(self, free: int, plan: int) -> int | None:
+        if self.cache_config.kv_cache_memory_bytes is not None:
+            return self.cache_config.kv_cache_memory_bytes
+        if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
+            return int(float(gibibytes) * GIB)
+        if (share := self.cache_config.gpu_memory_utilization) is None:
+            return None
+        used = host.anonymous_bytes() + plan
+        return int(share * (free + used)) - used
+
+    def _ranks_on_this_host(self) -> int:
+        parallel = self.parallel_config
+        return parallel.local_world_size * max(1, parallel.data_parallel_size_local)

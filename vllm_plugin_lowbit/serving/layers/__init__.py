@@ -1,0 +1,1 @@
+"""The methods that run vLLM's layers on packed matrices."""

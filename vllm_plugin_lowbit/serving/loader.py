@@ -1,0 +1,178 @@
+"""vLLM's own loader, made to stop at a damaged checkpoint and to name the file or tensor."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Callable, Generator
+from functools import partial
+
+import torch
+from vllm.config import LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.logger import init_logger
+
+from vllm_plugin_lowbit.checkpoint.model_config import unneeded_tensors
+from vllm_plugin_lowbit.formats import CheckpointError, Format
+from vllm_plugin_lowbit.formats.base import Tensors
+from vllm_plugin_lowbit.formats.rounding import is_in_tower
+from vllm_plugin_lowbit.formats.stored import CHECK_FILES, StoredMatrix
+from vllm_plugin_lowbit.serving.config import LowbitConfig
+from vllm_plugin_lowbit.serving.loading.files import FileLoader
+from vllm_plugin_lowbit.serving.loading.ledger import Ledger
+from vllm_plugin_lowbit.serving.loading.placeholder import remember_name
+from vllm_plugin_lowbit.serving.loading.stored_files import (
+    stored_sizes,
+)
+from vllm_plugin_lowbit.serving.loading.tied_head import TiedHead
+from vllm_plugin_lowbit.serving.models.ministral import tabulate_temperature
+from vllm_plugin_lowbit.serving.patches.suppressed_tokens import suppress_tokens
+from vllm_plugin_lowbit.weight import FLOAT_DTYPES
+
+logger = init_logger("vllm.lowbit")
+
+
+# Every vLLM process imports this class, so its methods import what needs the kernels.
+class StrictLoader(FileLoader):
+    def __init__(self, load_config: LoadConfig) -> None:
+        super().__init__(load_config)
+        self._loading: str | None = None
+        self._format: Format | None = None
+        self._watch: Callable[[Tensors], Tensors] = iter
+
+    def load_model(
+        self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
+    ) -> torch.nn.Module:
+        from vllm_plugin_lowbit.serving.loading.summary import summarize
+        from vllm_plugin_lowbit.serving.patches.layer_methods import share_equal_heads
+
+        model = super().load_model(vllm_config, model_config, prefix)
+        if model_config.word_embeddings_untied_by_checkpoint:
+            share_equal_heads(model)
+        if isinstance(lowbit := vllm_config.quant_config, LowbitConfig):
+            device = torch.device(vllm_config.device_config.device_type)
+            logger.info_once("%s", summarize(model, lowbit, device), scope="global")
+        return model
+
+    def create_model(
+        self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
+    ) -> torch.nn.Module:
+        from vllm_plugin_lowbit.serving.loading.matrix_loader import WeightSource
+        from vllm_plugin_lowbit.serving.models.gpt_oss import adopt_gpt_oss
+        from vllm_plugin_lowbit.serving.patches.layer_methods import (
+            adopt_heads,
+            adopt_routers,
+            adopt_towers,
+            forget_absent_heads,
+        )
+
+        model = super().create_model(vllm_config, model_config, prefix)
+        if not isinstance(lowbit := vllm_config.quant_config, LowbitConfig):
+            return model  # A draft model that is not ours.
+        new_source = partial(WeightSource, lowbit.format, lowbit.options)
+        stored = partial(stored_sizes, model_config)
+        self._format = lowbit.format
+        forget_absent_heads(model)
+        suppress_tokens(model, model_config.hf_config)
+        with set_current_vllm_config(vllm_config):
+            may_equal_head = model_config.word_embeddings_untied_by_checkpoint
+            adopt_heads(model, new_source, may_equal_head or lowbit.format.packs_embeddings)
+            adopt_routers(model, new_source, stored)
+            if vllm_config.device_config.device_type == "cpu":
+                adopt_towers(model, new_source)
+                tabulate_temperature(model, model_config.max_model_len)
+        if type(model).__name__ == "GptOssForCausalLM":
+            adopt_gpt_oss(model)
+        return model
+
+    def get_all_weights(
+        self, model_config: ModelConfig, model: torch.nn.Module
+    ) -> Generator[tuple[str, torch.Tensor], None, None]:
+        tensors: Tensors = super().get_all_weights(model_config, model)
+        if model_config.runner_type != "draft":
+            tensors = _without_unneeded(tensors, model, model_config)
+        if self._format is not None:
+            tensors = self._format.standardized(tensors, model_config.hf_config)
+        for name, tensor in self._watch(tensors):
+            remember_name(tensor, name)
+            self._loading = name
+            yield name, tensor
+            self._loading = None
+
+    def load_weights(self, model: torch.nn.Module, model_config: ModelConfig) -> None:
+        from vllm_plugin_lowbit.serving.loading.leftovers import Leftovers
+
+        ledger, head = Ledger(), TiedHead(model_config)
+        self._watch = lambda tensors: head.withheld_if_absent(
+            ledger.enter(head.seeing(tensors)), model
+        )
+        try:
+            with self._naming_the_tensor(), ledger.watching(model):
+                super().load_weights(model, model_config)
+        finally:
+            self._watch = iter
+        if self._format is None:
+            return
+        filled = {destination.layer for destination in ledger.destinations.values()}
+        ledger.unused.difference_update(head.fill_embedding(model, filled))
+        # A draft takes its own part of the target's checkpoint, and an encoder only the towers.
+        is_encoder = getattr(model_config.multimodal_config, "mm_encoder_only", False)
+        if model_config.runner_type != "draft" and not is_encoder:
+            Leftovers(model, model_config, ledger, head).settle()
+
+    @contextlib.contextmanager
+    def _naming_the_tensor(self) -> Generator[None, None, None]:
+        loading_log = logging.getLogger("vllm.model_executor.models.utils")
+        loading_log.addFilter(_is_not_about_dtypes)
+        try:
+            yield
+        except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
+            if self._loading is None or isinstance(error, CheckpointError):
+                raise
+            reason = str(error).partition(" The available parameters")[0]
+            raise CheckpointError(
+                f"{self._loading} does not fit the model that config.json describes "
+                f"({type(error).__name__}: {reason:.300}). {CHECK_FILES} If they do, vLLM's code "
+                "for this model cannot take this tensor as it is stored."
+            ) from error
+        finally:
+            loading_log.removeFilter(_is_not_about_dtypes)
+
+    def track_weights_loading(
+        self, model: torch.nn.Module, loaded_weights: set[str] | None, quantized: bool = False
+    ) -> None:
+        """A parameter with two names counts as loaded under either."""
+        from vllm_plugin_lowbit.serving.models.deepseek_v32 import finish_indexer_keys
+
+        if loaded_weights is not None:
+            loaded_weights |= finish_indexer_keys(model)
+            named = dict(model.named_parameters(remove_duplicate=False))
+            loaded = {id(named[name]) for name in loaded_weights & named.keys()}
+            loaded_weights |= {name for name in named if id(named[name]) in loaded}
+            _check_finite({name: named[name] for name in sorted(loaded_weights & named.keys())})
+        try:
+            super().track_weights_loading(model, loaded_weights, quantized)
+        except ValueError as error:
+            first, *others = sorted(re.findall(r"'(.+?)'", str(error))) or [str(error)]
+            more = f" (with {len(others)} more)" if others else ""
+            raise CheckpointError(
+                f"{first} is missing from the checkpoint{more}. {CHECK_FILES}"
+            ) from None
+
+
+def _without_unneeded(tensors: Tensors, model: torch.nn.Module, config: ModelConfig) -> Tensors:
+    unneeded = unneeded_tensors(config.hf_config)
+    if any(unneeded.search(name) for name in model.state_dict(keep_vars=True)):
+        return tensors
+    return ((name, tensor) for name, tensor in tensors if not unneeded.search(name))
+
+
+def _check_finite(parameters: dict[str, torch.nn.Parameter]) -> None:
+    """Of those that vLLM loads itself. A tower's limits on its activations may be infinite."""
+    for name, values in parameters.items():
+        if values.dtype in FLOAT_DTYPES and values.numel() and not is_in_tower(name):
+            layer, _, suffix = name.rpartition(".")
+            StoredMatrix(layer, 0, 0).finite(suffix, values)
+
+
+def _is_not_about_dtypes(record: logging.LogRecord) -> bool:
+    """A placeholder takes any dtype, which vLLM would warn about once a tensor."""
+    return not str(record.msg).startswith("Attempted to load weight %s with dtype")

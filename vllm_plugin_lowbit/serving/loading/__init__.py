@@ -1,0 +1,1 @@
+"""From a checkpoint's tensors to each layer's packed matrices."""

@@ -1,0 +1,47 @@
+"""A patch to vLLM's LoRA managers, which changes nothing for a model that is not ours.
+
+vLLM would wrap packed experts, which take no adapter, and its runners name the class that loads
+adapters themselves. This can go once a quantization method can choose both.
+"""
+
+import functools
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.lora import model_manager
+from vllm.v1.worker import lora_model_runner_mixin
+
+from vllm_plugin_lowbit.installation import NAME
+from vllm_plugin_lowbit.serving.adapters.fit import NO_EXPERTS
+from vllm_plugin_lowbit.serving.adapters.store import AdapterStore
+from vllm_plugin_lowbit.serving.layers.experts import LowbitMoEMethod
+
+
+@functools.cache
+def patch_lora_manager() -> None:
+    manager: Any = model_manager.LoRAModelManager
+    runners: Any = lora_model_runner_mixin
+    matches, stock_store = manager._match_target_modules, runners.LRUCacheWorkerLoRAManager
+    is_supported = model_manager.is_supported_lora_module
+
+    def new_store(config: VllmConfig, *args: Any) -> Any:
+        is_ours = config.model_config.quantization == NAME
+        return (AdapterStore if is_ours else stock_store)(config, *args)
+
+    def is_supported_lora_module(name: str, module: Any, *args: Any) -> bool:
+        return not _is_our_experts(module) and is_supported(name, module, *args)
+
+    def _match_target_modules(self: Any, name: str) -> bool:
+        is_match = matches(self, name)
+        if is_match and _is_our_experts(self.model.get_submodule(name)):
+            raise ValueError(f"--lora-target-modules names {name}, but {NO_EXPERTS}")
+        return is_match
+
+    model_manager.is_supported_lora_module = is_supported_lora_module  # type: ignore[assignment]
+    manager._match_target_modules = _match_target_modules
+    runners.LRUCacheWorkerLoRAManager = new_store
+
+
+def _is_our_experts(module: Any) -> bool:
+    experts = getattr(module, "routed_experts", None)
+    return isinstance(getattr(experts, "quant_method", None), LowbitMoEMethod)
