@@ -10,8 +10,9 @@ from transformers.pytorch_utils import Conv1D
 
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.checkpoint.opening import Checkpoint
-from vllm_plugin_lowbit.formats.rounding import is_ordinary, round_to_nearest
+from vllm_plugin_lowbit.formats.rounding import rounded
 from vllm_plugin_lowbit.hf.matching import Expert, Matcher
+from vllm_plugin_lowbit.options import Weights
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
 OTHERS = "all others"
@@ -34,13 +35,13 @@ class Group:
 
 
 class Survey(Matcher):
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, rounding: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, rounding: Weights) -> None:
         is_fp16 = checkpoint.config.dtype == torch.float16
         self._dtype = torch.float16 if is_fp16 else torch.bfloat16  # As vLLM chooses.
         super().__init__(checkpoint.empty_model(self._dtype), checkpoint)
         self.groups: dict[tuple[str, ...], Group] = {}
         self._device, self._format = device, checkpoint.format
-        self._rounding, self.keeps_fp32 = self._format.rounding(rounding), self._format.keeps_fp32
+        self._rounding, self.keeps_fp32 = rounding, self._format.keeps_fp32
         self._costs: dict[tuple, Cost] = {}
 
     def take_tensor(self, name: str, layer: Any, suffix: str, values: torch.Tensor) -> None:
@@ -53,8 +54,8 @@ class Survey(Matcher):
 
     def take_quantized(self, name: str, layer: Any, weight: QuantizedWeight) -> None:
         is_looked_up = isinstance(layer, torch.nn.Embedding) and name not in self._sources.values()
-        may_round = is_ordinary(name) and not isinstance(layer, torch.nn.Embedding)
-        cost = self._cost(weight, self._rounding if may_round else "keep")
+        asked = "keep" if isinstance(layer, torch.nn.Embedding) else self._rounding
+        cost = self._cost(weight, self._format.rounding_of(name, asked))
         self._count(name, weight.codes.numel(), cost._replace(kernel="") if is_looked_up else cost)
         if name.endswith("kv_b_proj"):  # Latent attention also holds it as floats.
             size = weight.codes.numel()
@@ -68,7 +69,7 @@ class Survey(Matcher):
     ) -> None:
         for expert in experts:
             for role, weight in expert.items():
-                cost = self._cost(weight, self._rounding, is_expert=True)
+                cost = self._cost(weight, self._format.rounding_of(name, self._rounding), True)
                 self._count(f"{name}.*.{role}_proj", weight.codes.numel(), cost)
         if biases is not None:
             self.take_tensor(name, layer, "biases", biases)
@@ -78,9 +79,7 @@ class Survey(Matcher):
         grids = tuple((grid.values.dtype, grid.rows, grid.columns) for grid in weight.grids)
         key = weight.scheme, weight.codes.shape, grids, rounding, is_expert
         if key not in self._costs:
-            if rounding != "keep":
-                weight = round_to_nearest(weight.codes, rounding)
-            weight = self._format.narrowed(weight, self._dtype)
+            weight = self._format.narrowed(rounded(weight, rounding), self._dtype)
             packed = kernels.pack(weight, self._device)
             names = kernels.self_check(
                 kernels.stack([packed]) if is_expert else packed, self._dtype

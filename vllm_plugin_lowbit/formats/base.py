@@ -6,8 +6,10 @@ from typing import Any, ClassVar
 
 import torch
 
+from vllm_plugin_lowbit.formats.rounding import is_ordinary
 from vllm_plugin_lowbit.formats.settings import ROTATIONS, Settings
 from vllm_plugin_lowbit.formats.stored import CheckpointError, StoredMatrix
+from vllm_plugin_lowbit.options import Weights
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES, QuantizedWeight
 
 Tensors = Iterable[tuple[str, torch.Tensor]]  # By name.
@@ -75,6 +77,11 @@ class Format(Settings, ABC):
         """Whether any scales that are stored for the KV cache are meant for FP8."""
         return True
 
+    @property
+    def stores_floats(self) -> bool:
+        """Whether no weight of the checkpoint is quantized."""
+        return False
+
     def standardized(self, tensors: Tensors, model_config: Any) -> Tensors:
         """The stored tensors under transformers' names, each matrix's as `layer.suffix`.
 
@@ -97,9 +104,9 @@ class Format(Settings, ABC):
             return Floats()
         return self.scheme_for(matrix.name)
 
-    def rounding(self, asked: str) -> str:
-        """What the `weights` option comes to."""
-        return "keep"
+    def rounding_of(self, layer: str, asked: Weights) -> Weights:
+        """What the `weights` option does to a linear layer or an expert. It spares embeddings."""
+        return asked if self.stores_floats and is_ordinary(layer) else "keep"
 
     def narrowed(self, weight: QuantizedWeight, dtype: torch.dtype) -> QuantizedWeight:
         """As vLLM narrows any parameter."""
@@ -138,6 +145,10 @@ class Unquantized(Format):
 
     quant_method = "none"
 
+    @property
+    def stores_floats(self) -> bool:
+        return True
+
     def scheme_for(self, layer: str) -> Scheme:
         raise CheckpointError(
             f"{layer}.weight is quantized, but config.json has no quantization_config. "
@@ -146,9 +157,6 @@ class Unquantized(Format):
 
     def lists_as_skipped(self, layer: str) -> bool:
         return True
-
-    def rounding(self, asked: str) -> str:
-        return asked
 
 
 def unused(matrix: StoredMatrix, suffix: str, scheme: Scheme) -> CheckpointError:

@@ -151,8 +151,9 @@ class CompressedTensors(Format):
         cache = self.kv_cache_scheme
         return cache is None or (cache.type, cache.num_bits, cache.symmetric) == ("float", 8, True)
 
-    def rounding(self, asked: str) -> str:
-        return "keep" if self._weight_groups else asked
+    @property
+    def stores_floats(self) -> bool:
+        return not self._weight_groups
 
     def scheme_for(self, layer: str) -> Scheme:
         if (group := self._group_for(layer)) and group.weights:

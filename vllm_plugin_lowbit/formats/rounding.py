@@ -10,7 +10,7 @@ ELEMENTS_PER_PASS = 1 << 18  # No float copy of a whole matrix is ever made.
 SCALE_DTYPE = torch.bfloat16  # Has the range of any weight. Codes are fitted to the rounded scale.
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 # Errors in these few weights cost the most accuracy, so they are never rounded on load.
-NEVER_ROUNDED = {"lm_head", "gate", "shared_expert_gate", "score", "classifier"} | {
+NEVER_ROUNDED = {"lm_head", "embed_out", "gate", "shared_expert_gate", "score", "classifier"} | {
     f"in_proj_{gates}" for gates in ("a", "b", "ba")
 }
 TOWERS = {"visual", "vision_tower", "vision_embedder", "embed_vision", "audio_tower", "embed_audio"}
@@ -65,6 +65,10 @@ def is_ordinary(layer: str) -> bool:
     return parts[-1] not in NEVER_ROUNDED and "router" not in parts and not is_in_tower(layer)
 
 
+def rounded(weight: QuantizedWeight, scheme: str) -> QuantizedWeight:
+    return weight if scheme == "keep" else round_to_nearest(weight.codes, scheme)
+
+
 def round_to_nearest(weight: torch.Tensor, scheme: str) -> QuantizedWeight:
     bits, group, round_groups = SCHEMES[scheme]
     rows, columns = weight.shape
@@ -73,8 +77,8 @@ def round_to_nearest(weight: torch.Tensor, scheme: str) -> QuantizedWeight:
     passes = []
     for source, target in zip(weight.split(per_pass), codes.split(per_pass), strict=True):
         padded = torch.nn.functional.pad(source.float(), (0, -columns % group))
-        rounded, *grids = round_groups(padded.unflatten(1, (-1, group)))
-        target.copy_(rounded.flatten(1)[:, :columns])
+        grouped, *grids = round_groups(padded.unflatten(1, (-1, group)))
+        target.copy_(grouped.flatten(1)[:, :columns])
         passes.append(grids)
     scales, *zeros = (
         Grid(torch.cat(parts)[..., 0], 1, group) for parts in zip(*passes, strict=True)

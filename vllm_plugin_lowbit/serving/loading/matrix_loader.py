@@ -11,7 +11,7 @@ from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.formats import Format, StoredMatrix
 from vllm_plugin_lowbit.formats.base import Floats
 from vllm_plugin_lowbit.formats.incoming import IncomingMatrix
-from vllm_plugin_lowbit.formats.rounding import is_ordinary, round_to_nearest
+from vllm_plugin_lowbit.formats.rounding import is_ordinary, rounded
 from vllm_plugin_lowbit.options import Options
 from vllm_plugin_lowbit.serving.loading.compile_key import add_to_compile_key
 from vllm_plugin_lowbit.serving.loading.placeholder import Placeholder
@@ -66,10 +66,7 @@ class WeightSource:
 
     def rounded(self, weight: QuantizedWeight, name: str) -> QuantizedWeight:
         """Applies the `weights` option. Call it before sharding, so that groups are the same."""
-        rounding = self.format.rounding(self.options.weights)
-        if rounding != "keep" and is_ordinary(name):
-            return round_to_nearest(weight.codes, rounding)
-        return weight
+        return rounded(weight, self.format.rounding_of(name, self.options.weights))
 
     def pack(self, weight: QuantizedWeight, dtype: torch.dtype) -> kernels.PackedWeight:
         weight = self.format.narrowed(weight, dtype)

@@ -1,6 +1,7 @@
 """Refuses a model that cannot fit, before it is loaded or even downloaded."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from vllm.config import VllmConfig
 from vllm_plugin_lowbit import host
 from vllm_plugin_lowbit.checkpoint.files import is_gguf
 from vllm_plugin_lowbit.checkpoint.model_config import unneeded_tensors
-from vllm_plugin_lowbit.formats.rounding import SCHEMES, is_in_tower, is_ordinary
+from vllm_plugin_lowbit.formats.rounding import SCHEMES, is_in_tower
 from vllm_plugin_lowbit.serving.config import LowbitConfig
 from vllm_plugin_lowbit.serving.loading.files import WEIGHTS_FILES
 from vllm_plugin_lowbit.serving.loading.stored_files import StoredSize, stored_sizes
@@ -63,10 +64,10 @@ def _weight_bytes(config: VllmConfig, lowbit: LowbitConfig) -> int:
 
         file = Path(name)
         return GgufModel(file).held_bytes if is_gguf(file) else file.stat().st_size
-    rounding = lowbit.format.rounding(lowbit.options.weights)
+    rounding = partial(lowbit.format.rounding_of, asked=lowbit.options.weights)
     unneeded = unneeded_tensors(model.hf_config)
     return sum(
-        _tensor_bytes(name, size, rounding, model.dtype.itemsize)
+        _tensor_bytes(name, size, rounding(name.removesuffix(".weight")), model.dtype.itemsize)
         for name, size in stored_sizes(model).items()
         # A head may be tied, and a tower may be switched off.
         if not (unneeded.search(name) or HEAD.search(name) or is_in_tower(name))
@@ -76,6 +77,6 @@ def _weight_bytes(config: VllmConfig, lowbit: LowbitConfig) -> int:
 def _tensor_bytes(name: str, size: StoredSize, rounding: str, float_size: int) -> int:
     count = math.prod(size.shape)
     is_linear = len(size.shape) > 1 and "embed" not in name
-    if rounding != "keep" and is_linear and is_ordinary(name.removesuffix(".weight")):
+    if rounding != "keep" and is_linear:
         return count * (SCHEMES[rounding][0] or 8) // 8
     return count * float_size if size.is_fp32 else size.bytes
