@@ -23,15 +23,15 @@ inline Layout as_layout(const LayoutFields& fields) {
                       field("columns", 1, kMaxSize),
                       Code(field("code", 0, int(Code::kFloatTable))),
                       int(field("value_bits", 2, 8)),
-                      int(field("step", kMinStep, kMaxStep)),
+                      int(field("group_size", kMinGroupSize, kMaxGroupSize)),
                       ScaleType(field("scale_type", 0, int(ScaleType::kLowNibble))),
                       bool(field("has_zeros", 0, 1)),
                       int(field("zero", 0, 255)),
                       bool(field("has_column_map", 0, 1)),
                       ScaleType(field("minimum_type", 0, int(ScaleType::kHighNibble)))};
-  require(layout.columns % kChunkColumns == 0 && kMaxStep % layout.step == 0 &&
+  require(layout.columns % kChunkColumns == 0 && kMaxGroupSize % layout.group_size == 0 &&
               (layout.has_column_map || layout.inputs <= layout.columns),
-          "layout's columns, inputs and step do not fit together");
+          "layout's columns, inputs and group_size do not fit together");
   const bool has_two_levels = is_inner(layout.scale_type);
   require(has_two_levels ? !layout.has_zeros : !is_inner(layout.minimum_type),
           "layout's scales, minimums and zero points do not fit together");

@@ -24,7 +24,7 @@ void pack_op(Tensor packed, LayoutFields fields, Tensor codes, Tensor code_colum
               minimums.has_value() == (bytes_of(layout.minimum_type) > 0) &&
               outer.has_value() == (layout.outer_levels() > 0),
           "each optional tensor must be given just where the layout has them");
-  const int64_t cells = layout.rows * layout.steps();
+  const int64_t cells = layout.rows * layout.groups();
   const UnpackedWeight weight{
       static_cast<const uint8_t*>(codes.data_ptr()),
       codes.stride(0) * code_bytes,

@@ -29,11 +29,11 @@ struct Outliers {
 // One token's inputs to one slab.
 struct alignas(kLineBytes) Int8Slab {
   int8_t codes[kSlabColumns];
-  float scales[kMaxSlabSteps];
-  float sums[kMaxSlabSteps];  // Of each step's inputs, which a weight's minimum multiplies.
-  // Where a step's dot product starts, to account for the zero point. If each row has its own, this
-  // is the sum of the codes, for them to multiply.
-  int32_t starts[kMaxSlabSteps];
+  float scales[kMaxSlabGroups];
+  float sums[kMaxSlabGroups];  // Of each group's inputs, which a weight's minimum multiplies.
+  // Where a group's dot product starts, to account for the zero point. If each row has its own,
+  // this is the sum of the codes, for them to multiply.
+  int32_t starts[kMaxSlabGroups];
   Outliers outliers;
 };
 
@@ -47,6 +47,7 @@ struct Activations {
   int64_t tokens;
   bool int8;
 
+  bool is_one_int8_token() const { return int8 && tokens == 1; }  // It has a kernel of its own.
   static int64_t bytes(const Layout& layout, int64_t tokens, bool int8) {
     const int64_t slabs = tokens * ceil_div(layout.columns, kSlabColumns);
     return slabs * (int8 ? sizeof(Int8Slab) : sizeof(FloatSlab));
@@ -62,7 +63,6 @@ struct ProductBlock {
   Rows out;   // The whole output: the block writes its own tokens and columns.
 };
 
-// The values are repeated in kernels/experts.py.
 enum class Nonlinearity { kSilu, kGelu, kGeluTanh, kReluSquared, kClampedSwiglu };
 
 struct KernelTable {

@@ -3,7 +3,7 @@
 //   [value table, 64 bytes] [input column of each packed column, int32, if has_column_map]
 //   then for each panel of 16 rows:
 //     for each slab of 256 columns:
-//       for each step: [16 scales] [16 minimums, if any] [16 zero points, if has_zeros]
+//       for each group: [16 scales] [16 minimums, if any] [16 zero points, if has_zeros]
 //       if those are inner levels: [16 fp16 outer scales] [16 fp16 outer minimums, if any]
 //       [padding to 64 bytes] [codes]
 //     [16 fp32 row scales]
@@ -11,7 +11,7 @@
 // So a product reads a panel strictly in order. With the scales set apart, the hardware lost the
 // stream at every jump, and a third of the bandwidth.
 //
-// A step is a run of columns that share a scale. Float codes are stored column by column, and
+// A group is a run of columns that share a scale. Float codes are stored column by column, and
 // those of one byte in pairs of columns, so that shifts can widen them without a shuffle. Codes
 // for a table of floats take 16 bits for each four columns of a row.
 // Integer codes are stored in chunks of 32 columns. A chunk is eight quads, and a quad is 4
@@ -30,12 +30,11 @@ constexpr int kChunkColumns = 32;
 constexpr int kQuadsPerChunk = 8;
 constexpr int kLineBytes = 64;
 constexpr int kTableEntries = 16;
-constexpr int kMinStep = 16;
-constexpr int kMaxStep = 128;
-constexpr int kMaxSlabSteps = kSlabColumns / kMinStep;
+constexpr int kMinGroupSize = 16;
+constexpr int kMaxGroupSize = 128;
+constexpr int kMaxSlabGroups = kSlabColumns / kMinGroupSize;
 constexpr int kOuterBytes = kPanelRows * 2;
 
-// The values of both enumerations are repeated in kernels/cpu/layout.py.
 enum class Code { kInteger, kTable, kE4M3, kE5M2, kF16, kBF16, kF32, kFloatTable };
 // From kI8 on they are inner levels. The two nibbles are a scale and a minimum in one byte.
 enum class ScaleType { kNone, kE4M3, kE8M0, kF16, kBF16, kF32, kI8, kLowNibble, kHighNibble };
@@ -56,7 +55,7 @@ struct Layout {
   int64_t columns;  // After padding: a multiple of kChunkColumns.
   Code code;
   int value_bits;  // Of an integer code, or of the entries of the table.
-  int step;        // 16, 32, 64 or 128. The last step may be cut short.
+  int group_size;  // 16, 32, 64 or 128. The last group may be cut short.
   ScaleType scale_type;
   bool has_zeros;
   int zero;  // The zero point of the whole weight, unless has_zeros.
@@ -82,22 +81,22 @@ struct Layout {
   }
 
   int64_t panels() const { return ceil_div(rows, kPanelRows); }
-  int64_t steps() const { return ceil_div(columns, step); }
-  int step_bytes() const {
+  int64_t groups() const { return ceil_div(columns, group_size); }
+  int group_bytes() const {
     return kPanelRows * (bytes_of(scale_type) + bytes_of(minimum_type) + has_zeros);
   }
   int outer_levels() const { return is_inner(scale_type) + is_inner(minimum_type); }
-  int slab_steps() const { return columns < kSlabColumns ? steps() : kSlabColumns / step; }
-  int outer_offset() const { return slab_steps() * step_bytes(); }
+  int slab_groups() const { return columns < kSlabColumns ? groups() : kSlabColumns / group_size; }
+  int outer_offset() const { return slab_groups() * group_bytes(); }
   int column_bytes() const { return kPanelRows * code_bits() / 8; }
 
   int64_t header_bytes() const { return kLineBytes + (has_column_map ? columns * 4 : 0); }
-  int slab_steps_bytes() const {
+  int slab_groups_bytes() const {
     return round_up(outer_offset() + outer_levels() * kOuterBytes, kLineBytes);
   }
-  int slab_bytes() const { return slab_steps_bytes() + kSlabColumns * column_bytes(); }
+  int slab_bytes() const { return slab_groups_bytes() + kSlabColumns * column_bytes(); }
   int64_t row_scales_offset() const {
-    return ceil_div(columns, kSlabColumns) * slab_steps_bytes() + columns * column_bytes();
+    return ceil_div(columns, kSlabColumns) * slab_groups_bytes() + columns * column_bytes();
   }
   int64_t panel_bytes() const { return row_scales_offset() + kPanelRows * sizeof(float); }
   int64_t panel_offset(int64_t panel) const { return header_bytes() + panel * panel_bytes(); }

@@ -34,7 +34,7 @@ void run_product_task(const PackedWeight& weight, const Activations& activations
   const int tokens = std::min<int64_t>(kBlockTokens, activations.tokens - first_token);
   // When memory is the limit, each panel of a block goes on where the last block's ended, since
   // the hardware takes a while to follow a new stream. Otherwise neighbours write faster.
-  const bool is_one_stream = activations.int8 && activations.tokens == 1 && reads_one_stream();
+  const bool is_one_stream = activations.is_one_int8_token() && reads_one_stream();
   const bool streams = tokens <= kStreamingTokens && !is_one_stream;
   kernels().multiply(weight, activations,
                      {streams ? index : index * kBlockPanels, streams ? row_blocks : 1, first_token,

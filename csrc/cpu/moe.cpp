@@ -54,7 +54,7 @@ struct Batch {
 using Wave = std::vector<Batch>;
 
 bool read_same_inputs(const PackedWeight& a, const PackedWeight& b) {
-  return a.layout.columns == b.layout.columns && a.layout.step == b.layout.step &&
+  return a.layout.columns == b.layout.columns && a.layout.group_size == b.layout.group_size &&
          a.layout.code == b.layout.code && a.layout.value_bits == b.layout.value_bits &&
          a.layout.has_zeros == b.layout.has_zeros && a.layout.zero == b.layout.zero &&
          a.layout.header_bytes() == b.layout.header_bytes() &&

@@ -86,8 +86,8 @@ void pack_scales(const UnpackedWeight& weight, const Layout& layout, int64_t fir
                  uint8_t* panel) {
   std::memcpy(panel + layout.row_scales_offset(), weight.row_scales + first_row,
               rows * sizeof(float));
-  const int64_t steps = layout.steps(), slabs = ceil_div(layout.columns, kSlabColumns);
-  const int per_slab = kSlabColumns / layout.step;
+  const int64_t groups = layout.groups(), slabs = ceil_div(layout.columns, kSlabColumns);
+  const int per_slab = kSlabColumns / layout.group_size;
   const auto gather = [&](const void* grid, int bytes, int64_t count, int64_t index, uint8_t* to) {
     for (int row = 0; row < rows; ++row) {
       const int64_t from = ((first_row + row) * count + index) * bytes;
@@ -96,12 +96,12 @@ void pack_scales(const UnpackedWeight& weight, const Layout& layout, int64_t fir
     }
     return to + kPanelRows * bytes;
   };
-  for (int64_t step = 0; step < steps; ++step) {
+  for (int64_t group = 0; group < groups; ++group) {
     uint8_t* to =
-        panel + step / per_slab * layout.slab_bytes() + step % per_slab * layout.step_bytes();
-    to = gather(weight.scales, bytes_of(layout.scale_type), steps, step, to);
-    to = gather(weight.minimums, bytes_of(layout.minimum_type), steps, step, to);
-    gather(weight.zeros, layout.has_zeros, steps, step, to);
+        panel + group / per_slab * layout.slab_bytes() + group % per_slab * layout.group_bytes();
+    to = gather(weight.scales, bytes_of(layout.scale_type), groups, group, to);
+    to = gather(weight.minimums, bytes_of(layout.minimum_type), groups, group, to);
+    gather(weight.zeros, layout.has_zeros, groups, group, to);
   }
   for (int64_t slab = 0; slab < slabs; ++slab) {
     uint8_t* to = panel + slab * layout.slab_bytes() + layout.outer_offset();
@@ -119,7 +119,7 @@ void pack_panel(const UnpackedWeight& weight, const Layout& layout, int64_t inde
   const auto pack_chunk = layout.is_integer() ? pack_integer_chunk : pack_float_chunk;
   uint8_t* chunk = panel;
   for (int64_t column = 0; column < layout.columns; column += kChunkColumns) {
-    if (column % kSlabColumns == 0) chunk += layout.slab_steps_bytes();
+    if (column % kSlabColumns == 0) chunk += layout.slab_groups_bytes();
     pack_chunk({weight.codes + first_row * weight.row_stride, rows, weight.row_stride,
                 weight.column_stride, weight.code_columns + column},
                layout.code_bits(), chunk);

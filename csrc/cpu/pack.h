@@ -13,9 +13,9 @@ struct UnpackedWeight {
   const int32_t* input_columns;  // [columns], if has_column_map.
   const uint8_t* table;          // [Layout::table_bytes()]
   const float* row_scales;       // [rows]
-  const uint8_t* scales;         // [rows, steps] of scale_type.
-  const uint8_t* zeros;          // [rows, steps], if has_zeros.
-  const uint8_t* minimums;       // [rows, steps] of minimum_type.
+  const uint8_t* scales;         // [rows, groups] of scale_type.
+  const uint8_t* zeros;          // [rows, groups], if has_zeros.
+  const uint8_t* minimums;       // [rows, groups] of minimum_type.
   const uint16_t* outer;         // [outer levels, rows, slabs]
 };
 

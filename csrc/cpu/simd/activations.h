@@ -30,27 +30,28 @@ inline void gather_inputs(const PackedWeight& weight, const void* row, DType dty
   to_float(gathered, dtype, count, values);
 }
 
-// Symmetric int8 with one scale a step. An infinity or a NaN makes the scale NaN or infinite,
+// Symmetric int8 with one scale a group. An infinity or a NaN makes the scale NaN or infinite,
 // so it reaches the output as it would in floats.
-template <int Step>
+template <int GroupSize>
 void quantize_slab(const float* values, int start_factor, Int8Slab& slab) {
   constexpr float kLargestCode = 127.0f;
   constexpr float kSmallestPeak = std::numeric_limits<float>::min() * 128;
-  constexpr int kSteps = kSlabColumns / Step, kAtOnce = std::min(kSteps, kLanes);
+  constexpr int kGroups = kSlabColumns / GroupSize, kAtOnce = std::min(kGroups, kLanes);
   const auto larger = [](Ints a, Ints b) { return max(a, b); };
-  for (int first = 0; first < kSteps; first += kAtOnce) {
+  for (int first = 0; first < kGroups; first += kAtOnce) {
     Ints peak_bits[kLanes] = {}, sums[kLanes] = {};  // As integers, NaNs sort above all magnitudes.
     LOWBIT_UNROLL for (int s = 0; s < kAtOnce; ++s) {
-      LOWBIT_UNROLL for (int i = 0; i < Step; i += kLanes) {
-        peak_bits[s] = max(peak_bits[s], load<Ints>(values + (first + s) * Step + i) & 0x7FFFFFFF);
+      LOWBIT_UNROLL for (int i = 0; i < GroupSize; i += kLanes) {
+        peak_bits[s] =
+            max(peak_bits[s], load<Ints>(values + (first + s) * GroupSize + i) & 0x7FFFFFFF);
       }
     }
     const Floats peaks = Floats(fold_lanes(peak_bits, larger));
     float inverses[kLanes];
     store(inverses, peaks >= kSmallestPeak ? kLargestCode / peaks : Floats{});
     LOWBIT_UNROLL for (int s = 0; s < kAtOnce; ++s) {
-      LOWBIT_UNROLL for (int i = 0; i < Step; i += kLanes) {
-        const int column = (first + s) * Step + i;
+      LOWBIT_UNROLL for (int i = 0; i < GroupSize; i += kLanes) {
+        const int column = (first + s) * GroupSize + i;
         const Floats scaled = load<Floats>(values + column) * inverses[s];
         const Ints codes = scaled == scaled ? round_to_ints(scaled) : Ints{};
         store_i8(slab.codes + column, codes);
@@ -64,11 +65,11 @@ void quantize_slab(const float* values, int start_factor, Int8Slab& slab) {
     store(slab.starts + first, totals * start_factor);
   }
   for (int i = 0; i < slab.outliers.count; ++i) {
-    slab.sums[slab.outliers.columns[i] / Step] += slab.outliers.values[i];
+    slab.sums[slab.outliers.columns[i] / GroupSize] += slab.outliers.values[i];
   }
 }
 
-// What Int8Slab::starts is, as a multiple of the sum of a step's codes.
+// What Int8Slab::starts is, as a multiple of the sum of a group's codes.
 inline int start_factor(const Layout& layout) {
   int factor = 1;
   with_codec(layout, [&]<class Codec>(Codec) {
@@ -84,7 +85,8 @@ inline void prepare(const PackedWeight& weight, const void* row, DType dtype,
                     const Activations& activations, int64_t token) {
   const Layout& layout = weight.layout;
   const int factor = start_factor(layout);
-  const float limit = activations.int8 ? outlier_limit(row, dtype, layout.inputs, layout.step) : 0;
+  const float limit =
+      activations.int8 ? outlier_limit(row, dtype, layout.inputs, layout.group_size) : 0;
   for (int64_t first = 0; first < layout.columns; first += kSlabColumns) {
     const int count = std::min<int64_t>(kSlabColumns, layout.columns - first);
     const int64_t index = first / kSlabColumns * activations.tokens + token;
@@ -103,7 +105,8 @@ inline void prepare(const PackedWeight& weight, const void* row, DType dtype,
     }
     Int8Slab& slab = static_cast<Int8Slab*>(activations.slabs)[index];
     values = take_outliers(values, limit, gathered, slab.outliers);
-    with_step(layout.step, [&](auto step) { quantize_slab<step>(values, factor, slab); });
+    with_group_size(layout.group_size,
+                    [&](auto size) { quantize_slab<size>(values, factor, slab); });
   }
 }
 

@@ -1,4 +1,6 @@
-// Attention for one tile of query rows, with a running softmax.
+// Attention with a running softmax. Operands: float queries, and pages as write_cache fills them.
+// Tile: up to kMaxTileRows queries of one cached head, by kSpan keys at a time. kKeyPanel must
+// divide the block size, and a head may have any size up to kMaxHeadSize.
 //
 // Keys are taken in spans that start at fixed positions, and a masked key adds exactly nothing,
 // so a row's result does not depend on the rows beside it or on how its prompt was chunked.

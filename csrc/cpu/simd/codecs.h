@@ -94,29 +94,29 @@ struct FloatTableCodec {
   }
 };
 
-LOWBIT_INLINE Floats load_scales(const uint8_t* step, ScaleType type, int lane) {
+LOWBIT_INLINE Floats load_scales(const uint8_t* group, ScaleType type, int lane) {
   constexpr int32_t kSmallestE8M0 = 0x00400000;  // 2^-127 is subnormal in fp32.
-  if (type == ScaleType::kF16) return load_floats<DType::kF16>(step + lane * 2);
-  if (type == ScaleType::kBF16) return load_floats<DType::kBF16>(step + lane * 2);
-  if (type == ScaleType::kF32) return load_floats<DType::kF32>(step + lane * 4);
+  if (type == ScaleType::kF16) return load_floats<DType::kF16>(group + lane * 2);
+  if (type == ScaleType::kBF16) return load_floats<DType::kBF16>(group + lane * 2);
+  if (type == ScaleType::kF32) return load_floats<DType::kF32>(group + lane * 4);
   if (type == ScaleType::kE4M3) {
-    const Halves codes = __builtin_convertvector(load_u8(step + lane) << 8, Halves);
+    const Halves codes = __builtin_convertvector(load_u8(group + lane) << 8, Halves);
     return from_f16(e4m3_as_f16(codes)) * kE4M3Unit;
   }
   if (type == ScaleType::kE8M0)
-    return Floats(max(load_u8(step + lane) << 23, splat(kSmallestE8M0)));
+    return Floats(max(load_u8(group + lane) << 23, splat(kSmallestE8M0)));
   return splat(1.0f);
 }
 
-LOWBIT_INLINE Floats load_inner(const uint8_t* step, ScaleType type, int lane) {
-  if (type == ScaleType::kI8) return to_floats(load_i8(step + lane));
-  const Ints bytes = load_u8(step + lane);
+LOWBIT_INLINE Floats load_inner(const uint8_t* group, ScaleType type, int lane) {
+  if (type == ScaleType::kI8) return to_floats(load_i8(group + lane));
+  const Ints bytes = load_u8(group + lane);
   return to_floats(type == ScaleType::kLowNibble ? bytes & 15 : bytes >> 4);
 }
 
 // `outer` counts only where the type is an inner level.
-LOWBIT_INLINE Floats load_factors(const uint8_t* step, ScaleType type, int lane, Floats outer) {
-  return is_inner(type) ? load_inner(step, type, lane) * outer : load_scales(step, type, lane);
+LOWBIT_INLINE Floats load_factors(const uint8_t* group, ScaleType type, int lane, Floats outer) {
+  return is_inner(type) ? load_inner(group, type, lane) * outer : load_scales(group, type, lane);
 }
 
 // Calls body(type). The commonest types get code of their own, if the body is inlined.

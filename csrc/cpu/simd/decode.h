@@ -1,4 +1,4 @@
-// One slab of one panel as floats.
+// Decodes any weight packed as in layout.h. Tile: one slab of one panel, as fp32 [row][column].
 #pragma once
 
 #include "cpu/simd/slab_factors.h"
@@ -14,13 +14,13 @@ inline void decode(const PackedWeight& weight, int64_t panel, int64_t index, flo
   const FlatScales flat(slab, 1);
   for (int lane = 0; lane < kPanelRows; lane += kLanes) {
     const Floats row_scales = load<Floats>(weight.row_scales(panel) + lane * sizeof(float));
-    for (int first = 0; first < slab.columns; first += kMinStep) {
-      const Floats scales = flat.at(slab.steps_in(first), lane / kLanes);
+    for (int first = 0; first < slab.columns; first += kMinGroupSize) {
+      const Floats scales = flat.at(slab.groups_in(first), lane / kLanes);
       // Adding -0 changes nothing, not even the sign of a zero.
       const Floats minimums = slab.minimum_type == ScaleType::kNone
                                   ? -Floats{}
-                                  : minimums_at(slab, slab.steps_in(first), 0, lane);
-      for (int column = first; column < first + kMinStep; column += kLanes) {
+                                  : minimums_at(slab, slab.groups_in(first), 0, lane);
+      for (int column = first; column < first + kMinGroupSize; column += kLanes) {
         Ints square[kLanes];
         LOWBIT_UNROLL for (int i = 0; i < kLanes; ++i) {
           const Floats code = load<Floats>(codes[column + i] + lane);

@@ -1,4 +1,6 @@
-// Gated linear attention for one sequence and one key head, with the value heads that share it.
+// Gated linear attention. Operands: one sequence, one key head and the value heads that share it.
+// Tile: one token by a strip of kMemoryColumns columns of a memory, laid out as in gated_delta.h.
+// kMemoryColumns must divide both head sizes.
 #pragma once
 
 #include <cmath>

@@ -1,4 +1,4 @@
-// The exact integer part of a step: a few tokens' codes times those of a few panels.
+// The exact integer part of a group: a few tokens' codes times those of a few panels.
 #pragma once
 
 #include "cpu/simd/weight_slab.h"

@@ -1,5 +1,7 @@
-// The product for one token, which has to keep up with memory. Its sums stay in registers, and it
-// reads two-level scales where they lie. It rounds exactly as the tiles do.
+// The product for one token, which has to keep up with memory. It rounds exactly as the tiles do.
+// Operands: the token's Int8Slabs, and integer codes packed as in layout.h. Scales are read where
+// they lie. The result, before row scales, overwrites sums[kBlockRows].
+// Tile: 1 token by Panels panels, over all columns, in registers. Panels must divide kBlockPanels.
 #pragma once
 
 #include "cpu/simd/dots.h"
@@ -7,7 +9,7 @@
 
 namespace lowbit::LOWBIT_ISA {
 
-template <class Codec, int Step, int Panels, Prefetch Into>
+template <class Codec, int GroupSize, int Panels, Prefetch Into>
 class OneToken {
  public:
   __attribute__((noinline, flatten)) static void run(const PackedWeight& weight,
@@ -19,7 +21,7 @@ class OneToken {
       const Int8Slab* x = inputs;
       for (int64_t left = weight.layout.columns; left > 0; left -= kSlabColumns, ++x) {
         slab.columns = std::min<int64_t>(left, kSlabColumns);
-        slab.prefetch_after_steps<Into>(Panels);
+        slab.prefetch_after_groups<Into>(Panels);
         if (slab.minimum_type != ScaleType::kNone) add_minimums(slab, *x, totals);
         add_codes(slab, *x, totals);
         slab.skip(1);
@@ -30,7 +32,7 @@ class OneToken {
 
  private:
   static constexpr int kVectors = Panels * kPanelVectors;
-  static constexpr int kQuads = std::min(Step / 4, kQuadsPerChunk);
+  static constexpr int kQuads = std::min(GroupSize / 4, kQuadsPerChunk);
   using Sum = DotSum<Codec::kValueBits, kQuads>;
   using Vectors = Floats[kVectors];
 
@@ -49,7 +51,7 @@ class OneToken {
     with_common_type(stored, [&](ScaleType type) {
       repeat<kVectors>([&](int v) {
         use(v,
-            load_factors(slab.steps[slab.panel_of(v)] + offset, type, slab.lane_of(v), outer[v]));
+            load_factors(slab.groups[slab.panel_of(v)] + offset, type, slab.lane_of(v), outer[v]));
       });
     });
   }
@@ -58,7 +60,7 @@ class OneToken {
                                          Vectors& totals) {
     Vectors outer;
     load_outer(slab, 1, slab.minimum_type, outer);
-    for (int index = 0; index * Step < slab.columns; ++index) {
+    for (int index = 0; index * GroupSize < slab.columns; ++index) {
       for_each_factor(slab, slab.minimums_offset(index), slab.minimum_type, outer,
                       [&](int v, Floats minimums) {
                         totals[v] = fma(minimums, splat(x.sums[index]), totals[v]);
@@ -69,30 +71,30 @@ class OneToken {
   static LOWBIT_INLINE void add_codes(const WeightSlab& slab, const Int8Slab& x, Vectors& totals) {
     Vectors outer;
     load_outer(slab, 0, slab.scale_type, outer);
-    for (int column = 0; column < slab.columns; column += std::max(Step, kChunkColumns)) {
-      add_step<0>(slab, x, column, outer, totals);
-      if constexpr (Step < kChunkColumns) add_step<kQuads>(slab, x, column, outer, totals);
+    for (int column = 0; column < slab.columns; column += std::max(GroupSize, kChunkColumns)) {
+      add_group<0>(slab, x, column, outer, totals);
+      if constexpr (GroupSize < kChunkColumns) add_group<kQuads>(slab, x, column, outer, totals);
     }
     for (int i = 0; i < x.outliers.count; ++i) {
       const Outlier<Codec> outlier(slab, x.outliers, i);
-      for_each_factor(slab, outlier.step * slab.step_bytes, slab.scale_type, outer,
+      for_each_factor(slab, outlier.group * slab.group_bytes, slab.scale_type, outer,
                       [&](int v, Floats scales) { totals[v] = outlier.add(v, scales, totals[v]); });
     }
   }
 
   template <int FirstQuad>
-  static LOWBIT_INLINE void add_step(const WeightSlab& slab, const Int8Slab& x, int column,
-                                     const Vectors& outer, Vectors& totals) {
-    const int index = unsigned(column + FirstQuad * 4) / Step;
-    const int end = std::min(slab.columns, column + Step);
+  static LOWBIT_INLINE void add_group(const WeightSlab& slab, const Int8Slab& x, int column,
+                                      const Vectors& outer, Vectors& totals) {
+    const int index = unsigned(column + FirstQuad * 4) / GroupSize;
+    const int end = std::min(slab.columns, column + GroupSize);
     Sum dots[1][kVectors];
     start_dots(dots, slab, 0, index, &x);
     do {
       add_chunk<Codec, FirstQuad, kQuads, Into>(dots, slab, 0, column, &x);
       column += kChunkColumns;
-    } while (Step > kChunkColumns && column < end);
+    } while (GroupSize > kChunkColumns && column < end);
     for_each_factor(
-        slab, index * slab.step_bytes, slab.scale_type, outer, [&](int v, Floats scales) {
+        slab, index * slab.group_bytes, slab.scale_type, outer, [&](int v, Floats scales) {
           totals[v] = fma(to_floats(dots[0][v].total), scales * x.scales[index], totals[v]);
         });
   }
@@ -103,11 +105,11 @@ template <class Codec>
 void multiply_one_token(const PackedWeight& weight, const Int8Slab* x, const ProductBlock& block,
                         float* sums) {
   constexpr Prefetch kSideBySide = kOneTokenPrefetches ? Prefetch::kSecondLevel : Prefetch::kNone;
-  with_step(weight.layout.step, [&](auto step) {
+  with_group_size(weight.layout.group_size, [&](auto size) {
     if (block.panel_stride == 1) {
-      OneToken<Codec, step, 1, Prefetch::kFirstLevel>::run(weight, x, block, sums);
+      OneToken<Codec, size, 1, Prefetch::kFirstLevel>::run(weight, x, block, sums);
     } else {
-      OneToken<Codec, step, kOneTokenPanels, kSideBySide>::run(weight, x, block, sums);
+      OneToken<Codec, size, kOneTokenPanels, kSideBySide>::run(weight, x, block, sums);
     }
   });
 }

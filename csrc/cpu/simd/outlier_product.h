@@ -1,5 +1,5 @@
 // The part of an int8 product that stays in floats: each outlier times its column of the weight.
-// It follows the slab's steps, in the same order for every tile.
+// It follows the slab's groups, in the same order for every tile.
 #pragma once
 
 #include "cpu/simd/slab_factors.h"
@@ -10,20 +10,20 @@ template <class Codec>
 struct Outlier {
   const WeightSlab& slab;
   const unsigned column;
-  const int step;
+  const int group;
   const Floats value;
 
   LOWBIT_INLINE Outlier(const WeightSlab& slab, const Outliers& all, int index)
       : slab(slab),
         column(all.columns[index]),
-        step(slab.steps_in(column)),
+        group(slab.groups_in(column)),
         value(splat(all.values[index])) {}
 
-  // `scales` are those of this step, for the rows of `vector`.
+  // `scales` are those of this group, for the rows of `vector`.
   LOWBIT_INLINE Floats add(int vector, Floats scales, Floats totals) const {
     const int panel = slab.panel_of(vector), lane = slab.lane_of(vector);
     const Ints codes = Codec::column(slab.codes[panel], column, lane, slab.table);
-    const Ints zeros = slab.has_zeros ? slab.stored_zeros(step, panel, lane) : splat(slab.zero);
+    const Ints zeros = slab.has_zeros ? slab.stored_zeros(group, panel, lane) : splat(slab.zero);
     return fma(to_floats(codes - zeros) * scales, value, totals);
   }
 };
@@ -46,7 +46,7 @@ __attribute__((noinline)) void add_outliers(const WeightSlab& slab, const FlatSc
     const Outlier<Codec> outlier(slab, x[token].outliers, places[i] % kRoom);
     repeat<kBlockRows / kLanes>([&](int v) __attribute__((always_inline)) {
       float* own = sums + token * kBlockRows + v * kLanes;
-      store(own, outlier.add(v, scales.at(outlier.step, v), load<Floats>(own)));
+      store(own, outlier.add(v, scales.at(outlier.group, v), load<Floats>(own)));
     });
   }
 }

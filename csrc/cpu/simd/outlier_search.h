@@ -35,9 +35,9 @@ float mean_square(const char* row, int64_t count, float ceiling) {
 }
 
 // The magnitude above which an input is an outlier, as a multiple of the others' root mean square.
-inline float outlier_limit(const void* row, DType dtype, int64_t count, int step) {
-  // In SmolLM2 one input in 600 passes 10. In a short step, each has fewer neighbours to bury.
-  const float multiple = step > kChunkColumns ? 10 : 14;
+inline float outlier_limit(const void* row, DType dtype, int64_t count, int group_size) {
+  // In SmolLM2 one input in 600 passes 10. In a short group, each has fewer neighbours to bury.
+  const float multiple = group_size > kChunkColumns ? 10 : 14;
   constexpr int kMostPasses = 3;
   float ceiling = std::numeric_limits<float>::infinity();
   for (int pass = 0; pass < kMostPasses; ++pass) {

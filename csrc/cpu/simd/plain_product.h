@@ -1,4 +1,5 @@
-// One token times a matrix that is stored row by row, as vLLM keeps an adapter's two factors.
+// One token's fp32 inputs times an unpacked matrix, row by row as vLLM keeps an adapter's factors.
+// Tile: kLanes rows by all columns. Nothing has to divide, and nothing is read past the end.
 #pragma once
 
 #include "cpu/simd/vector.h"

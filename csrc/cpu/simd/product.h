@@ -39,8 +39,8 @@ struct Int8Product {
   static bool run_unpacked(const WeightSlab& slab, const FlatScales& scales, const Slab* x,
                            int tokens, float* sums) {
     if (tokens < kTileTokens) return false;
-    with_step(slab.step, [&](auto step) {
-      run_tile<Int8Tile<Unpacked, kTileTokens, step>>(slab, scales, x, sums);
+    with_group_size(slab.group_size, [&](auto size) {
+      run_tile<Int8Tile<Unpacked, kTileTokens, size>>(slab, scales, x, sums);
     });
     return true;
   }
@@ -84,7 +84,7 @@ class Lookahead {
   void before_tile(int token, int count) {
     for (const int end = std::min(slab_.bytes, done_ + portion_); done_ < end;
          done_ += kLineBytes) {
-      for (const uint8_t* start : slab_.steps)
+      for (const uint8_t* start : slab_.groups)
         __builtin_prefetch(start + slab_.bytes + done_, 0, 2);
     }
     for (int t = token; is_last_slab_ && t < token + count; ++t) {
@@ -108,7 +108,7 @@ void multiply_slab(const WeightSlab& slab, const ProductBlock& block, bool is_la
                    const typename Product::Slab* x, float* sums) {
   using Unpacked = typename Product::Unpacked;
   const int tokens = block.tokens;
-  if (tokens > 1 || kOneTokenPrefetches) slab.prefetch_after_steps();
+  if (tokens > 1 || kOneTokenPrefetches) slab.prefetch_after_groups();
   if (slab.minimum_type != ScaleType::kNone) add_minimums(slab, x, tokens, sums);
   const FlatScales scales(slab);
   const bool unpacks = tokens >= Product::kUnpackFromTokens;
@@ -191,7 +191,7 @@ inline void multiply(const PackedWeight& weight, const Activations& activations,
   std::fill_n(sums, block.tokens * kBlockRows, 0.0f);
   with_codec(weight.layout, [&]<class Codec>(Codec) {
     if constexpr (Codec::kInteger) {
-      if (activations.int8 && activations.tokens == 1) {
+      if (activations.is_one_int8_token()) {
         return multiply_one_token<Codec>(weight, static_cast<const Int8Slab*>(activations.slabs),
                                          block, sums);
       }

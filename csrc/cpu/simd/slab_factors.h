@@ -11,11 +11,11 @@ class FlatScales {
   explicit FlatScales(const WeightSlab& slab, int panels = kBlockPanels) {
     with_common_type(slab.scale_type, [&](ScaleType type) __attribute__((always_inline)) {
       for (int v = 0; v < panels * kPanelVectors; ++v) {
-        const int panel = slab.panel_of(v), lane = slab.lane_of(v), steps = slab.step_count();
+        const int panel = slab.panel_of(v), lane = slab.lane_of(v), groups = slab.group_count();
         const Floats outer = is_inner(type) ? slab.outer(0, panel, lane) : Floats{};
-        const uint8_t* step = slab.steps[panel];
-        for (int index = 0; index < steps; ++index, step += slab.step_bytes) {
-          scales_[index][v] = load_factors(step, type, lane, outer);
+        const uint8_t* group = slab.groups[panel];
+        for (int index = 0; index < groups; ++index, group += slab.group_bytes) {
+          scales_[index][v] = load_factors(group, type, lane, outer);
         }
       }
     });
@@ -24,13 +24,13 @@ class FlatScales {
   Floats at(int index, int vector) const { return scales_[index][vector]; }
 
  private:
-  Floats scales_[kMaxSlabSteps][kBlockRows / kLanes];
+  Floats scales_[kMaxSlabGroups][kBlockRows / kLanes];
 };
 
 LOWBIT_INLINE Floats minimums_at(const WeightSlab& slab, int index, int panel, int lane) {
-  const uint8_t* step = slab.steps[panel] + slab.minimums_offset(index);
+  const uint8_t* group = slab.groups[panel] + slab.minimums_offset(index);
   const Floats outer = is_inner(slab.minimum_type) ? slab.outer(1, panel, lane) : Floats{};
-  return load_factors(step, slab.minimum_type, lane, outer);
+  return load_factors(group, slab.minimum_type, lane, outer);
 }
 
 LOWBIT_INLINE float input_sum(const Int8Slab& x, const WeightSlab&, int index) {
@@ -39,21 +39,21 @@ LOWBIT_INLINE float input_sum(const Int8Slab& x, const WeightSlab&, int index) {
 
 LOWBIT_INLINE float input_sum(const FloatSlab& x, const WeightSlab& slab, int index) {
   Floats sums{};
-  const int end = std::min(slab.columns, (index + 1) * slab.step);
-  for (int column = index * slab.step; column < end; column += kLanes) {
+  const int end = std::min(slab.columns, (index + 1) * slab.group_size);
+  for (int column = index * slab.group_size; column < end; column += kLanes) {
     sums += load<Floats>(x.values + column);
   }
   return sum_lanes(sums);
 }
 
-// A step's minimum multiplies the sum of its inputs. The order is the same for every token.
+// A group's minimum multiplies the sum of its inputs. The order is the same for every token.
 template <class Slab>
 __attribute__((noinline)) void add_minimums(const WeightSlab& slab, const Slab* x, int tokens,
                                             float* sums) {
   constexpr int kVectors = kBlockRows / kLanes;
-  const int steps = slab.step_count();
-  Floats minimums[kMaxSlabSteps][kVectors];
-  for (int index = 0; index < steps; ++index) {
+  const int groups = slab.group_count();
+  Floats minimums[kMaxSlabGroups][kVectors];
+  for (int index = 0; index < groups; ++index) {
     LOWBIT_UNROLL for (int v = 0; v < kVectors; ++v) {
       minimums[index][v] = minimums_at(slab, index, slab.panel_of(v), slab.lane_of(v));
     }
@@ -61,7 +61,7 @@ __attribute__((noinline)) void add_minimums(const WeightSlab& slab, const Slab* 
   for (int token = 0; token < tokens; ++token, sums += kBlockRows) {
     Floats totals[kVectors];
     LOWBIT_UNROLL for (int v = 0; v < kVectors; ++v) totals[v] = load<Floats>(sums + v * kLanes);
-    for (int index = 0; index < steps; ++index) {
+    for (int index = 0; index < groups; ++index) {
       const Floats inputs = splat(input_sum(x[token], slab, index));
       LOWBIT_UNROLL for (int v = 0; v < kVectors; ++v) {
         totals[v] = fma(minimums[index][v], inputs, totals[v]);

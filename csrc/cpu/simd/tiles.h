@@ -1,7 +1,5 @@
-// The microkernels: a few tokens times a few panels, over one slab.
-//
-// Each adds to sums[token][kBlockRows] one step at a time, by the same operations whatever the
-// tile's shape. That is why a row's result does not depend on its batch.
+// The microkernels. Each adds one slab's product to sums[token][kBlockRows] a group at a time, by
+// the same operations whatever its shape, so that a row's result does not depend on its batch.
 #pragma once
 
 #include "cpu/simd/dots.h"
@@ -9,13 +7,15 @@
 
 namespace lowbit::LOWBIT_ISA {
 
-// With a Step it is the tile for many tokens, whose codes are in the cache already. It has no
-// register to spare for a step that varies.
-template <class Codec, int Tokens, int Step = 0>
+// Operands: Tokens Int8Slabs, and integer codes in quads, as layout.h or unpack_bytes leaves them.
+// Tile: Tokens by kPanels panels. kPanels must divide kBlockPanels, and kChunkColumns the columns.
+// With a GroupSize it is the tile for many tokens, whose codes are in the cache already. It has no
+// register to spare for a size that varies.
+template <class Codec, int Tokens, int GroupSize = 0>
 struct Int8Tile {
   static constexpr int kPanels = int8_tile_panels(Tokens);
   static constexpr int kVectors = kPanels * kPanelVectors;
-  static constexpr Prefetch kPrefetch = Step ? Prefetch::kNone : Prefetch::kSecondLevel;
+  static constexpr Prefetch kPrefetch = GroupSize ? Prefetch::kNone : Prefetch::kSecondLevel;
 
   static LOWBIT_INLINE void run(const WeightSlab& slab, const FlatScales& scales, int panel,
                                 const Int8Slab* x, float* sums) {
@@ -25,15 +25,15 @@ struct Int8Tile {
       repeat<kVectors>(
           [&](int v) { totals[t][v] = load<Floats>(sums + t * kBlockRows + v * kLanes); });
     });
-    const int step = Step ? Step : slab.step, columns = slab.columns;
-    for (int column = 0, index = 0; column < columns; column += std::max(step, kChunkColumns)) {
-      const int end = step <= kChunkColumns ? column : std::min(columns, column + step);
-      if (step >= kChunkColumns) {
-        add_step<0, kQuadsPerChunk>(slab, scales, panel, index++, column, end, x, totals);
+    const int size = GroupSize ? GroupSize : slab.group_size, columns = slab.columns;
+    for (int column = 0, index = 0; column < columns; column += std::max(size, kChunkColumns)) {
+      const int end = size <= kChunkColumns ? column : std::min(columns, column + size);
+      if (size >= kChunkColumns) {
+        add_group<0, kQuadsPerChunk>(slab, scales, panel, index++, column, end, x, totals);
       } else {
         constexpr int kHalf = kQuadsPerChunk / 2;
-        add_step<0, kHalf>(slab, scales, panel, index++, column, end, x, totals);
-        add_step<kHalf, kHalf>(slab, scales, panel, index++, column, end, x, totals);
+        add_group<0, kHalf>(slab, scales, panel, index++, column, end, x, totals);
+        add_group<kHalf, kHalf>(slab, scales, panel, index++, column, end, x, totals);
       }
     }
     repeat<Tokens>([&](int t) {
@@ -44,9 +44,9 @@ struct Int8Tile {
  private:
   // Takes Quads quads, from FirstQuad on, of the chunk at `column` and of any others before `end`.
   template <int FirstQuad, int Quads>
-  static LOWBIT_INLINE void add_step(const WeightSlab& slab, const FlatScales& scales, int panel,
-                                     int index, int column, int end, const Int8Slab* x,
-                                     Floats (&totals)[Tokens][kVectors]) {
+  static LOWBIT_INLINE void add_group(const WeightSlab& slab, const FlatScales& scales, int panel,
+                                      int index, int column, int end, const Int8Slab* x,
+                                      Floats (&totals)[Tokens][kVectors]) {
     DotSum<Codec::kValueBits, Quads> dots[Tokens][kVectors];
     start_dots(dots, slab, panel, index, x);
     do {
@@ -62,6 +62,8 @@ struct Int8Tile {
   }
 };
 
+// Operands: Tokens FloatSlabs, and float codes by column, as layout.h or unpack_floats leaves them.
+// Tile: Tokens by kPanels panels. kPanels must divide kBlockPanels, and 4 the columns.
 template <class Codec, int Tokens>
 struct FloatTile {
   static constexpr int kPanels = float_tile_panels(Tokens);
@@ -71,9 +73,9 @@ struct FloatTile {
 
   static LOWBIT_INLINE void run(const WeightSlab& slab, const FlatScales& scales, int panel,
                                 const FloatSlab* x, float* sums) {
-    for (int column = 0, index = 0; column < slab.columns; column += slab.step, ++index) {
+    for (int column = 0, index = 0; column < slab.columns; column += slab.group_size, ++index) {
       Floats dots[Tokens][kVectors] = {};
-      const int end = std::min(slab.columns, column + slab.step);
+      const int end = std::min(slab.columns, column + slab.group_size);
       // In a run short enough to unroll, a column's place in its pair and its line is a constant.
       const int run = kIsNarrow ? 4 : end - column;
       for (int first = column; first < end; first += run) {

@@ -34,9 +34,9 @@ LOWBIT_INLINE void with_constant(int count, const Body& body) {
 }
 
 template <class Body>
-LOWBIT_INLINE void with_step(int step, const Body& body) {
-  with_constant<4>(__builtin_ctz(step / kMinStep) + 1, [&](auto number) {
-    body(std::integral_constant<int, kMinStep << (number - 1)>{});
+LOWBIT_INLINE void with_group_size(int size, const Body& body) {
+  with_constant<4>(__builtin_ctz(size / kMinGroupSize) + 1, [&](auto number) {
+    body(std::integral_constant<int, kMinGroupSize << (number - 1)>{});
   });
 }
 

@@ -22,11 +22,11 @@ LOWBIT_INLINE void prefetch_after(const uint8_t* from, int bytes) {
 
 struct WeightSlab {
   const uint8_t* codes[kBlockPanels];
-  const uint8_t* steps[kBlockPanels];
+  const uint8_t* groups[kBlockPanels];
   const uint8_t* table;
   int columns;
-  int step;
-  int step_bytes;
+  int group_size;
+  int group_bytes;
   int bytes;
   int outer_offset;
   ScaleType scale_type;
@@ -39,8 +39,8 @@ struct WeightSlab {
   WeightSlab(const PackedWeight& weight, int64_t first_panel, int64_t panel_stride)
       : table(weight.table()),
         columns(0),
-        step(weight.layout.step),
-        step_bytes(weight.layout.step_bytes()),
+        group_size(weight.layout.group_size),
+        group_bytes(weight.layout.group_bytes()),
         bytes(weight.layout.slab_bytes()),
         outer_offset(weight.layout.outer_offset()),
         scale_type(weight.layout.scale_type),
@@ -49,26 +49,27 @@ struct WeightSlab {
         zero(weight.layout.zero),
         unit(weight.layout.code == Code::kE4M3 ? kE4M3Unit : 1.0f) {
     for (int p = 0; p < kBlockPanels; ++p) {
-      steps[p] = weight.panel(std::min(first_panel + p * panel_stride, weight.layout.panels() - 1));
-      codes[p] = steps[p] + weight.layout.slab_steps_bytes();
+      groups[p] =
+          weight.panel(std::min(first_panel + p * panel_stride, weight.layout.panels() - 1));
+      codes[p] = groups[p] + weight.layout.slab_groups_bytes();
     }
   }
 
-  int64_t steps_in(int64_t count) const { return count >> __builtin_ctz(step); }
-  int step_count() const { return steps_in(columns + step - 1); }
+  int64_t groups_in(int64_t count) const { return count >> __builtin_ctz(group_size); }
+  int group_count() const { return groups_in(columns + group_size - 1); }
 
   void skip(int64_t slabs) {
     for (int p = 0; p < kBlockPanels; ++p) {
-      steps[p] += slabs * bytes;
+      groups[p] += slabs * bytes;
       codes[p] += slabs * bytes;
     }
   }
 
   // The tiles prefetch as they read codes. This covers what lies between them.
   template <Prefetch Into = Prefetch::kSecondLevel>
-  void prefetch_after_steps(int panels = kBlockPanels) const {
+  void prefetch_after_groups(int panels = kBlockPanels) const {
     for (int p = 0; p < panels; ++p) {
-      prefetch_after<Into>(steps[p] - kLineBytes, codes[p] - steps[p] + kLineBytes);
+      prefetch_after<Into>(groups[p] - kLineBytes, codes[p] - groups[p] + kLineBytes);
     }
   }
 
@@ -78,15 +79,15 @@ struct WeightSlab {
 
   int minimums_offset(int index) const {
     const bool shares_bytes = minimum_type == ScaleType::kHighNibble;
-    return index * step_bytes + (shares_bytes ? 0 : kPanelRows * bytes_of(scale_type));
+    return index * group_bytes + (shares_bytes ? 0 : kPanelRows * bytes_of(scale_type));
   }
 
   LOWBIT_INLINE Floats outer(int level, int panel, int lane) const {
-    return load_floats<DType::kF16>(steps[panel] + outer_offset + level * kOuterBytes + lane * 2);
+    return load_floats<DType::kF16>(groups[panel] + outer_offset + level * kOuterBytes + lane * 2);
   }
 
   LOWBIT_INLINE Ints stored_zeros(int index, int panel, int lane) const {
-    return load_u8(steps[panel] + (index + 1) * step_bytes - kPanelRows + lane);
+    return load_u8(groups[panel] + (index + 1) * group_bytes - kPanelRows + lane);
   }
 };
 
@@ -120,8 +121,8 @@ void unpack_floats(const WeightSlab& slab, int panel, float* to) {
         Ints zeros;
         LOWBIT_UNROLL for (int q = 0; q < kQuadsPerChunk; ++q) {
           const int first = column + q * 4;
-          if (q * 4 % kMinStep == 0) {
-            zeros = slab.has_zeros ? slab.stored_zeros(slab.steps_in(first), panel, lane)
+          if (q * 4 % kMinGroupSize == 0) {
+            zeros = slab.has_zeros ? slab.stored_zeros(slab.groups_in(first), panel, lane)
                                    : splat(slab.zero);
           }
           const Ints quad = Codec::quad(codes, q, lane, slab.table);
