@@ -87,7 +87,7 @@ class ExpertLayer {
                                  std::move(routes), biases});
       check_shapes(mixture.experts.back(), id, hidden);
     }
-    mix_experts(mixture, scratch(mixture_scratch_bytes(mixture)));
+    mix_experts(mixture);
   }
 
  private:

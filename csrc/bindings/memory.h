@@ -23,10 +23,4 @@ inline Tensor new_tensor(std::initializer_list<int64_t> shape, ScalarType type) 
   return tensor;
 }
 
-// This thread's scratch memory, valid until its next call.
-inline void* scratch(int64_t bytes) {
-  thread_local Scratch memory;
-  return memory.take(bytes);
-}
-
 }  // namespace lowbit

@@ -60,20 +60,17 @@ void write_cache(const Heads& keys, const Heads& values, const int64_t* slots, i
   const auto scatter = size_of(cache.type) == 4   ? scatter_key<uint32_t>
                        : size_of(cache.type) == 2 ? scatter_key<uint16_t>
                                                   : scatter_key<uint8_t>;
-  parallel_for(ceil_div(tokens, kTokensPerWrite), [&](int64_t task) {
-    const int64_t end = std::min(tokens, (task + 1) * kTokensPerWrite);
-    for (int64_t token = task * kTokensPerWrite; token < end; ++token) {
-      if (slots[token] < 0) continue;
-      const int64_t block = slots[token] / cache.block_size;
-      const int64_t offset = slots[token] % cache.block_size;
-      for (int head = 0; head < cache.heads; ++head) {
-        copy_head(values, token, head, cache.value_stride(), cache.type,
-                  cache.value(block, head, offset));
-        if (cache.is_latent) continue;
-        char key[kMaxHeadSize * sizeof(float)];
-        copy_head(keys, token, head, cache.key_size, cache.type, key);
-        scatter(key, cache.key_size, cache.key(block, head, offset));
-      }
+  parallel_for(tokens, kTokensPerWrite, [&](int64_t token) {
+    if (slots[token] < 0) return;
+    const int64_t block = slots[token] / cache.block_size;
+    const int64_t offset = slots[token] % cache.block_size;
+    for (int head = 0; head < cache.heads; ++head) {
+      copy_head(values, token, head, cache.value_stride(), cache.type,
+                cache.value(block, head, offset));
+      if (cache.is_latent) continue;
+      char key[kMaxHeadSize * sizeof(float)];
+      copy_head(keys, token, head, cache.key_size, cache.type, key);
+      scatter(key, cache.key_size, cache.key(block, head, offset));
     }
   });
 }

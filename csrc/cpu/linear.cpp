@@ -11,16 +11,6 @@ namespace {
 constexpr int64_t kInputsPerTask = 16384;
 constexpr int kStreamingTokens = 16;
 
-void prepare_all(const PackedWeight& weight, const Rows& x, const Activations& activations) {
-  const int64_t per_task = ceil_div(kInputsPerTask, weight.layout.columns);
-  parallel_for(ceil_div(activations.tokens, per_task), [&](int64_t task) {
-    const int64_t end = std::min(activations.tokens, (task + 1) * per_task);
-    for (int64_t token = task * per_task; token < end; ++token) {
-      kernels().prepare(weight, x.at(token), x.dtype, activations, token);
-    }
-  });
-}
-
 }  // namespace
 
 int64_t product_tasks(const Layout& layout, int64_t tokens) {
@@ -49,7 +39,10 @@ void multiply(const PackedWeight& weight, const Activations& activations, const 
 
 void linear(const PackedWeight& weight, const Rows& x, const Rows& bias,
             const Activations& activations, const Rows& out) {
-  prepare_all(weight, x, activations);
+  const int64_t per_task = ceil_div(kInputsPerTask, weight.layout.columns);
+  parallel_for(activations.tokens, per_task, [&](int64_t token) {
+    kernels().prepare(weight, x.at(token), x.dtype, activations, token);
+  });
   multiply(weight, activations, bias, out);
 }
 

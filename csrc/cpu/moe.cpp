@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 
 #include "cpu/linear.h"
+#include "cpu/scratch.h"
 #include "cpu/thread_pool.h"
 
 namespace lowbit {
@@ -13,29 +15,6 @@ namespace {
 constexpr int64_t kWaveRows = 4 * kBlockTokens;
 constexpr int64_t kColumnsPerSum = 512;
 
-// Hands out scratch memory. Without a base, it only counts.
-class Arena {
- public:
-  explicit Arena(void* base) : base_(static_cast<char*>(base)) {}
-
-  void* take(int64_t bytes) {
-    void* taken = base_ ? base_ + used_ : nullptr;
-    used_ += round_up(bytes, kLineBytes);
-    return taken;
-  }
-
-  Rows take_floats(int64_t rows, int64_t columns) {
-    const int64_t stride = round_up(columns, kPanelRows);
-    return {take(rows * stride * sizeof(float)), DType::kF32, stride};
-  }
-
-  int64_t used() const { return used_; }
-
- private:
-  char* base_;
-  int64_t used_ = 0;
-};
-
 float* floats(const Rows& rows, int64_t row) { return static_cast<float*>(rows.at(row)); }
 
 // One matrix of one expert, times some of its routes.
@@ -44,6 +23,7 @@ struct Product {
   Activations in{};
   Rows out;
   Rows bias;
+  int64_t in_offset = 0, out_offset = 0;  // In the wave's memory, which comes after planning.
 };
 
 struct Batch {
@@ -51,7 +31,13 @@ struct Batch {
   Product gate, up, down;
 };
 
-using Wave = std::vector<Batch>;
+struct Wave {
+  std::vector<Batch> batches;
+  int64_t rows = 0;
+  int64_t bytes = 0;
+
+  int64_t take(int64_t count) { return std::exchange(bytes, bytes + round_up(count, kLineBytes)); }
+};
 
 bool read_same_inputs(const PackedWeight& a, const PackedWeight& b) {
   return a.layout.columns == b.layout.columns && a.layout.group_size == b.layout.group_size &&
@@ -61,47 +47,39 @@ bool read_same_inputs(const PackedWeight& a, const PackedWeight& b) {
          std::memcmp(a.data, b.data, a.layout.header_bytes()) == 0;
 }
 
-Batch plan_batch(const Expert& expert, std::span<const Route> routes, bool quantize, Arena& arena) {
+void add_batch(Wave& wave, const Expert& expert, std::span<const Route> routes, bool quantize) {
   const int64_t rows = routes.size();
   int64_t biases_taken = 0;
   const auto plan = [&](const PackedWeight& weight, const Product* reads_the_same = nullptr) {
     const Layout& layout = weight.layout;
     const bool int8 = quantize && layout.is_integer();
-    const Activations in =
-        reads_the_same
-            ? reads_the_same->in
-            : Activations{arena.take(Activations::bytes(layout, rows, int8)), rows, int8};
-    const Rows& all = expert.biases;
-    const Rows bias = all.data ? Rows{all.at(0, biases_taken), all.dtype} : Rows{};
+    const int64_t stride = round_up(layout.rows, kPanelRows);
+    Product product{&weight, {nullptr, rows, int8}, {nullptr, DType::kF32, stride}, expert.biases};
+    if (product.bias.data) product.bias.data = expert.biases.at(0, biases_taken);
     biases_taken += layout.rows;
-    return Product{&weight, in, arena.take_floats(rows, layout.rows), bias};
+    product.in_offset = reads_the_same ? reads_the_same->in_offset
+                                       : wave.take(Activations::bytes(layout, rows, int8));
+    product.out_offset = wave.take(rows * stride * sizeof(float));
+    return product;
   };
   const Product gate = expert.gate.data ? plan(expert.gate) : Product{};
   const bool shares_inputs = gate.weight && read_same_inputs(expert.gate, expert.up);
-  return {routes, gate, plan(expert.up, shares_inputs ? &gate : nullptr), plan(expert.down)};
+  wave.batches.push_back(
+      {routes, gate, plan(expert.up, shares_inputs ? &gate : nullptr), plan(expert.down)});
+  wave.rows += rows;
 }
 
-// Calls visit(wave, scratch bytes) for each wave. All of them reuse what is left of `arena`.
-template <class Visit>
-void for_each_wave(const Mixture& mixture, const Arena& arena, const Visit& visit) {
-  Wave wave;
-  Arena left = arena;
-  int64_t rows = 0;
+std::vector<Wave> plan_waves(const Mixture& mixture) {
+  std::vector<Wave> waves(1);
   for (const Expert& expert : mixture.experts) {
     for (std::span<const Route> routes = expert.routes; !routes.empty();) {
       const int64_t count = std::min<int64_t>(routes.size(), kWaveRows);
-      if (rows + count > kWaveRows) {
-        visit(wave, left.used());
-        wave.clear();
-        left = arena;
-        rows = 0;
-      }
-      wave.push_back(plan_batch(expert, routes.first(count), mixture.quantize_activations, left));
+      if (waves.back().rows + count > kWaveRows) waves.emplace_back();
+      add_batch(waves.back(), expert, routes.first(count), mixture.quantize_activations);
       routes = routes.subspan(count);
-      rows += count;
     }
   }
-  visit(wave, left.used());
+  return waves;
 }
 
 // Runs body(item, task) for count(item) tasks of every item, all in one parallel loop.
@@ -117,7 +95,7 @@ void parallel_over(const std::vector<Item>& items, const Count& count, const Bod
 
 void multiply_all(const Wave& wave, std::initializer_list<Product Batch::*> members) {
   std::vector<Product> products;
-  for (const Batch& batch : wave) {
+  for (const Batch& batch : wave.batches) {
     for (const auto member : members) {
       if ((batch.*member).weight) products.push_back(batch.*member);
     }
@@ -129,9 +107,15 @@ void multiply_all(const Wave& wave, std::initializer_list<Product Batch::*> memb
       });
 }
 
-void run_wave(const Mixture& mixture, const Wave& wave, const Rows& sums) {
+void run_wave(const Mixture& mixture, Wave& wave, char* memory, const Rows& sums) {
+  for (Batch& batch : wave.batches) {
+    for (Product* product : {&batch.gate, &batch.up, &batch.down}) {
+      product->in.slabs = memory + product->in_offset;
+      product->out.data = memory + product->out_offset;
+    }
+  }
   const auto rows_of = [](const Batch& batch) { return batch.routes.size(); };
-  parallel_over(wave, rows_of, [&](const Batch& batch, int64_t row) {
+  parallel_over(wave.batches, rows_of, [&](const Batch& batch, int64_t row) {
     const void* x = mixture.x.at(batch.routes[row].token);
     kernels().prepare(*batch.up.weight, x, mixture.x.dtype, batch.up.in, row);
     if (batch.gate.weight && batch.gate.in.slabs != batch.up.in.slabs) {
@@ -139,7 +123,7 @@ void run_wave(const Mixture& mixture, const Wave& wave, const Rows& sums) {
     }
   });
   multiply_all(wave, {&Batch::gate, &Batch::up});
-  parallel_over(wave, rows_of, [&](const Batch& batch, int64_t row) {
+  parallel_over(wave.batches, rows_of, [&](const Batch& batch, int64_t row) {
     float* up = floats(batch.up.out, row);
     const float* gate = batch.gate.weight ? floats(batch.gate.out, row) : nullptr;
     kernels().activate(mixture.nonlinearity, gate, batch.up.weight->layout.rows, up);
@@ -149,7 +133,7 @@ void run_wave(const Mixture& mixture, const Wave& wave, const Rows& sums) {
   parallel_for(ceil_div(mixture.hidden, kColumnsPerSum), [&](int64_t task) {
     const int64_t first = task * kColumnsPerSum;
     const int64_t end = std::min(mixture.hidden, first + kColumnsPerSum);
-    for (const Batch& batch : wave) {
+    for (const Batch& batch : wave.batches) {
       for (size_t row = 0; row < batch.routes.size(); ++row) {
         const auto [token, weight] = batch.routes[row];
         const float* result = floats(batch.down.out, row);
@@ -162,20 +146,16 @@ void run_wave(const Mixture& mixture, const Wave& wave, const Rows& sums) {
 
 }  // namespace
 
-int64_t mixture_scratch_bytes(const Mixture& mixture) {
-  Arena arena(nullptr);
-  arena.take_floats(mixture.tokens, mixture.hidden);
-  int64_t most = 0;
-  for_each_wave(mixture, arena, [&](const Wave&, int64_t bytes) { most = std::max(most, bytes); });
-  return most;
-}
-
-void mix_experts(const Mixture& mixture, void* scratch) {
-  Arena arena(scratch);
-  const Rows sums = arena.take_floats(mixture.tokens, mixture.hidden);
+void mix_experts(const Mixture& mixture) {
+  std::vector<Wave> waves = plan_waves(mixture);
+  const int64_t stride = round_up(mixture.hidden, kPanelRows);
+  const int64_t sum_bytes = mixture.tokens * stride * sizeof(float);
+  const int64_t wave_bytes = std::ranges::max_element(waves, {}, &Wave::bytes)->bytes;
+  char* memory = static_cast<char*>(scratch(sum_bytes + wave_bytes));
+  const Rows sums{memory, DType::kF32, stride};
   parallel_for(mixture.tokens,
                [&](int64_t t) { std::fill_n(floats(sums, t), mixture.hidden, 0.0f); });
-  for_each_wave(mixture, arena, [&](const Wave& wave, int64_t) { run_wave(mixture, wave, sums); });
+  for (Wave& wave : waves) run_wave(mixture, wave, memory + sum_bytes, sums);
   parallel_for(mixture.tokens, [&](int64_t t) {
     kernels().from_float(floats(sums, t), mixture.hidden, mixture.out.dtype, mixture.out.at(t));
   });

@@ -30,7 +30,6 @@ struct Mixture {
   bool quantize_activations;
 };
 
-int64_t mixture_scratch_bytes(const Mixture& mixture);
-void mix_experts(const Mixture& mixture, void* scratch);
+void mix_experts(const Mixture& mixture);
 
 }  // namespace lowbit

@@ -42,13 +42,9 @@ void dequantize_span(const Nibbles& weight, int64_t row, int64_t first, const Ro
 }  // namespace
 
 void dequantize_nibbles(const Nibbles& weight, const Rows& out) {
-  const int64_t rows = weight.experts * weight.rows;
-  parallel_for(ceil_div(rows, kRowsPerTask), [&](int64_t task) {
-    for (int64_t row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask);
-         ++row) {
-      for (int64_t first = 0; first < weight.columns; first += kSpan) {
-        dequantize_span(weight, row, first, out);
-      }
+  parallel_for(weight.experts * weight.rows, kRowsPerTask, [&](int64_t row) {
+    for (int64_t first = 0; first < weight.columns; first += kSpan) {
+      dequantize_span(weight, row, first, out);
     }
   });
 }

@@ -25,13 +25,15 @@ struct ChunkSource {
     return in_order;
   }
 
-  template <class Element, class Place>
-  void copy_to(void* to, const Place& place) const {
+  // As [column / Run][row][column % Run].
+  template <class Element, int Run>
+  void copy_to(void* to) const {
     for (int column = 0; column < kChunkColumns; ++column) {
       if (code_columns[column] < 0) continue;
       const uint8_t* from = codes + code_columns[column] * column_stride;
       for (int row = 0; row < rows; ++row) {
-        static_cast<Element*>(to)[place(row, column)] = load<Element>(from + row * row_stride);
+        const int place = (column / Run * kPanelRows + row) * Run + column % Run;
+        static_cast<Element*>(to)[place] = load<Element>(from + row * row_stride);
       }
     }
   }
@@ -46,8 +48,7 @@ void pack_integer_chunk(const ChunkSource& source, int bits, uint8_t* chunk) {
         std::memcpy(quads[quad] + row * 4, from + quad * 4, 4);
     }
   } else {
-    source.copy_to<uint8_t>(
-        quads, [](int row, int column) { return column / 4 * kLineBytes + row * 4 + column % 4; });
+    source.copy_to<uint8_t, 4>(quads);
   }
   for (int width : {8, 4, 2, 1}) {
     if (!(bits & width)) continue;
@@ -65,21 +66,15 @@ void pack_integer_chunk(const ChunkSource& source, int bits, uint8_t* chunk) {
 }
 
 void pack_float_chunk(const ChunkSource& source, int bits, uint8_t* chunk) {
-  const auto place = [](int row, int column) { return column * kPanelRows + row; };
-  const auto in_pairs = [](int row, int column) {
-    return (column / 2 * kPanelRows + row) * 2 + column % 2;
-  };
   if (bits == 4) {
     uint8_t codes[kChunkColumns * kPanelRows] = {};
-    source.copy_to<uint8_t>(codes, [](int row, int column) {
-      return (column / 4 * kPanelRows + row) * 4 + column % 4;
-    });
+    source.copy_to<uint8_t, 4>(codes);
     for (size_t i = 0; i < sizeof(codes); i += 2)
       chunk[i / 2] = (codes[i] & 15) | codes[i + 1] << 4;
   }
-  if (bits == 8) source.copy_to<uint8_t>(chunk, in_pairs);
-  if (bits == 16) source.copy_to<uint16_t>(chunk, place);
-  if (bits == 32) source.copy_to<uint32_t>(chunk, place);
+  if (bits == 8) source.copy_to<uint8_t, 2>(chunk);
+  if (bits == 16) source.copy_to<uint16_t, 1>(chunk);
+  if (bits == 32) source.copy_to<uint32_t, 1>(chunk);
 }
 
 void pack_scales(const UnpackedWeight& weight, const Layout& layout, int64_t first_row, int rows,
@@ -135,11 +130,8 @@ void pack(const UnpackedWeight& weight, const Layout& layout, uint8_t* packed) {
   if (layout.has_column_map) {
     std::memcpy(packed + kLineBytes, weight.input_columns, layout.columns * sizeof(int32_t));
   }
-  parallel_for(ceil_div(layout.panels(), kPanelsPerTask), [&](int64_t task) {
-    const int64_t end = std::min(layout.panels(), (task + 1) * kPanelsPerTask);
-    for (int64_t panel = task * kPanelsPerTask; panel < end; ++panel) {
-      pack_panel(weight, layout, panel, packed + layout.panel_offset(panel));
-    }
+  parallel_for(layout.panels(), kPanelsPerTask, [&](int64_t panel) {
+    pack_panel(weight, layout, panel, packed + layout.panel_offset(panel));
   });
 }
 

@@ -23,4 +23,10 @@ class Scratch {
   std::vector<Line> lines_;
 };
 
+// This thread's scratch memory, valid until its next call.
+inline void* scratch(int64_t bytes) {
+  thread_local Scratch memory;
+  return memory.take(bytes);
+}
+
 }  // namespace lowbit

@@ -1,6 +1,7 @@
 // The one thread pool behind every kernel. It starts on first use and survives fork().
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace lowbit {
@@ -18,6 +19,14 @@ void parallel_for(int64_t count, const Body& body) {
   run_tasks(
       count, [](const void* context, int64_t task) { (*static_cast<const Body*>(context))(task); },
       &body);
+}
+
+// For calls too short to be tasks of their own: a thread takes `per_task` neighbours at a time.
+template <class Body>
+void parallel_for(int64_t count, int64_t per_task, const Body& body) {
+  parallel_for((count + per_task - 1) / per_task, [&](int64_t task) {
+    for (int64_t i = task * per_task; i < std::min(count, (task + 1) * per_task); ++i) body(i);
+  });
 }
 
 }  // namespace lowbit
