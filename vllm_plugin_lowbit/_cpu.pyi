@@ -1,5 +1,11 @@
 from collections.abc import Sequence
 
+CODES: dict[str, int]
+SCALE_TYPES: dict[str, int]
+PANEL_ROWS: int
+CHUNK_COLUMNS: int
+SLAB_COLUMNS: int
+
 def supported_isas() -> list[str]: ...
 def active_isa() -> str: ...
 def select_isa(name: str, /) -> None: ...

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -168,12 +168,14 @@ class QuantizedWeight:
         return values.to(dtype)
 
     def to(self, device: torch.device | str) -> Self:
-        moved = self._with(
-            self.codes.to(device), lambda grid: replace(grid, values=grid.values.to(device))
+        tensors = (self.codes, self.permutation, *(grid.values for grid in self.grids))
+        if all(each is None or each.device == torch.device(device) for each in tensors):
+            return self  # A new one would be checked again.
+        return self._with(
+            self.codes.to(device),
+            lambda grid: replace(grid, values=grid.values.to(device)),
+            permutation=None if self.permutation is None else self.permutation.to(device),
         )
-        if self.permutation is None:
-            return moved
-        return replace(moved, permutation=self.permutation.to(device))
 
     def slice_rows(self, start: int, stop: int) -> Self:
         _check_range(start, stop, self.out_features)
@@ -185,14 +187,12 @@ class QuantizedWeight:
     def slice_columns(self, start: int, stop: int) -> Self:
         """Cuts the columns as they are stored: with act-order, the result keeps all its inputs."""
         _check_range(start, stop, self.codes.shape[1])
-        whole = self
-        if self.permutation is not None:
-            whole = replace(self, permutation=None, permuted_inputs=None)
-        part = whole._with(self.codes[:, start:stop], lambda grid: grid.slice_columns(start, stop))
-        if self.permutation is None:
-            return part
-        permutation = self.permutation[start:stop]
-        return replace(part, permutation=permutation, permuted_inputs=self.in_features)
+        return self._with(
+            self.codes[:, start:stop],
+            lambda grid: grid.slice_columns(start, stop),
+            permutation=None if self.permutation is None else self.permutation[start:stop],
+            permuted_inputs=None if self.permutation is None else self.in_features,
+        )
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
@@ -222,10 +222,10 @@ class QuantizedWeight:
             self.input_scale,
         )
 
-    def _with(self, codes: torch.Tensor, change: Callable[[Grid], Grid]) -> Self:
+    def _with(self, codes: torch.Tensor, change: Callable[[Grid], Grid], **fields: Any) -> Self:
         zero = change(self.zero) if isinstance(self.zero, Grid) else self.zero
         scales, minimums = (tuple(map(change, grids)) for grids in (self.scales, self.minimums))
-        return replace(self, codes=codes, scales=scales, zero=zero, minimums=minimums)
+        return replace(self, codes=codes, scales=scales, zero=zero, minimums=minimums, **fields)
 
 
 def _check_range(start: int, stop: int, size: int) -> None:

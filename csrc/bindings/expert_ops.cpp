@@ -1,7 +1,7 @@
 // torch.ops.lowbit: moe and dequant_int4.
 #include "bindings/experts.h"
 #include "bindings/nibbles.h"
-#include "cpu/nibbles.h"
+#include "cpu/dequantize.h"
 
 namespace lowbit {
 namespace {
@@ -9,11 +9,11 @@ namespace {
 Tensor moe_op(Tensor x, Tensor topk_weights, Tensor topk_ids, OptionalTensor gate_data,
               OptionalTensor gate_table, LayoutFields gate_layouts, Tensor up_data, Tensor up_table,
               LayoutFields up_layouts, Tensor down_data, Tensor down_table,
-              LayoutFields down_layouts, int64_t nonlinearity, bool quantize_activations,
+              LayoutFields down_layouts, std::string nonlinearity, bool quantize_activations,
               OptionalTensor biases) {
   require(x.dim() == 2 && up_table.dim() == 2, "x and the experts' tables must be matrices");
-  const ExpertLayer layer(gate_data, gate_table, gate_layouts, up_data, up_table, up_layouts,
-                          down_data, down_table, down_layouts, nonlinearity, quantize_activations,
+  const ExpertLayer layer({gate_data, gate_table, gate_layouts}, {up_data, up_table, up_layouts},
+                          {down_data, down_table, down_layouts}, nonlinearity, quantize_activations,
                           biases);
   const int64_t tokens = x.size(0), hidden = x.size(1);
   require(topk_ids.dim() == 2 && topk_ids.size(0) == tokens,

@@ -8,8 +8,30 @@
 #include "cpu/kernel_table.h"
 #include "cpu/thread_pool.h"
 
+template <class Enum>
+static pybind11::dict numbered(std::initializer_list<std::pair<const char*, Enum>> members) {
+  pybind11::dict numbers;
+  for (const auto& [name, member] : members) numbers[name] = int(member);
+  return numbers;
+}
+
 PYBIND11_MODULE(_cpu, m) {
   using namespace lowbit;
+  // What a layout calls each of torch's dtypes.
+  // clang-format off
+  m.attr("CODES") = numbered<Code>({
+      {"uint8", Code::kInteger}, {"uint8 table", Code::kTable},
+      {"float32 table", Code::kFloatTable}, {"float8_e4m3fn", Code::kE4M3}, {"float8_e5m2", Code::kE5M2},
+      {"float16", Code::kF16}, {"bfloat16", Code::kBF16}, {"float32", Code::kF32}});
+  m.attr("SCALE_TYPES") = numbered<ScaleType>({
+      {"float8_e4m3fn", ScaleType::kE4M3}, {"float8_e8m0fnu", ScaleType::kE8M0},
+      {"float16", ScaleType::kF16}, {"bfloat16", ScaleType::kBF16}, {"float32", ScaleType::kF32},
+      {"int8", ScaleType::kI8}, {"uint8", ScaleType::kLowNibble},
+      {"high nibble", ScaleType::kHighNibble}, {"none", ScaleType::kNone}});
+  // clang-format on
+  m.attr("PANEL_ROWS") = kPanelRows;
+  m.attr("CHUNK_COLUMNS") = kChunkColumns;
+  m.attr("SLAB_COLUMNS") = kSlabColumns;
   m.def("supported_isas", supported_isas);
   m.def("active_isa", active_isa);
   m.def("select_isa", select_isa);

@@ -146,10 +146,11 @@ class PlanBuilder : public std::enable_shared_from_this<PlanBuilder> {
   void moe(Addresses in, Addresses out, int64_t hidden, int64_t chosen, OptionalKept gate_data,
            OptionalKept gate_table, LayoutFields gate_layouts, Kept up_data, Kept up_table,
            LayoutFields up_layouts, Kept down_data, Kept down_table, LayoutFields down_layouts,
-           int64_t nonlinearity, bool quantize_activations, OptionalKept biases) {
-    const ExpertLayer layer(tensor(gate_data), tensor(gate_table), gate_layouts, tensor(up_data),
-                            tensor(up_table), up_layouts, tensor(down_data), tensor(down_table),
-                            down_layouts, nonlinearity, quantize_activations, tensor(biases));
+           std::string nonlinearity, bool quantize_activations, OptionalKept biases) {
+    const ExpertLayer layer({tensor(gate_data), tensor(gate_table), gate_layouts},
+                            {tensor(up_data), tensor(up_table), up_layouts},
+                            {tensor(down_data), tensor(down_table), down_layouts}, nonlinearity,
+                            quantize_activations, tensor(biases));
     const Place x = kept_place(in.at(0), hidden), sums = kept_place(out.at(0), hidden);
     const Place weights = kept_place(in.at(1), chosen), ids = kept_place(in.at(2), chosen);
     plan_.add([=](PlanBatch& batch) {

@@ -1,11 +1,13 @@
-// Packed weights back to floats. Inputs that no packed column multiplies come out as zero.
+// Weights back to floats. Inputs that no packed column multiplies come out as zero.
 #pragma once
 
 #include "cpu/layout.h"
+#include "plain_int4.h"
 
 namespace lowbit {
 
 void dequantize(const PackedWeight& weight, const Rows& out);
+void dequantize_nibbles(const Nibbles& weight, const Rows& out);
 
 // Row i of `out` is row ids[i] of the weight. The caller has checked the ids.
 void embedding(const PackedWeight& weight, const int64_t* ids, int64_t count, const Rows& out);

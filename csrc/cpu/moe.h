@@ -1,11 +1,19 @@
 // A mixture-of-experts layer: out[t] = sum over t's experts e of weight * down_e(act(x[t])).
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "cpu/kernel_table.h"
 
 namespace lowbit {
+
+inline const std::map<std::string, Nonlinearity> kNonlinearities{
+    {"silu", Nonlinearity::kSilu},
+    {"gelu", Nonlinearity::kGelu},
+    {"gelu_tanh", Nonlinearity::kGeluTanh},
+    {"relu2", Nonlinearity::kReluSquared},
+    {"clamped_swiglu", Nonlinearity::kClampedSwiglu}};
 
 struct Route {
   int64_t token;

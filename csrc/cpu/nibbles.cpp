@@ -1,7 +1,6 @@
-#include "cpu/nibbles.h"
-
 #include <algorithm>
 
+#include "cpu/dequantize.h"
 #include "cpu/kernel_table.h"
 #include "cpu/thread_pool.h"
 

@@ -17,20 +17,15 @@ def skip_unless_supported(dtype, device):
         pytest.skip("bf16 needs sm_80")
 
 
-def kernel_for(packed, x, activations):
-    case = table.Case(packed.data.device, packed.layout, x.dtype, activations == "auto")
-    return table.choose(case, len(x)).name
-
-
-def assert_product(x, weight, device, kernel=None, bias=None, activations="float"):
+def assert_product(x, weight, device, kernel, bias=None, activations="float"):
     """`kernel` is the one that the table must choose."""
     skip_unless_supported(x.dtype, device)
     packed = kernels.pack(weight, device)
-    chosen = kernel_for(packed, x, activations)
-    assert chosen == (kernel or chosen)
+    case = table.Case(packed.data.device, packed.layout, x.dtype, activations == "auto")
+    assert table.choose(case, len(x)).name == kernel
     moved_bias = None if bias is None else bias.to(device)
     out = kernels.linear(x.to(device), packed, moved_bias, activations=activations)
-    assert_within_rounding(out, x, weight, bias, chosen)
+    assert_within_rounding(out, x, weight, bias, kernel)
 
 
 def assert_within_rounding(out, x, weight, bias, kernel):

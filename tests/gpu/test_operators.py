@@ -27,7 +27,7 @@ def sample_arguments(device):
         "linear_grad_input": [x[:, :20], data, layout],
         "dequantize": [data, layout, torch.float16],
         "embedding": [torch.tensor([3, 19], device=device), data, layout, torch.float32],
-        "moe": [x / 8, *routing, *stack, *stack, *stack, 0, True],
+        "moe": [x / 8, *routing, *stack, *stack, *stack, "silu", True],
         "dequant_int4": [nibbles, torch.rand(2, 4, 2, device=device), None, False],
         "cuda_w4a16": [x.new_empty(3, 20), None, x, data, int4.fields_of(layout), 8, bias],
     }
@@ -54,7 +54,7 @@ def test_opcheck(name, device, monkeypatch):
         ("moe", 0, lambda x: x[:, :32], "matrix of 64 columns"),
         ("moe", 10, lambda table: table.int(), "contiguous int64 pairs"),
         ("moe", 9, lambda data: data[:16], "must hold their bytes"),
-        ("moe", 12, lambda number: 9, "unknown nonlinearity"),
+        ("moe", 12, lambda name: "tanh", "unknown nonlinearity"),
         ("moe", 10, lambda table: table[:1], "do not fit each other"),
         ("dequant_int4", 1, lambda scales: scales[:, :3].contiguous(), "scales must be"),
         ("cuda_w4a16", 0, lambda out: out[:2], "same number of rows"),

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.gpu.checks import assert_within_rounding, kernel_for
+from tests.gpu.checks import TRITON, assert_within_rounding
 from tests.support.experts import INT4_SHAPES, assert_dequantizes_int4
 from tests.support.weights import GPU_SCHEMES, floats, integers
 from vllm_plugin_lowbit import QuantizedWeight, kernels
@@ -94,6 +94,26 @@ def test_dequant_int4(dtype, kind, device):
         assert_dequantizes_int4(dtype, kind, *shape, device)
 
 
+@pytest.mark.usefixtures("_either_install")
+@pytest.mark.parametrize(
+    ("index", "spoil"),
+    [
+        (0, torch.Tensor.int),
+        (1, lambda scales: scales[:, :1]),
+        (1, lambda scales: scales.new_ones(2, 4, 3)),
+        (2, torch.Tensor.int),
+        (2, lambda zeros: zeros.repeat(1, 2, 1)),
+        (3, lambda signed: True),
+    ],
+)
+def test_dequant_int4_refuses_arguments_that_do_not_fit(index, spoil, device):
+    codes = torch.zeros(2, 4, 8, dtype=torch.uint8, device=device)
+    arguments = [codes, torch.ones(2, 4, 2, device=device), codes[:, :2, :2], False]
+    arguments[index] = spoil(arguments[index])
+    with pytest.raises(RuntimeError):
+        kernels.dequant_int4(*arguments)
+
+
 def test_parts_that_agree_are_joined(device):
     def blocks(rows):
         return floats(rows, 256, torch.float8_e4m3fn, (128, 128))
@@ -119,7 +139,7 @@ def test_parts_that_agree_are_joined(device):
     assert torch.equal(torch.cat([kernels.dequantize(part) for part in parts]).cpu(), dense)
     x, bias = torch.randn(3, 256).half(), torch.randn(len(dense)).half()
     out = fused_linear(x.to(device), parts, bias.to(device), "float")
-    assert_within_rounding(out, x, QuantizedWeight(dense), bias, kernel_for(parts[-1], x, "float"))
+    assert_within_rounding(out, x, QuantizedWeight(dense), bias, TRITON)
 
 
 def test_a_weight_on_the_gpu_is_packed_there(device):

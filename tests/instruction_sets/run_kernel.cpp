@@ -8,6 +8,7 @@
 
 #include "cpu/dequantize.h"
 #include "cpu/linear.h"
+#include "cpu/moe.h"
 #include "cpu/scratch.h"
 
 namespace lowbit {
@@ -54,8 +55,7 @@ void run_linear() {
   const Rows x = rows(), bias = rows(), out = rows();
   const int tokens = number();
   const bool int8 = number<bool>() && packed.layout.is_integer();
-  Scratch scratch;
-  void* slabs = scratch.take(Activations::bytes(packed.layout, tokens, int8));
+  void* slabs = scratch(Activations::bytes(packed.layout, tokens, int8));
   linear(packed, x, bias, {slabs, tokens, int8}, out);
 }
 
@@ -95,7 +95,7 @@ void run_on_vectors(const std::string& kernel) {
   const float* x = file();
   float* out = file();
   if (kernel == "exponentiate") kernels().exponentiate(x, count, number<float>(), out);
-  if (kernel == "activate") kernels().activate(Nonlinearity(number()), x, count, out);
+  if (kernel == "activate") kernels().activate(kNonlinearities.at(*next_argument), x, count, out);
   if (kernel == "plain") kernels().multiply_plain(rows(), count, x, out);
 }
 

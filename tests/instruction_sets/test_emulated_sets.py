@@ -11,8 +11,7 @@ from tests.support.attention import make_batch
 from tests.support.weights import SCHEMES, integers
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.kernels.cpu.library import native
-from vllm_plugin_lowbit.kernels.experts import NONLINEARITIES
-from vllm_plugin_lowbit.kernels.gradients import activate
+from vllm_plugin_lowbit.kernels.nonlinearities import NONLINEARITIES, activate
 from vllm_plugin_lowbit.step_plan.program import SLACK, Op
 from vllm_plugin_lowbit.weight import Grid
 
@@ -151,7 +150,7 @@ def test_gated_delta(run_kernel):
 def test_activations(run_kernel, name):
     gate, up = torch.randn(2, 48).mul(5).unbind()
     expected = activate(name, up, gate)
-    run_kernel("activate", 48, gate, up, NONLINEARITIES.index(name))
+    run_kernel("activate", 48, gate, up, name)
     torch.testing.assert_close(up, expected, rtol=1e-5, atol=2e-5)
 
 

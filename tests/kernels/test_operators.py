@@ -7,6 +7,7 @@ from tests.support.operators import operator_names, sample_arguments
 from tests.support.weights import integers
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.kernels.cpu.library import native
+from vllm_plugin_lowbit.kernels.cpu.packing import Layout
 
 
 @pytest.mark.parametrize("name", operator_names())
@@ -22,6 +23,30 @@ def test_linear_compiles_to_one_graph_for_any_batch():
         assert torch.equal(compiled(x, packed), kernels.linear(x, packed))
 
 
+def test_a_traced_graph_names_no_class_of_ours():
+    """vLLM could not save such a graph in its compile cache."""
+    packed, sources = kernels.pack(integers(64, 64)), []
+    stack = kernels.stack([packed] * 2)
+
+    def model(ids):
+        x = kernels.linear(kernels.embedding(ids[:, 0], packed), packed)
+        return kernels.moe(x, None, stack, stack, ids.float(), ids) @ kernels.dequantize(packed)
+
+    def keep_source(graph, inputs):
+        sources.append(graph.code)
+        return graph
+
+    ids = torch.tensor([[1], [0]])
+    assert torch.equal(torch.compile(model, backend=keep_source, fullgraph=True)(ids), model(ids))
+    assert "vllm_plugin_lowbit" not in sources[0]
+
+
+@pytest.mark.parametrize("field", Layout._fields)
+def test_the_library_reads_each_field_of_a_layout_under_its_name(field):
+    with pytest.raises(RuntimeError, match=f"layout's {field} is -1"):
+        native.packed_bytes(kernels.pack(integers(20, 64)).layout._replace(**{field: -1}))
+
+
 def test_dequant_int4_compiles_to_one_graph():
     arguments = sample_arguments()["dequant_int4"]
     compiled = torch.compile(kernels.dequant_int4, backend="aot_eager", fullgraph=True)
@@ -34,7 +59,7 @@ def test_dequant_int4_compiles_to_one_graph():
         ("linear", 0, lambda x: x[:, :63], "matrix of 64 columns"),
         ("linear", 0, lambda x: x.double(), "must be float32, float16 or bfloat16"),
         ("linear", 1, lambda data: data[:-1], "packed must have"),
-        ("linear", 2, lambda layout: layout._replace(step=48), "do not fit together"),
+        ("linear", 2, lambda layout: layout._replace(group_size=48), "do not fit together"),
         ("linear", 2, lambda layout: layout._replace(code=9), "code is 9"),
         ("linear", 3, lambda bias: bias[:19], "bias must have 20 elements"),
         ("linear_grad_input", 0, lambda grad: grad[:, :19], "matrix of 20 columns"),
@@ -47,6 +72,9 @@ def test_dequant_int4_compiles_to_one_graph():
         ("moe", 2, lambda ids: ids + 1, "names expert 2 of 2"),
         ("moe", 0, lambda x: x[:, :32], "do not fit each other"),
         ("moe", 11, lambda layouts: (), "expert 0 has no layout"),
+        ("moe", 12, lambda name: "tanh", "unknown nonlinearity tanh"),
+        ("moe", 10, lambda table: table[:1], "as many experts"),
+        ("moe", 4, lambda table: None, "needs its data, and a table"),
         ("moe", 9, lambda data: data[:-1], "expert 1 is outside its data"),
         ("dequant_int4", 1, lambda scales: scales[:, :3], "scales must be"),
         ("dequant_int4", 2, lambda zeros: zeros.repeat(1, 2, 1), "zeros must be"),

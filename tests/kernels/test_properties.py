@@ -105,6 +105,8 @@ def spoiled(value, draw):
             *[spoiled(value[place], draw)] * (place % 9 < 8),
             *value[place + 1 :],
         )
+    if isinstance(value, str):
+        return "tanh"
     if isinstance(value, bool | torch.dtype | float):
         return draw.choice({bool: [True, False], float: [torch.nan, -1.0]}.get(type(value), DTYPES))
     return None if value is None else draw.choice([*NUMBERS, *range(9), value - 1, value + 1])

@@ -25,7 +25,7 @@ def sample_arguments():
     routes = (torch.rand(3, 1), torch.tensor([[0], [1], [0]]))
     nibbles = torch.zeros(2, 4, 8, dtype=torch.uint8)
     return {
-        "moe": (torch.randn(3, 64), *routes, *experts[0], *experts[1], *experts[2], 0, True),
+        "moe": (torch.randn(3, 64), *routes, *experts[0], *experts[1], *experts[2], "silu", True),
         "dequant_int4": (nibbles, torch.rand(2, 4, 2), nibbles[:, :2, :2].contiguous(), False),
         "pack": packing.pack_arguments(weight),
         "dequantize": (data, layout, torch.bfloat16),

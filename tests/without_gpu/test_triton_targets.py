@@ -9,6 +9,7 @@ from tests.support.weights import GPU_SCHEMES
 from tests.without_gpu.dry_run import GPU, dry_run, on_gpu, pack_on_the_host, stack_on_the_host
 from tests.without_gpu.machine_code import functions_in
 from vllm_plugin_lowbit import kernels
+from vllm_plugin_lowbit.kernels.nonlinearities import NONLINEARITIES
 
 pytestmark = pytest.mark.slow
 
@@ -115,7 +116,7 @@ def test_experts(capability, assert_fit):
         )
         with run.fake():
             up, down = on_gpu(up), on_gpu(down)
-            for nonlinearity in kernels.experts.NONLINEARITIES:
+            for nonlinearity in NONLINEARITIES:
                 routes = (empty(2, 2, dtype=torch.float32), empty(2, 2, dtype=torch.int32))
                 gate = None if nonlinearity == "relu2" else up
                 kernels.moe(

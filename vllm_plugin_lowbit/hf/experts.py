@@ -8,8 +8,12 @@ import torch
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.hf.packed_module import PackedModule
 from vllm_plugin_lowbit.kernels.dense import Activations
-from vllm_plugin_lowbit.kernels.experts import NONLINEARITIES, Nonlinearity
-from vllm_plugin_lowbit.kernels.gradients import FUNCTIONS, activate
+from vllm_plugin_lowbit.kernels.nonlinearities import (
+    FUNCTIONS,
+    NONLINEARITIES,
+    Nonlinearity,
+    activate,
+)
 
 # Each projection's names in checkpoints.
 SPELLINGS = {"gate": ("gate_proj", "w1"), "up": ("up_proj", "w3"), "down": ("down_proj", "w2")}

@@ -3,8 +3,9 @@
 import vllm_plugin_lowbit.kernels.gradients  # noqa: F401
 from vllm_plugin_lowbit.kernels.checking import self_check
 from vllm_plugin_lowbit.kernels.dense import dequantize, embedding, linear
-from vllm_plugin_lowbit.kernels.experts import PackedExperts, moe, stack
+from vllm_plugin_lowbit.kernels.experts import moe, stack
 from vllm_plugin_lowbit.kernels.nibbles import dequant_int4
+from vllm_plugin_lowbit.kernels.operators import PackedExperts
 from vllm_plugin_lowbit.kernels.packed import PackedWeight, pack
 
 __all__ = [

@@ -1,18 +1,37 @@
 """The backend for each kind of device. One loads on first use, and neither needs the other."""
 
-from types import ModuleType
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeVar
 
 import torch
 
-import vllm_plugin_lowbit.kernels.operators  # noqa: F401
+from vllm_plugin_lowbit.kernels.operators import PackedExperts
+from vllm_plugin_lowbit.weight import QuantizedWeight
+
+L = TypeVar("L")
+Packed = tuple[torch.Tensor, L]
+
+
+class Backend(Protocol[L]):
+    """A module that packs weights in its own layout `L`. Importing it implements the operators."""
+
+    def describe(self, device: torch.device) -> str: ...
+    def allocate(self, size: int, device: torch.device) -> torch.Tensor: ...
+    def pack(self, weight: QuantizedWeight, device: torch.device) -> Packed[L]: ...
+    def can_append(self, first: Packed[L], second: Packed[L]) -> bool: ...
+    def append(self, parts: Sequence[Packed[L]]) -> Packed[L]: ...
+    def parse_layouts(self, fields: Sequence[int]) -> list[L]: ...
+    def check_dense(self, weight: Packed[L], dtype: torch.dtype, quantize: bool) -> set[str]: ...
+    def check_experts(
+        self, stack: PackedExperts, dtype: torch.dtype, quantize: bool
+    ) -> set[str]: ...
 
 
 def device_or_default(device: torch.device | str | None = None) -> torch.device:
     return torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
-def backend_for(device: torch.device | str) -> ModuleType:
-    """A module with the names that `kernels.cpu.backend` lists."""
+def backend_for(device: torch.device | str) -> Backend[Any]:
     kind = torch.device(device).type
     if kind == "cpu":
         from vllm_plugin_lowbit.kernels.cpu import backend as cpu

@@ -4,7 +4,7 @@ import torch
 
 from vllm_plugin_lowbit.kernels import backends
 from vllm_plugin_lowbit.kernels.dense import Activations, may_quantize
-from vllm_plugin_lowbit.kernels.experts import PackedExperts
+from vllm_plugin_lowbit.kernels.operators import PackedExperts
 from vllm_plugin_lowbit.kernels.packed import PackedWeight
 
 
@@ -17,6 +17,7 @@ def self_check(
     fails is logged and never used for that layout again. If none is left, this raises.
     """
     backend = backends.backend_for(weight.data.device)
-    check = backend.check_experts if isinstance(weight, PackedExperts) else backend.check_dense
     with torch.device("cpu"):
-        return check(*weight, dtype, may_quantize(activations))
+        if isinstance(weight, PackedExperts):
+            return backend.check_experts(weight, dtype, may_quantize(activations))
+        return backend.check_dense(weight, dtype, may_quantize(activations))

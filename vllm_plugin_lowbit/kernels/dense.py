@@ -37,7 +37,7 @@ def linear(
     if x.shape[-1:] != (weight.in_features,):
         raise ValueError(f"x has shape {list(x.shape)}, but the weight takes {weight.in_features}")
     rows = with_unit_stride(x if x.dim() == 2 else x.reshape(-1, weight.in_features))
-    out = torch.ops.lowbit.linear.default(rows, weight.data, weight.layout, bias, quantize)
+    out = torch.ops.lowbit.linear.default(rows, weight.data, tuple(weight.layout), bias, quantize)
     return out if x.dim() == 2 else out.view(*x.shape[:-1], weight.out_features)
 
 
@@ -48,14 +48,14 @@ def embedding(
     if ids.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"ids must be int32 or int64, not {ids.dtype}")
     rows = torch.ops.lowbit.embedding.default(
-        ids.long().contiguous(), weight.data, weight.layout, dtype
+        ids.long().contiguous(), weight.data, tuple(weight.layout), dtype
     )
     return rows.view(*ids.shape, weight.in_features)
 
 
 def dequantize(weight: PackedWeight, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """The whole [out_features, in_features] matrix."""
-    return torch.ops.lowbit.dequantize.default(weight.data, weight.layout, dtype)
+    return torch.ops.lowbit.dequantize.default(weight.data, tuple(weight.layout), dtype)
 
 
 def fused_linear(

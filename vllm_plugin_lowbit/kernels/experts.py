@@ -1,25 +1,14 @@
 """Mixture-of-experts layers on packed weights."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, get_args
 
 import torch
 
 from vllm_plugin_lowbit.kernels import backends
 from vllm_plugin_lowbit.kernels.dense import Activations, may_quantize, with_unit_stride
+from vllm_plugin_lowbit.kernels.nonlinearities import NONLINEARITIES, Nonlinearity
+from vllm_plugin_lowbit.kernels.operators import ExpertLayer, PackedExperts
 from vllm_plugin_lowbit.kernels.packed import PackedWeight
-
-Nonlinearity = Literal["silu", "gelu", "gelu_tanh", "relu2", "clamped_swiglu"]
-NONLINEARITIES = get_args(Nonlinearity)  # In the order of csrc/cpu/kernel_table.h.
-SWIGLU_LIMIT, SWIGLU_SLOPE = 7.0, 1.702
-
-
-class PackedExperts(NamedTuple):
-    """One projection of every expert. Its layout is private."""
-
-    data: torch.Tensor
-    table: torch.Tensor  # For each expert, an offset into data and a layout's index; or -1 and -1.
-    layouts: tuple[int, ...]  # The fields of each distinct layout, one after another.
 
 
 def stack(experts: Sequence[PackedWeight | None]) -> PackedExperts:
@@ -43,10 +32,7 @@ def unstack(experts: PackedExperts) -> list[PackedWeight | None]:
     table = experts.table.tolist()
     starts = [start for start, _ in table if start >= 0]
     ends = dict(zip(starts, [*starts[1:], None], strict=True))
-    size = len(experts.layouts) // (max(index for _, index in table) + 1)
-    layouts = [
-        tuple(experts.layouts[at : at + size]) for at in range(0, len(experts.layouts), size)
-    ]
+    layouts = backends.backend_for(experts.data.device).parse_layouts(experts.layouts)
     return [
         None if start < 0 else PackedWeight(experts.data[start : ends[start]], layouts[index])
         for start, index in table
@@ -77,14 +63,8 @@ def moe(
         raise ValueError(f"nonlinearity is {nonlinearity!r}. Choose from {NONLINEARITIES}.")
     if topk_weights.shape != topk_ids.shape or topk_ids.is_floating_point():
         raise ValueError("topk_ids must be integers, in the shape of topk_weights")
-    return torch.ops.lowbit.moe.default(
-        with_unit_stride(x),
-        topk_weights.float().contiguous(),
-        (topk_ids if topk_ids.is_cuda else topk_ids.long()).contiguous(),
-        *((None, None, ()) if gate is None else gate),
-        *up,
-        *down,
-        NONLINEARITIES.index(nonlinearity),
-        may_quantize(activations),
-        None if biases is None else with_unit_stride(biases.detach()),
-    )
+    biases = None if biases is None else with_unit_stride(biases.detach())
+    layer = ExpertLayer(gate, up, down, nonlinearity, may_quantize(activations), biases)
+    weights = topk_weights.float().contiguous()
+    ids = (topk_ids if topk_ids.is_cuda else topk_ids.long()).contiguous()
+    return torch.ops.lowbit.moe.default(with_unit_stride(x), weights, ids, *layer.arguments())

@@ -1,7 +1,7 @@
 """Fits any `QuantizedWeight` to the one shape that the kernels of every device read.
 
-They want steps of 16 to 128 columns with one scale a row. Larger groups repeat their scales, and
-groups that are cut or of an awkward size are padded with columns that multiply zero.
+They want groups of 16 to 128 columns with one scale a row. Larger groups repeat their scales, and
+those that are cut or of an awkward size are padded with columns that multiply zero.
 """
 
 from collections.abc import Collection, Sequence
@@ -12,23 +12,23 @@ import torch
 from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div
 
 PADDING = -1
-STEPS = (128, 64, 32, 16)
+SIZES = (128, 64, 32, 16)  # Of a group.
 
 
 class Columns(NamedTuple):
     """What each packed column holds."""
 
-    step: int
+    group_size: int
     codes: torch.Tensor  # A column of the weight's codes, or PADDING.
     inputs: torch.Tensor | None  # The input that it multiplies, unless that is its own index.
 
     @property
-    def of_steps(self) -> torch.Tensor:
-        """A column of codes in each step. One of nothing but padding borrows column 0's scales."""
-        return self.codes[:: self.step].clamp(min=0)
+    def of_groups(self) -> torch.Tensor:
+        """A column of codes in each group. One that is all padding borrows column 0's scales."""
+        return self.codes[:: self.group_size].clamp(min=0)
 
 
-def place_columns(weight: QuantizedWeight, multiple: int, steps: Sequence[int] = STEPS) -> Columns:
+def place_columns(weight: QuantizedWeight, multiple: int, sizes: Sequence[int] = SIZES) -> Columns:
     count = weight.codes.shape[1]
     columns = torch.arange(count)
     starts_run = columns == 0
@@ -36,20 +36,20 @@ def place_columns(weight: QuantizedWeight, multiple: int, steps: Sequence[int] =
         starts_run |= (columns + grid.column_start) % grid.columns == 0
     starts = columns[starts_run]
     lengths = torch.diff(starts, append=torch.tensor([count]))
-    step = min(steps, key=lambda step: _cost(step, lengths))
-    padded = -(-lengths // step) * step
+    size = min(sizes, key=lambda size: _cost(size, lengths))
+    padded = -(-lengths // size) * size
     shifts = (padded.cumsum(0) - padded - starts).repeat_interleave(lengths)
     width = ceil_div(count + int(shifts[-1]), multiple) * multiple
     placed = torch.full((width,), PADDING, dtype=torch.int32)
     placed[columns + shifts] = columns.int()
-    return Columns(step, placed, _input_columns(weight, placed))
+    return Columns(size, placed, _input_columns(weight, placed))
 
 
-def _cost(step: int, run_lengths: torch.Tensor) -> int:
-    """Weighs the padding of a long step against the bytes and the time of more scales."""
-    step_cost_in_columns = 8
-    padding = int((-run_lengths[:-1] % step).sum())
-    return padding + step_cost_in_columns * int((-(-run_lengths // step)).sum())
+def _cost(group_size: int, run_lengths: torch.Tensor) -> int:
+    """Weighs the padding of a long group against the bytes and the time of more scales."""
+    group_cost_in_columns = 8
+    padding = int((-run_lengths[:-1] % group_size).sum())
+    return padding + group_cost_in_columns * int((-(-run_lengths // group_size)).sum())
 
 
 def _input_columns(weight: QuantizedWeight, code_columns: torch.Tensor) -> torch.Tensor | None:
@@ -63,12 +63,12 @@ def _input_columns(weight: QuantizedWeight, code_columns: torch.Tensor) -> torch
 def zero_points(
     weight: QuantizedWeight, rows: torch.Tensor, columns: Columns
 ) -> torch.Tensor | None:
-    """[rows, steps], unless one zero point serves the whole weight."""
-    return weight.zero.at(rows, columns.of_steps) if isinstance(weight.zero, Grid) else None
+    """[rows, groups], unless one zero point serves the whole weight."""
+    return weight.zero.at(rows, columns.of_groups) if isinstance(weight.zero, Grid) else None
 
 
 class Factors(NamedTuple):
-    """[rows, steps] grids, or None, by which a value is `(code - zero) * scales + minimums`."""
+    """[rows, groups] grids, or None, by which a value is `(code - zero) * scales + minimums`."""
 
     scales: torch.Tensor | None
     minimums: torch.Tensor | None = None
@@ -92,7 +92,7 @@ def two_levels(
     pairs = [weight.scales, weight.minimums] if weight.minimums else [weight.scales]
     if not all(map(fits, pairs)) or columns.inputs is not None or isinstance(weight.zero, Grid):
         return None
-    inner = [levels[0].at(rows, columns.of_steps) for levels in pairs]
+    inner = [levels[0].at(rows, columns.of_groups) for levels in pairs]
     outer = tuple(levels[1].at(rows, columns.codes[::outer_columns]) for levels in pairs)
     if weight.bits == 2 and weight.minimums and not ((inner[0] | inner[1]) >> 4).any():
         return Factors((inner[0] | inner[1] << 4).view(torch.uint8), None, outer)
@@ -115,8 +115,8 @@ def one_level(
     varying = [grid for grid in weight.scales if grid not in constant]
     row_scales = _product_of(constant, rows, rows.new_zeros(1), ())
     return Factors(
-        _product_of(varying, rows, columns.of_steps, dtypes),
-        _product_of(weight.minimums, rows, columns.of_steps, dtypes),
+        _product_of(varying, rows, columns.of_groups, dtypes),
+        _product_of(weight.minimums, rows, columns.of_groups, dtypes),
         row_scales=None if row_scales is None else row_scales[:, 0],
     )
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from vllm_plugin_lowbit.kernels import backends
+from vllm_plugin_lowbit.kernels.operators import shape_of
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
 
@@ -17,11 +18,13 @@ class PackedWeight(NamedTuple):
 
     @property
     def out_features(self) -> int:
-        return self.layout[0]
+        rows, _ = shape_of(self.layout)
+        return rows
 
     @property
     def in_features(self) -> int:
-        return self.layout[1]
+        _, inputs = shape_of(self.layout)
+        return inputs
 
 
 def pack(weight: QuantizedWeight, device: torch.device | str | None = None) -> PackedWeight:

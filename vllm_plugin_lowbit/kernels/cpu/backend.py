@@ -1,16 +1,14 @@
-"""What `kernels` needs from a CPU. Importing it implements the operators there."""
-
-from collections.abc import Sequence
+"""The `Backend` for a CPU."""
 
 import torch
 
-from vllm_plugin_lowbit.kernels.cpu import library
 from vllm_plugin_lowbit.kernels.cpu.backward import linear_grad_input
-from vllm_plugin_lowbit.kernels.cpu.layout import INTEGER_CODE, TABLE_CODE, Layout
+from vllm_plugin_lowbit.kernels.cpu.library import describe, native
 from vllm_plugin_lowbit.kernels.cpu.memory import allocate
-from vllm_plugin_lowbit.kernels.cpu.packing import append, can_append, pack
+from vllm_plugin_lowbit.kernels.cpu.packing import Packed, append, can_append, pack, parse_layouts
+from vllm_plugin_lowbit.kernels.operators import PackedExperts
 
-__all__ = ["allocate", "append", "can_append", "check_dense", "check_experts", "describe", "pack"]
+__all__ = ["allocate", "append", "can_append", "describe", "pack", "parse_layouts"]
 
 torch.library.impl("lowbit::linear_grad_input", "CPU", linear_grad_input)
 
@@ -20,23 +18,13 @@ def _adapter_product(x: torch.Tensor, stacked: torch.Tensor, slots: torch.Tensor
     return x.new_empty((x.shape[0], stacked.shape[2]), dtype=torch.float32)
 
 
-def check_dense(data: torch.Tensor, layout: Layout, dtype: torch.dtype, quantize: bool) -> set[str]:
+def check_dense(weight: Packed, dtype: torch.dtype, quantize: bool) -> set[str]:
     """The tests run on a CPU, so its kernels are only named."""
-    rounds_inputs = quantize and layout.code in (INTEGER_CODE, TABLE_CODE)
+    _, layout = weight
+    rounds_inputs = quantize and layout.code in (native.CODES["uint8"], native.CODES["uint8 table"])
     return {f"CPU kernel with {'int8' if rounds_inputs else 'float'} activations"}
 
 
-def check_experts(
-    data: torch.Tensor,
-    table: torch.Tensor,
-    layouts: Sequence[int],
-    dtype: torch.dtype,
-    quantize: bool,
-) -> set[str]:
-    size = len(Layout._fields)
-    each = (Layout(*layouts[start : start + size]) for start in range(0, len(layouts), size))
-    return {name for layout in each for name in check_dense(data, layout, dtype, quantize)}
-
-
-def describe(device: torch.device) -> str:
-    return library.describe()
+def check_experts(stack: PackedExperts, dtype: torch.dtype, quantize: bool) -> set[str]:
+    weights = [(stack.data, layout) for layout in parse_layouts(stack.layouts)]
+    return {name for weight in weights for name in check_dense(weight, dtype, quantize)}

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from vllm_plugin_lowbit.kernels.cpu.layout import PANEL_ROWS
 from vllm_plugin_lowbit.kernels.cpu.library import native
+from vllm_plugin_lowbit.kernels.operators import shape_of
 
 # 16 MB of floats stay in the last cache, and malloc reuses their memory.
 ELEMENTS_AT_ONCE = 1 << 22
@@ -16,16 +16,16 @@ def linear_grad_input(
 ) -> torch.Tensor:
     """In fp32 whatever the dtype, since torch's 16-bit products are many times slower here."""
     native.packed_bytes(layout)  # Checks it.
-    rows, inputs = layout[:2]
+    rows, inputs = shape_of(layout)
     if grad.shape[1:] != (rows,):
         raise RuntimeError(f"grad must be a matrix of {rows} columns")
     wide, total = grad.float(), grad.new_empty(len(grad), inputs, dtype=torch.float32)
-    step = max(ELEMENTS_AT_ONCE // inputs // PANEL_ROWS, 1) * PANEL_ROWS
-    for start in range(0, rows, step):
-        ids = torch.arange(start, min(start + step, rows), device=grad.device)
+    count = max(ELEMENTS_AT_ONCE // inputs // native.PANEL_ROWS, 1) * native.PANEL_ROWS
+    for start in range(0, rows, count):
+        ids = torch.arange(start, min(start + count, rows), device=grad.device)
         weight = torch.ops.lowbit.embedding.default(ids, packed, layout, torch.float32)
         if start == 0:
-            torch.mm(wide[:, :step], weight, out=total)
+            torch.mm(wide[:, :count], weight, out=total)
         else:
-            total.addmm_(wide[:, start : start + step], weight)
+            total.addmm_(wide[:, start : start + count], weight)
     return total.to(grad.dtype)

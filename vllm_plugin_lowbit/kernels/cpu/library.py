@@ -2,7 +2,9 @@
 
 import os
 
-import vllm_plugin_lowbit.kernels.operators  # noqa: F401  (and torch, which the library links to)
+import torch
+
+import vllm_plugin_lowbit.kernels.operators  # noqa: F401  (the schemas that the library implements)
 from vllm_plugin_lowbit.host import usable_cores
 
 try:
@@ -25,7 +27,7 @@ def best_instruction_set(cap: str | None) -> str:
     return [name for name in native.supported_isas() if name in allowed][-1]
 
 
-def describe() -> str:
+def describe(device: torch.device | None = None) -> str:
     threads = native.thread_count()
     return f"{native.active_isa()}, {threads} thread{'s' * (threads > 1)}"
 

@@ -1,46 +1,68 @@
 """Packs any `QuantizedWeight` in the layout of csrc/cpu/layout.h."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from vllm_plugin_lowbit.kernels import fitting
-from vllm_plugin_lowbit.kernels.cpu import layout as constants
-from vllm_plugin_lowbit.kernels.cpu.layout import Layout
 from vllm_plugin_lowbit.kernels.cpu.library import native
 from vllm_plugin_lowbit.kernels.cpu.memory import allocate
-from vllm_plugin_lowbit.weight import QuantizedWeight
+from vllm_plugin_lowbit.weight import FLOAT_DTYPES, QuantizedWeight
+
+SCALE_DTYPES = (torch.float8_e4m3fn, torch.float8_e8m0fnu, *FLOAT_DTYPES)
 
 
-def pack(weight: QuantizedWeight, device: torch.device) -> tuple[torch.Tensor, Layout]:
+class Layout(NamedTuple):
+    rows: int
+    inputs: int
+    columns: int
+    code: int
+    value_bits: int
+    group_size: int
+    scale_type: int
+    has_zeros: int
+    zero: int
+    has_column_map: int
+    minimum_type: int
+
+
+Packed = tuple[torch.Tensor, Layout]
+
+
+def parse_layouts(fields: Sequence[int]) -> list[Layout]:
+    size = len(Layout._fields)
+    return [Layout(*fields[start : start + size]) for start in range(0, len(fields), size)]
+
+
+def pack(weight: QuantizedWeight, device: torch.device) -> Packed:
     data, layout, *sources = pack_arguments(weight)
     torch.ops.lowbit.pack(data, layout, *sources)
     return data, layout
 
 
 def pack_arguments(weight: QuantizedWeight) -> tuple:
-    columns = fitting.place_columns(weight, constants.CHUNK_COLUMNS)
+    columns = fitting.place_columns(weight, native.CHUNK_COLUMNS)
     values = fitting.describe_values(weight)
     rows = torch.arange(weight.out_features)
     scales, minimums, outer, row_scales = fitting.two_levels(
-        weight, rows, columns, constants.SLAB_COLUMNS
-    ) or fitting.one_level(weight, rows, columns, constants.SCALE_TYPES)
+        weight, rows, columns, native.SLAB_COLUMNS
+    ) or fitting.one_level(weight, rows, columns, SCALE_DTYPES)
     zeros = fitting.zero_points(weight, rows, columns)
-    code = constants.FLOAT_CODES.get(values.codes.dtype, constants.INTEGER_CODE)
+    code = _type_of(values.codes) if values.table is None else f"{_type_of(values.table)} table"
+    minimum_type = "high nibble" if minimums is None and weight.minimums else _type_of(minimums)
     layout = Layout(
         rows=weight.out_features,
         inputs=weight.in_features,
         columns=len(columns.codes),
-        code=code if values.table is None else constants.TABLE_CODES[values.table.dtype],
+        code=native.CODES[code],
         value_bits=values.bits,
-        step=columns.step,
-        scale_type=_type_of(scales),
+        group_size=columns.group_size,
+        scale_type=native.SCALE_TYPES[_type_of(scales)],
         has_zeros=int(zeros is not None),
         zero=values.zero,
         has_column_map=int(columns.inputs is not None),
-        minimum_type=constants.HIGH_NIBBLE
-        if minimums is None and weight.minimums
-        else _type_of(minimums),
+        minimum_type=native.SCALE_TYPES[minimum_type],
     )
     return (
         allocate(native.packed_bytes(layout)),
@@ -59,22 +81,21 @@ def pack_arguments(weight: QuantizedWeight) -> tuple:
     )
 
 
-def _type_of(grid: torch.Tensor | None) -> int:
-    types = constants.SCALE_TYPES | constants.INNER_TYPES
-    return constants.NO_SCALES if grid is None else types[grid.dtype]
+def _type_of(tensor: torch.Tensor | None) -> str:
+    return "none" if tensor is None else str(tensor.dtype).removeprefix("torch.")
 
 
-def can_append(first: tuple[torch.Tensor, Layout], second: tuple[torch.Tensor, Layout]) -> bool:
+def can_append(first: Packed, second: Packed) -> bool:
     (first_data, layout), (second_data, second_layout) = first, second
     header = native.header_bytes(layout)
     return (
-        layout.rows % constants.PANEL_ROWS == 0
+        layout.rows % native.PANEL_ROWS == 0
         and layout == second_layout._replace(rows=layout.rows)
         and torch.equal(first_data[:header], second_data[:header])
     )
 
 
-def append(parts: Sequence[tuple[torch.Tensor, Layout]]) -> tuple[torch.Tensor, Layout]:
+def append(parts: Sequence[Packed]) -> Packed:
     """Joins the rows of parts that `can_append` accepts one after another."""
     (first, layout), *rest = parts
     header = native.header_bytes(layout)

@@ -35,7 +35,7 @@ class Int4Fields(NamedTuple):
 @functools.cache
 def fields_of(layout: Layout) -> Int4Fields:
     at = offsets_of(layout)
-    sizes = (layout.rows, layout.columns, layout.step, layout.zero)
+    sizes = (layout.rows, layout.columns, layout.group_size, layout.zero)
     types = (DTYPE_INDEX.get(layout.scale_type, 0), DTYPE_INDEX.get(layout.minimum_type, 0))
     sections = (at.outer_scales, at.outer_minimums, at.codes, at.scales, at.zeros, at.minimums)
     return Int4Fields(*sizes, *types, *sections)

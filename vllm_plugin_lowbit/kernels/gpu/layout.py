@@ -40,9 +40,8 @@ class Layout(NamedTuple):
     rows: int
     inputs: int
     first_row: int  # The padding before row 0, where a shard starts inside a block.
-    padded_rows: int
     columns: int
-    step: int  # Columns that share a scale, a zero point and a minimum.
+    group_size: int  # Columns that share a scale, a zero point and a minimum.
     block_rows: int  # Rows that share a scale.
     code_type: int
     low_bits: int  # An integer code is split into two planes whose widths divide 32.
@@ -57,9 +56,14 @@ class Layout(NamedTuple):
     has_input_scale: int
 
     @property
+    def padded_rows(self) -> int:
+        return ceil_div(self.first_row + self.rows, PANEL_ROWS) * PANEL_ROWS
+
+    @property
     def is_int4(self) -> bool:
         """Whether it is csrc/cuda/int4.h's."""
-        return (self.low_bits, self.high_bits, self.table_type) == (4, 0, 0) and self.step >= 32
+        bits = (self.low_bits, self.high_bits)
+        return bits == (4, 0) and not self.table_type and self.group_size >= 32
 
     @property
     def is_block_fp8(self) -> bool:
@@ -71,6 +75,9 @@ class Layout(NamedTuple):
 
     def is_plain(self, dtype: torch.dtype) -> bool:
         return FLOAT_TYPES[self.code_type] == dtype and not (self.scale_type or self.has_row_scales)
+
+
+Packed = tuple[torch.Tensor, Layout]
 
 
 def parse_layouts(fields: Sequence[int]) -> list[Layout]:
@@ -95,6 +102,7 @@ class Offsets(NamedTuple):
     outer_minimums: int
     row_scales: int
     end: int
+    padded_rows: int  # The layout's, since Triton sees a tuple's fields and not its properties.
 
 
 class Section(NamedTuple):
@@ -109,7 +117,7 @@ class Section(NamedTuple):
 
 @functools.cache
 def sections_of(layout: Layout) -> dict[str, Section]:
-    rows, steps = layout.padded_rows, layout.columns // layout.step
+    rows, groups = layout.padded_rows, layout.columns // layout.group_size
 
     def plane(bits: int) -> Section:
         words = layout.columns * bits // 32
@@ -127,9 +135,9 @@ def sections_of(layout: Layout) -> dict[str, Section]:
         "input_scale": layout.has_input_scale and Section(torch.float32, (1,), None),
         "codes": floats(layout.code_type, (rows, layout.columns), 0) or plane(layout.low_bits),
         "high_codes": layout.high_bits and plane(layout.high_bits),
-        "scales": floats(layout.scale_type, (steps, ceil_div(rows, layout.block_rows)), 1),
-        "zeros": layout.has_zeros and Section(torch.uint8, (steps, rows), 1),
-        "minimums": floats(layout.minimum_type, (steps, rows), 1),
+        "scales": floats(layout.scale_type, (groups, ceil_div(rows, layout.block_rows)), 1),
+        "zeros": layout.has_zeros and Section(torch.uint8, (groups, rows), 1),
+        "minimums": floats(layout.minimum_type, (groups, rows), 1),
         "outer_scales": layout.scale_type >= INNER and outer,
         "outer_minimums": has_inner_minimums and outer,
         "row_scales": layout.has_row_scales and Section(torch.float32, (rows,), 0),
@@ -143,7 +151,7 @@ def offsets_of(layout: Layout) -> Offsets:
     for name, section in sections_of(layout).items():
         offsets[name] = end
         end += ceil_div(section.size, SECTION_ALIGNMENT) * SECTION_ALIGNMENT
-    return Offsets(**offsets | {"end": end})
+    return Offsets(**offsets | {"end": end, "padded_rows": layout.padded_rows})
 
 
 def view(

@@ -23,20 +23,20 @@ def dequant_int4(
 def _with_torch(
     qweight: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, signed: bool
 ) -> torch.Tensor:
+    """Without the library nothing has checked the arguments. The views check some of them."""
     (experts, rows, pairs), groups = qweight.shape, scales.shape[2]
-    if scales.shape[:2] != (experts, rows) or not groups or 2 * pairs % groups:
-        raise RuntimeError(f"scales must be [{experts}, {rows}, groups that divide {2 * pairs}]")
+    if scales.shape[:2] != (experts, rows) or not groups:
+        raise RuntimeError(f"scales must be [{experts}, {rows}, groups]")
     if zeros is not None and signed:
         raise RuntimeError("signed codes have no zero point, so zeros must be None")
-    if zeros is not None and zeros.shape != (experts, ceil_div(rows, 2), groups):
-        raise RuntimeError(f"zeros must be [{experts}, {ceil_div(rows, 2)}, {groups}]")
-    if any(codes is not None and codes.dtype != torch.uint8 for codes in (qweight, zeros)):
-        raise RuntimeError("qweight and zeros must be uint8")
     codes = _halves(qweight ^ 0x88 if signed else qweight, 2)  # Two's complement, plus 8.
     values = codes.view(experts, rows, groups, 2 * pairs // groups).float()
-    values -= 8 if zeros is None else _halves(zeros, 1)[:, :rows, :, None]
+    zeros = None if zeros is None else zeros.view(experts, ceil_div(rows, 2), groups, 1)
+    values -= 8 if zeros is None else _halves(zeros, 1)[:, :rows]
     return values.mul_(scales[..., None]).to(scales.dtype).flatten(2)
 
 
 def _halves(pairs: torch.Tensor, dim: int) -> torch.Tensor:
+    if pairs.dtype != torch.uint8:
+        raise RuntimeError("qweight and zeros must be uint8")
     return torch.stack([pairs & 15, pairs >> 4], dim + 1).flatten(dim, dim + 1)

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from vllm_plugin_lowbit.kernels.experts import NONLINEARITIES
 from vllm_plugin_lowbit.kernels.gpu import nibbles, table, tiling
 from vllm_plugin_lowbit.kernels.gpu.layout import Layout, offsets_of, parse_layouts
 from vllm_plugin_lowbit.kernels.gpu.routes import Group, Routes
 from vllm_plugin_lowbit.kernels.gpu.triton_kernels import dequantization, mixture, routing
+from vllm_plugin_lowbit.kernels.nonlinearities import NONLINEARITIES
+from vllm_plugin_lowbit.kernels.operators import ExpertLayer, PackedExperts, shape_of
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES
 
 
@@ -39,9 +40,9 @@ def linear(
 def linear_grad_input(
     grad: torch.Tensor, packed: torch.Tensor, fields: Sequence[int]
 ) -> torch.Tensor:
-    _require(grad.shape[1:] == (fields[0],), f"grad must be a matrix of {fields[0]} columns")
-    # With `out`, autocast leaves the dtype alone.
-    out = grad.new_empty(len(grad), fields[1])
+    rows, inputs = shape_of(fields)
+    _require(grad.shape[1:] == (rows,), f"grad must be a matrix of {rows} columns")
+    out = grad.new_empty(len(grad), inputs)  # With `out`, autocast leaves the dtype alone.
     return torch.mm(grad, dequantize(packed, fields, grad.dtype), out=out)
 
 
@@ -58,18 +59,16 @@ def embedding(
     return dequantization.input_columns(packed, _layout_of(packed, fields), dtype, ids.view(-1))
 
 
-def moe(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, *rest: Any) -> torch.Tensor:
-    gate, up, down = (rest[start : start + 3] for start in (0, 3, 6))
-    nonlinearity, biases = rest[9], (*rest, None)[11]  # The dispatcher drops a default.
-    experts, (inner, hidden) = len(up[1]), up[2][:2]
+def moe(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, *rest: object) -> torch.Tensor:
+    gate, up, down, nonlinearity, _, biases = layer = ExpertLayer.of(rest)
+    experts, (inner, hidden) = len(up.table), shape_of(up.layouts)
     _check_inputs(x, hidden)
     _require(ids.dim() == 2 and len(ids) == len(x), "topk_ids must have a row for each token")
     _require(weights.shape == ids.shape, "topk_weights must have the shape of topk_ids")
     _require(ids.is_contiguous() and weights.is_contiguous(), "the routes must be contiguous")
-    _require(0 <= nonlinearity < len(NONLINEARITIES), "unknown nonlinearity")
-    is_gated = gate[0] is not None
-    _require(is_gated or nonlinearity != mixture.CLAMPED_SWIGLU, "clamped_swiglu needs a gate")
-    sizes = (inner * is_gated, inner, hidden)
+    _require(nonlinearity in NONLINEARITIES, f"unknown nonlinearity {nonlinearity}")
+    _require(gate is not None or nonlinearity != "clamped_swiglu", "clamped_swiglu needs a gate")
+    sizes = (inner if gate else 0, inner, hidden)
     fits = biases is None or biases.shape == (experts, sum(sizes))
     _require(fits, f"biases must have a row for each expert, and {sum(sizes)} columns")
     if ids.numel() == 0:
@@ -79,12 +78,12 @@ def moe(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, *rest: Any) -
     )
     of_gate, of_up, of_down = (None,) * 3 if biases is None else biases.split(sizes, 1)
     activated = mixture.activate(
-        _project(x, routes, (experts, inner), of_up, *up),
-        _project(x, routes, (experts, inner), of_gate, *gate) if is_gated else None,
+        _project(x, routes, (experts, inner), of_up, up),
+        _project(x, routes, (experts, inner), of_gate, gate) if gate else None,
         nonlinearity,
     )
-    results = _project(activated, routes, (experts, hidden), of_down, *down)
-    return mixture.combine(results, weights, ids, gate[1], up[1], down[1])
+    results = _project(activated, routes, (experts, hidden), of_down, down)
+    return mixture.combine(results, weights, ids, layer)
 
 
 def _project(
@@ -92,25 +91,24 @@ def _project(
     routes: Routes,
     experts_and_rows: tuple[int, int],
     biases: torch.Tensor | None,
-    data: torch.Tensor,
-    stack_table: torch.Tensor,
-    layouts: Sequence[int],
+    stack: PackedExperts,
 ) -> torch.Tensor:
     """A row for each route. Those of absent experts stay unwritten."""
-    out = x.new_empty(len(routes.ids), experts_and_rows[1])
+    (experts, rows), data = experts_and_rows, stack.data
+    out = x.new_empty(len(routes.ids), rows)
     _require(
-        _is_array(stack_table, torch.int64, 2) and stack_table.shape[1] == 2,
+        _is_array(stack.table, torch.int64, 2) and stack.table.shape[1] == 2,
         "the experts' table must be contiguous int64 pairs",
     )
-    for index, layout in enumerate(parse_layouts(layouts)):
+    for index, layout in enumerate(parse_layouts(stack.layouts)):
         is_whole = _is_array(data, torch.uint8, 1) and len(data) >= offsets_of(layout).end
         _require(is_whole, "the experts' data must hold their bytes")
         _require(
-            (len(stack_table), layout.rows, layout.inputs) == (*experts_and_rows, x.shape[1]),
+            (len(stack.table), layout.rows, layout.inputs) == (experts, rows, x.shape[1]),
             "the projections of the experts do not fit each other",
         )
         kernel = table.choose(table.Case(x.device, layout, x.dtype, is_grouped=True), len(x))
-        kernel.run(out, x, data, layout, Group(routes, stack_table, index))
+        kernel.run(out, x, data, layout, Group(routes, stack.table, index))
     return out if biases is None else out.add_(biases[routes.ids.clamp(0, len(biases) - 1)])
 
 

@@ -8,12 +8,11 @@ import torch
 from vllm_plugin_lowbit.kernels import fitting
 from vllm_plugin_lowbit.kernels.gpu import layout as layouts
 from vllm_plugin_lowbit.kernels.gpu.device import gpu_of
-from vllm_plugin_lowbit.kernels.gpu.layout import FLOAT_TYPES, FP8_BLOCK, Layout, view
+from vllm_plugin_lowbit.kernels.gpu.layout import FLOAT_TYPES, FP8_BLOCK, Layout, Packed, view
 from vllm_plugin_lowbit.kernels.gpu.planes import PLANES, write_plane
 from vllm_plugin_lowbit.kernels.gpu.self_check import repack_works
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES, Grid, QuantizedWeight, ceil_div
 
-Packed = tuple[torch.Tensor, Layout]
 Sections = dict[str, torch.Tensor | None]
 
 LARGEST_INT4_ZERO = 128  # The W4A16 kernel adds it to 128 in bf16.
@@ -28,15 +27,13 @@ def pack(weight: QuantizedWeight, device: torch.device) -> Packed:
     gpu = gpu_of(device)
     values = fitting.describe_values(weight)
     block = _fp8_block_scales(weight, values)
-    steps = (FP8_BLOCK,) if block else _steps_for(weight)
-    columns = fitting.place_columns(weight, layouts.COLUMN_MULTIPLE, steps)
-    first_row = block.row_start if block else 0
-    padded_rows = ceil_div(first_row + weight.out_features, layouts.PANEL_ROWS) * layouts.PANEL_ROWS
+    sizes = (FP8_BLOCK,) if block else _group_sizes_for(weight)
+    columns = fitting.place_columns(weight, layouts.COLUMN_MULTIPLE, sizes)
     sections: Sections = {"column_map": columns.inputs, "table": values.table}
     if block:
         sections["scales"] = block.values.float().T
     else:
-        sections |= _grids(weight, values, columns, padded_rows)
+        sections |= _grids(weight, values, columns)
     if weight.input_scale is not None and not block:
         sections["input_scale"] = torch.tensor([weight.input_scale], dtype=torch.float32)
     given = {name: section for name, section in sections.items() if section is not None}
@@ -48,10 +45,9 @@ def pack(weight: QuantizedWeight, device: torch.device) -> Packed:
     layout = Layout(
         rows=weight.out_features,
         inputs=weight.in_features,
-        first_row=first_row,
-        padded_rows=padded_rows,
+        first_row=block.row_start if block else 0,
         columns=len(columns.codes),
-        step=columns.step,
+        group_size=columns.group_size,
         block_rows=FP8_BLOCK if block else 1,
         code_type=0 if weight.bits else FLOAT_TYPES.index(values.codes.dtype),
         low_bits=low_bits,
@@ -85,9 +81,9 @@ def _fp8_block_scales(weight: QuantizedWeight, values: fitting.Values) -> Grid |
     return weight.scales[0] if fits and not is_static_tensor else None
 
 
-def _steps_for(weight: QuantizedWeight) -> Sequence[int]:
-    """Groups of 32 and up never take the step of 16, which only Triton reads."""
-    return fitting.STEPS if any(grid.columns < 32 for grid in weight.grids) else fitting.STEPS[:-1]
+def _group_sizes_for(weight: QuantizedWeight) -> Sequence[int]:
+    """Groups of 32 and up are never cut to 16, which only Triton reads."""
+    return fitting.SIZES if any(grid.columns < 32 for grid in weight.grids) else fitting.SIZES[:-1]
 
 
 def _planes_for(weight: QuantizedWeight) -> tuple[int, int]:
@@ -97,9 +93,8 @@ def _planes_for(weight: QuantizedWeight) -> tuple[int, int]:
     return PLANES[weight.bits if 0 <= largest_zero <= LARGEST_INT4_ZERO else 8]
 
 
-def _grids(
-    weight: QuantizedWeight, values: fitting.Values, columns: fitting.Columns, padded_rows: int
-) -> Sections:
+def _grids(weight: QuantizedWeight, values: fitting.Values, columns: fitting.Columns) -> Sections:
+    padded_rows = ceil_div(weight.out_features, layouts.PANEL_ROWS) * layouts.PANEL_ROWS
     rows = torch.arange(padded_rows).clamp(max=weight.out_features - 1)
     is_integer = weight.bits is not None and values.table is None
     if is_integer and not weight.scales:  # The W4A16 kernel always reads scales, and no others.
@@ -152,18 +147,16 @@ def can_append(first: Packed, second: Packed) -> bool:
     header = layouts.offsets_of(layout).codes
     return (
         (layout.first_row + layout.rows) % max(layouts.PANEL_ROWS, layout.block_rows) == 0
-        and layout._replace(rows=other.rows, first_row=0, padded_rows=other.padded_rows) == other
+        and layout._replace(rows=other.rows, first_row=0) == other
         and torch.equal(first_data[:header], second_data[:header])
     )
 
 
 def append(parts: Sequence[Packed]) -> Packed:
     """Joins the rows of parts that `can_append` accepts one after another."""
-    layout = parts[0][1]._replace(
-        rows=sum(part.rows for _, part in parts),
-        padded_rows=sum(part.padded_rows for _, part in parts),
-    )
-    data = allocate(layouts.offsets_of(layout).end, parts[0][0].device)
+    (first, layout), *_ = parts
+    layout = layout._replace(rows=sum(part.rows for _, part in parts))
+    data = allocate(layouts.offsets_of(layout).end, first.device)
     for name, section in layouts.sections_of(layout).items():
         pieces = [view(*part, name, torch.uint8) for part in parts]
         joined = pieces[0] if section.row_axis is None else torch.cat(pieces, section.row_axis)

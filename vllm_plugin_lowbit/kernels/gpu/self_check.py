@@ -12,12 +12,13 @@ import torch
 
 from vllm_plugin_lowbit.kernels.gpu import table, tiling
 from vllm_plugin_lowbit.kernels.gpu.device import gpu_of, logger
-from vllm_plugin_lowbit.kernels.gpu.layout import PANEL_ROWS, Layout, parse_layouts, view
+from vllm_plugin_lowbit.kernels.gpu.layout import PANEL_ROWS, Layout, Packed, parse_layouts, view
 from vllm_plugin_lowbit.kernels.gpu.planes import write_plane
 from vllm_plugin_lowbit.kernels.gpu.reference import read_panel
 from vllm_plugin_lowbit.kernels.gpu.routes import Group
 from vllm_plugin_lowbit.kernels.gpu.table import Case, Kernel
 from vllm_plugin_lowbit.kernels.gpu.triton_kernels.routing import sort_routes
+from vllm_plugin_lowbit.kernels.operators import PackedExperts
 
 # One for each tile size and each side of a threshold.
 DENSE_TOKENS = (1, 13, 29, tiling.SWAPPED_FP8_TOKENS + 3, tiling.CUBLAS_TOKENS + 1)
@@ -33,7 +34,9 @@ class WrongResultError(Exception):
     pass
 
 
-def check_dense(data: torch.Tensor, layout: Layout, dtype: torch.dtype, quantize: bool) -> set[str]:
+def check_dense(weight: Packed, dtype: torch.dtype, quantize: bool) -> set[str]:
+    data, layout = weight
+
     def attempt(kernel: Kernel, tokens: int) -> None:
         # Small multiples of a static scale, so that rounding them to FP8 loses nothing.
         unit = float(view(data, layout, "input_scale")) if layout.has_input_scale else 1.0
@@ -47,15 +50,10 @@ def check_dense(data: torch.Tensor, layout: Layout, dtype: torch.dtype, quantize
     return _check(Case(data.device, layout, dtype, quantize), DENSE_TOKENS, attempt)
 
 
-def check_experts(
-    data: torch.Tensor,
-    stack_table: torch.Tensor,
-    layouts: Sequence[int],
-    dtype: torch.dtype,
-    quantize: bool,
-) -> set[str]:
+def check_experts(stack: PackedExperts, dtype: torch.dtype, quantize: bool) -> set[str]:
+    data, rows = stack.data, stack.table.tolist()
+
     def attempt(index: int, layout: Layout, kernel: Kernel, tile: int) -> None:
-        rows = stack_table.tolist()
         ours = [expert for expert, (_, its_layout) in enumerate(rows) if its_layout == index]
         # Two choices a token. The largest tile gets many more, as it would in a prompt.
         tokens = MANY_ROUTED_TOKENS if tile == tiling.EXPERT_TILE_TOKENS[-1] else 2
@@ -64,12 +62,12 @@ def check_experts(
         x = _inputs((tokens, layout.inputs), dtype)
         out = data.new_empty((len(ids), layout.rows), dtype=dtype)
         routes = sort_routes(ids.to(data.device), len(rows), tile)
-        kernel.run(out, x.to(data.device), data, layout, Group(routes, stack_table, index))
+        kernel.run(out, x.to(data.device), data, layout, Group(routes, stack.table, index))
         for route in (0, 1, len(ids) - 1):
             _compare(out[route, None], x[route // 2, None], data[rows[ids[route]][0] :], layout)
 
     names = set()
-    for index, layout in enumerate(parse_layouts(layouts)):
+    for index, layout in enumerate(parse_layouts(stack.layouts)):
         case = Case(data.device, layout, dtype, is_grouped=True)
         names |= _check(case, tiling.EXPERT_TILE_TOKENS, partial(attempt, index, layout))
     return names

@@ -71,7 +71,7 @@ DENSE = (
 )
 GROUPED = (
     Kernel("CUDA grouped W4A16", int4.grouped_product, _int4),
-    Kernel("Triton grouped", generic.grouped_product),
+    Kernel("Triton grouped", generic.write_product),
 )
 
 _failed: set[tuple[Case, str]] = set()

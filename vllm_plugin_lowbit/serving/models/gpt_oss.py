@@ -12,7 +12,7 @@ import torch
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 
 from vllm_plugin_lowbit.formats.gpt_oss import split_experts
-from vllm_plugin_lowbit.kernels.experts import SWIGLU_LIMIT, SWIGLU_SLOPE
+from vllm_plugin_lowbit.kernels.nonlinearities import SWIGLU_LIMIT, SWIGLU_SLOPE
 
 MAPPER = WeightsMapper(
     orig_to_new_substr={".self_attn.": ".attn.", ".embed_tokens.": ".embedding."},

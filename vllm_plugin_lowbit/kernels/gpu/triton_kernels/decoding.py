@@ -90,17 +90,17 @@ def decode(
     tile_columns: tl.constexpr,
 ) -> tl.tensor:
     """The listed rows, from packed column `start` on."""
-    span: tl.constexpr = min(layout.step, tile_columns)
-    by_step: tl.constexpr = (rows.shape[0], tile_columns // span, span)
+    span: tl.constexpr = min(layout.group_size, tile_columns)
+    by_group: tl.constexpr = (rows.shape[0], tile_columns // span, span)
     rows = rows.to(tl.int64) + layout.first_row
     mask = is_row[:, None]
-    steps = start // layout.step + tl.arange(0, tile_columns // span)
-    cells = steps[None, :] * layout.padded_rows + rows[:, None]
-    outer_cells = start // OUTER_COLUMNS * layout.padded_rows + rows[:, None]
+    groups = start // layout.group_size + tl.arange(0, tile_columns // span)
+    cells = groups[None, :] * at.padded_rows + rows[:, None]
+    outer_cells = start // OUTER_COLUMNS * at.padded_rows + rows[:, None]
 
     if layout.code_type != 0:
         index = rows[:, None] * layout.columns + start + tl.arange(0, tile_columns)[None, :]
-        values = tl.reshape(load_floats(weight + at.codes, layout.code_type, index, mask), by_step)
+        values = tl.reshape(load_floats(weight + at.codes, layout.code_type, index, mask), by_group)
     else:
         codes = _load_plane(
             weight + at.codes, rows, mask, start, layout.columns, layout.low_bits, tile_columns
@@ -112,11 +112,11 @@ def decode(
             )
             codes |= top << layout.low_bits
         if layout.table_type == F32:
-            values = tl.reshape(load_as(weight + at.table, tl.float32, codes, mask), by_step)
+            values = tl.reshape(load_as(weight + at.table, tl.float32, codes, mask), by_group)
         else:
             if layout.table_type != 0:
                 codes = _look_up(weight + at.table, codes)
-            values = tl.reshape((codes | CARRIER_BITS).to(tl.float32, bitcast=True), by_step)
+            values = tl.reshape((codes | CARRIER_BITS).to(tl.float32, bitcast=True), by_group)
             if layout.has_zeros != 0:
                 zeros = load_as(weight + at.zeros, tl.uint8, cells, mask).to(tl.int32)
                 values -= (zeros | CARRIER_BITS).to(tl.float32, bitcast=True)[:, :, None]
@@ -124,8 +124,8 @@ def decode(
                 values -= 2.0**23 + layout.zero
 
     if layout.scale_type != 0:
-        blocks: tl.constexpr = (layout.padded_rows + layout.block_rows - 1) // layout.block_rows
-        block_cells = steps[None, :] * blocks + rows[:, None] // layout.block_rows
+        blocks: tl.constexpr = (at.padded_rows + layout.block_rows - 1) // layout.block_rows
+        block_cells = groups[None, :] * blocks + rows[:, None] // layout.block_rows
         scales = load_floats(weight + at.scales, layout.scale_type, block_cells, mask)
         if at.outer_scales >= 0:
             scales *= load_floats(weight + at.outer_scales, F16, outer_cells, mask)

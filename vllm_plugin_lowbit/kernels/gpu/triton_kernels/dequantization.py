@@ -25,7 +25,7 @@ def dequantize_kernel(
     lines = tl.program_id(0) // column_tiles * tile_rows + tl.arange(0, tile_rows)
     start = tl.program_id(0) % column_tiles * tile_columns
     if ids is None:
-        is_stored = lines < layout.padded_rows - layout.first_row
+        is_stored = lines < at.padded_rows - layout.first_row
         values = decode(data, lines, is_stored, start, layout, at, tile_columns)
     else:
         rows = tl.load(ids + lines, lines < count, other=0)

@@ -51,7 +51,7 @@ def product_kernel(
     is_route = (routes >= 0) & (routes < tokens)
     x_rows = x + (routes // per_input).to(tl.int64) * x_stride
     # Rows of padding are there to be read, and a mask that ends on a panel keeps the loads wide.
-    is_stored = rows < layout.padded_rows - layout.first_row
+    is_stored = rows < at.padded_rows - layout.first_row
 
     # The weight is the first operand, which tensor cores take from registers.
     sums = tl.zeros((tile_rows, tile_tokens), tl.float32)
@@ -101,23 +101,17 @@ def product(
     x: torch.Tensor, data: torch.Tensor, layout: Layout, bias: torch.Tensor | None
 ) -> torch.Tensor:
     out = x.new_empty(len(x), layout.rows)
-    _launch(out, x, data, layout, bias, None)
+    write_product(out, x, data, layout, None, bias)
     return out
 
 
-def grouped_product(
-    out: torch.Tensor, x: torch.Tensor, data: torch.Tensor, layout: Layout, group: Group
-) -> None:
-    _launch(out, x, data, layout, None, group)
-
-
-def _launch(
+def write_product(
     out: torch.Tensor,
     x: torch.Tensor,
     data: torch.Tensor,
     layout: Layout,
-    bias: torch.Tensor | None,
     group: Group | None,
+    bias: torch.Tensor | None = None,
 ) -> None:
     gpu, tokens = gpu_of(x.device), len(out)
     x = in_packed_columns(x, data, layout, group)

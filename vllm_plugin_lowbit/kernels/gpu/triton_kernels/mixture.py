@@ -4,10 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_plugin_lowbit.kernels.experts import NONLINEARITIES, SWIGLU_LIMIT, SWIGLU_SLOPE
+from vllm_plugin_lowbit.kernels.nonlinearities import SWIGLU_LIMIT, SWIGLU_SLOPE
+from vllm_plugin_lowbit.kernels.operators import ExpertLayer
 
 TILE = 1024
-SILU, GELU, GELU_TANH, RELU_SQUARED, CLAMPED_SWIGLU = map(tl.constexpr, range(len(NONLINEARITIES)))
 LIMIT, SLOPE = tl.constexpr(SWIGLU_LIMIT), tl.constexpr(SWIGLU_SLOPE)
 
 
@@ -18,23 +18,23 @@ def activate_kernel(
     index = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
     ups = tl.load(up + index, index < size).to(tl.float32)
     x = ups if gate is None else tl.load(gate + index, index < size).to(tl.float32)
-    if nonlinearity == SILU:
+    if nonlinearity == "silu":
         values = x * tl.sigmoid(x)
-    elif nonlinearity == GELU:
+    elif nonlinearity == "gelu":
         values = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
-    elif nonlinearity == GELU_TANH:
+    elif nonlinearity == "gelu_tanh":
         values = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    elif nonlinearity == CLAMPED_SWIGLU:
+    elif nonlinearity == "clamped_swiglu":
         x = tl.where(x > LIMIT, LIMIT, x)
         values = x * tl.sigmoid(x * SLOPE)
         ups = tl.where(ups > LIMIT, LIMIT, tl.where(ups < -LIMIT, -LIMIT, ups)) + 1
     else:
-        tl.static_assert(nonlinearity == RELU_SQUARED)
+        tl.static_assert(nonlinearity == "relu2")
         values = tl.where(x < 0, 0.0, x * x)
     tl.store(up + index, values if gate is None else values * ups, index < size)
 
 
-def activate(up: torch.Tensor, gate: torch.Tensor | None, nonlinearity: int) -> torch.Tensor:
+def activate(up: torch.Tensor, gate: torch.Tensor | None, nonlinearity: str) -> torch.Tensor:
     """Overwrites `up`."""
     activate_kernel[(triton.cdiv(up.numel(), TILE),)](up, gate, up.numel(), nonlinearity, TILE)
     return up
@@ -77,18 +77,13 @@ def combine_kernel(
 
 
 def combine(
-    results: torch.Tensor,
-    weights: torch.Tensor,
-    ids: torch.Tensor,
-    gate_table: torch.Tensor | None,
-    up_table: torch.Tensor,
-    down_table: torch.Tensor,
+    results: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, layer: ExpertLayer
 ) -> torch.Tensor:
     """Each token's weighted sum of its routes' results, in the order of its choices."""
     (tokens, chosen), width = ids.shape, results.shape[1]
     out = results.new_empty(tokens, width)
-    tables = (up_table if gate_table is None else gate_table, up_table, down_table)
+    tables = [stack.table for stack in (layer.gate or layer.up, layer.up, layer.down)]
     combine_kernel[tokens, triton.cdiv(width, TILE)](
-        out, results, weights, ids, *tables, len(up_table), width, chosen, TILE
+        out, results, weights, ids, *tables, len(layer.up.table), width, chosen, TILE
     )
     return out
