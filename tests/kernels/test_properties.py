@@ -1,21 +1,22 @@
-"""Seeded properties: any valid shape gives the right result, and nothing else can crash.
+"""Seeded properties: a call gives the right result or is refused, and nothing can crash.
 
 tests/sanitizers runs these again, on a build that notices every stray access.
 """
 
 import random
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
 
+from tests.kernels import references
 from tests.support.attention import make_batch
 from tests.support.experts import assert_close
 from tests.support.operators import operator_names, sample_arguments
 from tests.support.weights import SCHEMES
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.kernels.cpu.library import native
-
-pytestmark = pytest.mark.usefixtures("isa")
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 DTYPES = [*FLOATS, torch.float64, torch.float8_e4m3fn, torch.uint8, torch.int32, torch.int64]
@@ -29,7 +30,7 @@ def pack_on_the_heap(weight):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_any_shape_of_product(scheme):
+def test_any_shape_of_product(scheme, isa):
     draw = random.Random(scheme)
     for tokens in (1, draw.randint(2, 13), draw.randint(48, 55)):
         weight = SCHEMES[scheme](draw.randint(1, 80), draw.randint(1, 600 if tokens < 48 else 70))
@@ -38,9 +39,9 @@ def test_any_shape_of_product(scheme):
         x[1::2, draw.randrange(weight.in_features)] *= 100
         x = x.to(draw.choice(FLOATS))
         exact, bound = x.double() @ dense.T, x.double().abs() @ dense.abs().T + 1e-3
-        steps = x.double().abs().amax(1, keepdim=True) / 127 * dense.abs().sum(1)
+        coarseness = x.double().abs().amax(1, keepdim=True) / 127 * dense.abs().sum(1)
         rounding = max(torch.finfo(x.dtype).eps, 1e-5) * bound
-        for activations, limit in (("float", rounding), ("auto", rounding + steps)):
+        for activations, limit in (("float", rounding), ("auto", rounding + coarseness)):
             assert (
                 (kernels.linear(x, packed, activations=activations) - exact).abs() <= limit
             ).all()
@@ -48,7 +49,7 @@ def test_any_shape_of_product(scheme):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_any_shape_of_attention(seed):
+def test_any_shape_of_attention(seed, isa):
     draw = random.Random(seed)
     lengths = [draw.randint(1, 90) for _ in range(draw.randint(1, 3))]
     heads, sizes = draw.randint(1, 2), (draw.randint(1, 70), draw.randint(1, 70))
@@ -62,6 +63,93 @@ def test_any_shape_of_attention(seed):
     out = batch.run(spans, **options)
     expected, eps = batch.expected(spans, **options), torch.finfo(out.dtype).eps
     torch.testing.assert_close(out.double(), expected, rtol=eps, atol=2e-5)
+
+
+def with_element(tensor, place, value):
+    tensor.view(-1)[place] = value
+    return tensor
+
+
+def variations(value):
+    """Other values for an argument: their names, whether they must be refused, and their makers."""
+    if isinstance(value, torch.Tensor):
+        yield "None", False, lambda t: None
+        yield "with a dimension more", False, lambda t: t[None]
+        for dtype in DTYPES:
+            is_taken = dtype != torch.float64 and (dtype in FLOATS) == (value.dtype in FLOATS)
+            is_cache = value.dim() == 4 and dtype == torch.float8_e4m3fn
+            yield dtype, not (is_taken or is_cache), partial(torch.Tensor.to, dtype=dtype)
+        for d, size in enumerate(value.shape):
+            yield f"without dimension {d}", False, lambda t, d=d: t.select(d, 0).clone()
+            yield f"doubled in {d}", False, lambda t, d=d: torch.cat([t, t], d)
+            yield f"a view in {d}", False, lambda t, d=d: torch.cat([t * 0, t], d).chunk(2, d)[1]
+            yield (
+                f"strided in {d}",
+                False,
+                lambda t, d=d: torch.stack([t, t * 0], d + 1).select(d + 1, 0),
+            )
+            for kept in (0, size - 1):
+                yield f"{kept} in {d}", False, lambda t, d=d, n=kept: t.narrow(d, 0, n).clone()
+        for place, number in product((0, -1), (-1, 1 << 20)):
+            if value.dtype in (torch.int32, torch.int64):
+                yield (
+                    f"{number} at {place}",
+                    False,
+                    partial(with_element, place=place, value=number),
+                )
+    elif isinstance(value, tuple):
+        yield "a field short", True, lambda t: t[:-1]
+        for at, number in product(range(len(value)), (-1, 1 << 32)):
+            yield f"{number} at {at}", True, lambda t, i=at, n=number: (*t[:i], n, *t[i + 1 :])
+    elif isinstance(value, torch.dtype):
+        for dtype in DTYPES:
+            yield dtype, dtype not in FLOATS, lambda _, dtype=dtype: dtype
+    elif isinstance(value, str):
+        yield "unknown", True, str.upper
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        for number in (-1, 0, value + 1, 2 * value):
+            yield number, number < 0 and isinstance(value, int), lambda _, n=number: n
+
+
+def copies(arguments):
+    return [each.detach().clone() if torch.is_tensor(each) else each for each in arguments]
+
+
+def assert_right(name, result, arguments, unchanged):
+    """The operator has run on `arguments`, and `unchanged` is what they were before."""
+    expected = getattr(references, name)(*unchanged)
+    if name == "pack":
+        result, arguments, unchanged = (
+            references.dense(*arguments[:2]),
+            arguments[1:],
+            unchanged[1:],
+        )
+    for ours, theirs in zip([result, *arguments], [expected, *unchanged], strict=True):
+        if torch.is_tensor(ours):
+            eps = torch.finfo(ours.dtype).eps if ours.is_floating_point() else 0
+            ours, theirs = ours.double(), theirs.double()
+            slack = 1e-5 * theirs.nan_to_num(neginf=0).abs().max() if theirs.numel() and eps else 0
+            torch.testing.assert_close(ours, theirs, rtol=eps, atol=float(slack))
+
+
+@pytest.mark.parametrize("name", operator_names())
+def test_a_varied_argument_is_refused_or_gives_the_right_result(name):
+    call = getattr(torch.ops.lowbit, name)
+    valid = [each if each is not True else False for each in sample_arguments()[name]]  # In floats.
+    assert_right(name, call(*(arguments := copies(valid))), arguments, copies(valid))
+    for place, value in enumerate(valid):
+        for label, must_be_refused, vary in variations(value):
+            arguments, unchanged = copies(valid), copies(valid)
+            arguments[place], unchanged[place] = vary(arguments[place]), vary(unchanged[place])
+            try:
+                result = call(*arguments)
+            except RuntimeError:
+                continue
+            try:
+                assert not must_be_refused
+                assert_right(name, result, arguments, unchanged)
+            except Exception as error:
+                raise AssertionError(f"{name} took argument {place} as: {label}") from error
 
 
 def spoiled_tensor(tensor, draw):

@@ -6,6 +6,7 @@ import torch
 
 from vllm_plugin_lowbit.kernels.cpu.library import native
 from vllm_plugin_lowbit.kernels.operators import shape_of
+from vllm_plugin_lowbit.weight import FLOAT_DTYPES
 
 # 16 MB of floats stay in the last cache, and malloc reuses their memory.
 ELEMENTS_AT_ONCE = 1 << 22
@@ -17,8 +18,8 @@ def linear_grad_input(
     """In fp32 whatever the dtype, since torch's 16-bit products are many times slower here."""
     native.packed_bytes(layout)  # Checks it.
     rows, inputs = shape_of(layout)
-    if grad.shape[1:] != (rows,):
-        raise RuntimeError(f"grad must be a matrix of {rows} columns")
+    if grad is None or grad.shape[1:] != (rows,) or grad.dtype not in FLOAT_DTYPES:
+        raise RuntimeError(f"grad must be a matrix of {rows} columns, in 16- or 32-bit floats")
     wide, total = grad.float(), grad.new_empty(len(grad), inputs, dtype=torch.float32)
     count = max(ELEMENTS_AT_ONCE // inputs // native.PANEL_ROWS, 1) * native.PANEL_ROWS
     for start in range(0, rows, count):

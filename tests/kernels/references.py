@@ -1,0 +1,179 @@
+"""Each CPU operator in plain torch, on the same arguments. One that has no answer raises."""
+
+import torch
+from torch.nn import functional
+
+from tests.support import attention
+from tests.support.experts import FUNCTIONS
+from vllm_plugin_lowbit.kernels.cpu.library import native
+from vllm_plugin_lowbit.kernels.cpu.packing import parse_layouts
+from vllm_plugin_lowbit.kernels.operators import ExpertLayer
+
+KEY_PANEL = MEMORY_COLUMNS = 16
+
+
+def dense(data, fields):
+    """Other tests compare `dequantize` with the weight that was packed."""
+    (layout,) = parse_layouts(fields)
+    data = data.reshape(native.packed_bytes(layout))
+    return torch.ops.lowbit.dequantize(data, layout, torch.float32).double()
+
+
+def take(table, indices):
+    """torch would count a negative index from the end."""
+    assert (indices >= 0).all()
+    return table[indices.long()]
+
+
+def pack(data, fields, codes, sources, inputs, table, row_scales, scales, zeros, minimums, outer):
+    """What `dense` must find in `data`, for int4 with fp16 scales and zero points."""
+    (layout,) = parse_layouts(fields)
+    sources, inputs = (each.reshape(layout.columns).long() for each in (sources, inputs))
+    scales, zeros = (
+        grid.reshape(layout.rows, -1).double().repeat_interleave(layout.group_size, 1)
+        for grid in (scales.view(torch.float16), zeros)
+    )
+    codes = codes.view(torch.uint8)[:, sources] % 16 * (sources >= 0)
+    values = (codes - zeros) * scales * row_scales.reshape(layout.rows, 1)
+    is_read = (inputs >= 0) & (inputs < layout.inputs)
+    matrix = values.new_zeros(layout.rows, layout.inputs)
+    return matrix.index_copy(1, inputs[is_read], values[:, is_read])
+
+
+def dequantize(data, layout, dtype):
+    return dense(data, layout)
+
+
+def embedding(ids, data, layout, dtype):
+    return take(dense(data, layout), ids.flatten())
+
+
+def linear(x, data, layout, bias, quantize):
+    weight = dense(data, layout)
+    return x.double() @ weight.T + (0 if bias is None else bias.reshape(len(weight)))
+
+
+def linear_grad_input(grad, data, layout):
+    return grad.double() @ dense(data, layout)
+
+
+def adapter_product(x, stacked, slots):
+    slots = slots.reshape(len(x))
+    factors = stacked.double().squeeze(1)[slots.clamp(min=0)] * (slots >= 0)[:, None, None]
+    return torch.einsum("trc,tc->tr", factors, x.double())
+
+
+def dequant_int4(qweight, scales, zeros, signed):
+    (experts, rows, pairs), groups = qweight.shape, scales.shape[2]
+    assert scales.shape[:2] == (experts, rows)
+    codes = torch.stack([qweight & 15, qweight >> 4], 3).double()
+    codes = codes.view(experts, rows, groups, 2 * pairs // groups)
+    offsets = 16 * (codes >= 8) if signed else 8
+    if zeros is not None:
+        assert not signed
+        assert zeros.shape == (experts, (rows + 1) // 2, groups)
+        offsets = torch.stack([zeros & 15, zeros >> 4], 2).flatten(1, 2)[:, :rows, :, None]
+    return ((codes - offsets) * scales[..., None]).flatten(2)
+
+
+def moe(x, weights, ids, *arguments):
+    layer, out = ExpertLayer.of(arguments), torch.zeros(x.shape, dtype=torch.float64)
+
+    def project(stack, expert, row):
+        offset, index = stack.table.reshape(-1, 2)[expert].tolist()
+        assert min(offset, index) >= 0
+        layout = parse_layouts(stack.layouts)[index]
+        return dense(stack.data.flatten()[offset:][: native.packed_bytes(layout)], layout) @ row
+
+    for token, (row, chosen) in enumerate(zip(x.double(), ids, strict=True)):
+        for expert, share in zip(chosen, weights.reshape(ids.shape)[token], strict=True):
+            if expert >= 0 and layer.up.table[expert, 0] >= 0:
+                gate, up = (project(stack, expert, row) for stack in (layer.gate, layer.up))
+                inner = FUNCTIONS[layer.nonlinearity](gate) * up
+                out[token] += share * project(layer.down, expert, inner)
+    return out
+
+
+def keep_top_(logits, top_k, top_p):
+    for index, row in enumerate(logits):
+        values, order = row.double().sort(descending=True, stable=True)
+        if top_k is not None:
+            assert (top_k > 0).all()
+            values[top_k.reshape(len(logits))[index] :] = -torch.inf
+        if top_p is not None:
+            weights = values.softmax(0)
+            values[weights.cumsum(0) - weights >= top_p.reshape(len(logits))[index]] = -torch.inf
+        row[order] = values.float()
+
+
+def places_in(cache, slots, key_size, value_size):
+    """Views of a cache's keys and values, and the index of the slots in both."""
+    blocks, heads, block_size, width = cache.shape
+    panels = (blocks, heads, block_size // KEY_PANEL)
+    index = slots // block_size, slice(None), slots % block_size // KEY_PANEL, slots % KEY_PANEL
+    if width == key_size:
+        keys = cache.view(*panels, KEY_PANEL, key_size)
+        return keys, keys[..., :value_size], index
+    pages = cache.view(blocks, heads, -1)
+    values, keys = pages.split([block_size * value_size, block_size * key_size], 2)
+    keys = keys.view(*panels, key_size, KEY_PANEL).transpose(3, 4)
+    return keys, values.view(*panels, KEY_PANEL, value_size), index
+
+
+def write_cache(cache, keys, values, slots):
+    assert keys.shape[:2] == values.shape[:2] == (slots.numel(), cache.shape[1])
+    slots, is_written = slots[slots >= 0], slots.flatten() >= 0
+    cached_keys, cached_values, index = places_in(cache, slots, keys.shape[2], values.shape[2])
+    cached_keys[index] = keys[is_written].to(cache.dtype)
+    cached_values[index] = values[is_written].to(cache.dtype)
+
+
+def sequences_in(tokens, starts, lengths, table):
+    """The tokens, the length and the blocks of each."""
+    starts = starts.flatten().tolist()
+    assert (starts[0], starts[-1]) == (0, tokens)
+    return zip(map(slice, starts, starts[1:]), lengths.flatten().tolist(), table, strict=True)
+
+
+def paged_attention(out, query, cache, starts, lengths, table, scale, window, cap, slopes, sinks):
+    assert out.shape[:2] == query.shape[:2]
+    block_size, sinks = cache.shape[2], None if sinks is None else sinks.reshape(out.shape[1])
+    for tokens, length, blocks in sequences_in(len(query), starts, lengths, table):
+        positions = torch.arange(length)
+        slots = take(blocks, positions // block_size) * block_size + positions % block_size
+        assert (slots >= 0).all()
+        keys, values, index = places_in(cache, slots, query.shape[2], out.shape[2])
+        earlier = query.new_zeros(length - len(query[tokens]), *query.shape[1:])
+        operands = torch.cat([earlier, query[tokens]]), keys[index], values[index]
+        out[tokens] = attention.reference(*operands, scale, window, cap, slopes, sinks)[
+            len(earlier) :
+        ]
+
+
+def gated_delta(out, inputs, gates, starts, lengths, table, histories, memories, *layer):
+    filters, log_rates, biases, key_heads, key_size, value_size = layer
+    assert len(out) == len(inputs) == len(gates)
+    heads = log_rates.numel()
+    widths = [key_heads * key_size] * 2 + [heads * value_size]
+    for tokens, length, (block, *_) in sequences_in(len(inputs), starts, lengths, table):
+        assert block >= 0
+        assert length >= tokens.stop - tokens.start
+        history = histories[block].view(-1, sum(widths))
+        memory = memories[block].view(heads, -1, key_size, MEMORY_COLUMNS)
+        if length == tokens.stop - tokens.start:
+            history.zero_()
+            memory.zero_()
+        for token in range(tokens.start, tokens.stop):
+            window = torch.cat([history, inputs[token, None].float()])
+            history.copy_(window[1:])
+            *pair, value = functional.silu((window * filters).sum(0)).split(widths)
+            pair = (
+                x.view(key_heads, 1, 1, -1).repeat_interleave(heads // key_heads, 0) for x in pair
+            )
+            query, key = (x / (x.square().sum(3, keepdim=True) + 1e-6).sqrt() for x in pair)
+            written, forgotten = gates[token].float().view(2, heads, 1, 1, 1)
+            rates = functional.softplus(forgotten + biases.reshape(forgotten.shape))
+            memory *= (-log_rates.reshape(rates.shape).exp() * rates).exp()
+            change = value.view(heads, -1, 1, MEMORY_COLUMNS) - key @ memory
+            memory += key.mT * change * written.sigmoid()
+            out[token] = (query @ memory).flatten() / key_size**0.5
