@@ -3,6 +3,7 @@
 tests/sanitizers runs these again, on a build that notices every stray access.
 """
 
+import contextlib
 import random
 from functools import partial
 from itertools import product
@@ -200,24 +201,24 @@ def spoiled(value, draw):
     return None if value is None else draw.choice([*NUMBERS, *range(9), value - 1, value + 1])
 
 
-def count_refusals(call, valid, draw, trials):
-    """Spoils one or two arguments at a time. The call may raise, but the process must live."""
-    refusals = 0
+def survive(call, valid, draw, trials, refusal=RuntimeError):
+    """Spoils one or two arguments at a time, past where any result could be called right."""
     for _ in range(trials):
-        arguments = [each.detach().clone() if torch.is_tensor(each) else each for each in valid]
+        arguments = copies(valid)
         for place in draw.sample(range(len(arguments)), draw.choice([1, 1, 2])):
             arguments[place] = spoiled(arguments[place], draw)
-        try:
+        with contextlib.suppress(refusal):
             call(*arguments)
-        except (AttributeError, IndexError, MemoryError, RuntimeError, TypeError):
-            refusals += 1
-    return refusals
 
 
 @pytest.mark.parametrize("name", operator_names())
-def test_spoiled_arguments_never_crash_an_operator(name, isa):
-    call, draw = getattr(torch.ops.lowbit, name), random.Random(name + isa)
-    assert 0 < count_refusals(call, sample_arguments()[name], draw, 250) < 250
+def test_spoiled_arguments_never_crash_an_operator_or_leave_a_trace(name, isa):
+    call, valid = getattr(torch.ops.lowbit, name), sample_arguments()[name]
+    before, after = copies(valid), copies(valid)
+    expected = call(*before)
+    survive(call, valid, random.Random(name + isa), 250)
+    for ours, theirs in zip([call(*after), *after], [expected, *before], strict=True):
+        assert not torch.is_tensor(ours) or torch.equal(ours, theirs)
 
 
 def run_small_plan(op, count, repeats, place, kept, k, columns, ids, table, arena, tokens):
@@ -234,7 +235,7 @@ def test_spoiled_steps_never_crash_a_plan(isa):
     tensors = torch.tensor([0.0, 4, 2]), torch.randn(5, 20), torch.zeros(3, 128)
     valid = (1, 20, 0, 16 * 4 + 2, 128, 3, 20, *tensors, 3)
     run_small_plan(*valid)
-    assert 0 < count_refusals(run_small_plan, valid, random.Random(isa), 400) < 400
+    survive(run_small_plan, valid, random.Random(isa), 400, (IndexError, RuntimeError, TypeError))
 
 
 def test_any_bytes_in_any_layout_that_is_accepted(isa):

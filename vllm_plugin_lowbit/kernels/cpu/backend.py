@@ -1,5 +1,6 @@
 """The `Backend` for a CPU."""
 
+# ruff: noqa: F401  (it gathers the backend's functions)
 import torch
 
 from vllm_plugin_lowbit.kernels.cpu.backward import linear_grad_input
@@ -7,8 +8,6 @@ from vllm_plugin_lowbit.kernels.cpu.library import describe, native
 from vllm_plugin_lowbit.kernels.cpu.memory import allocate
 from vllm_plugin_lowbit.kernels.cpu.packing import Packed, append, can_append, pack, parse_layouts
 from vllm_plugin_lowbit.kernels.operators import PackedExperts
-
-__all__ = ["allocate", "append", "can_append", "describe", "pack", "parse_layouts"]
 
 torch.library.impl("lowbit::linear_grad_input", "CPU", linear_grad_input)
 

@@ -1,6 +1,6 @@
 """The `Backend` for an NVIDIA GPU."""
 
-# ruff: noqa: F401
+# ruff: noqa: F401  (it gathers the backend's functions)
 from vllm_plugin_lowbit.kernels.gpu.device import describe
 from vllm_plugin_lowbit.kernels.gpu.layout import parse_layouts
 from vllm_plugin_lowbit.kernels.gpu.operators import implement
