@@ -51,7 +51,7 @@ def test_bitsandbytes_experts_and_their_gates(tmp_path):
 def made_up_schemes(folder):
     layers = load_model(folder, load_format="dummy").model.layers
     return [
-        next(iter(layer.quant_method.source.schemes))
+        next(iter(layer.quant_method.loader.schemes))
         for layer in (layers[0].mlp.down_proj, layers[1].self_attn.o_proj)
     ]
 

@@ -49,11 +49,9 @@ def test_tensors_may_arrive_in_any_order(sample):
     config, tensors = samples()[sample]
     expected = read(config, tensors, SHAPE).dequantize()
     for order in itertools.permutations(tensors):
-        delivered, matrix = [], StoredMatrix("layer", *SHAPE)
-        incoming = IncomingMatrix(format_from_config(config), matrix, delivered.append)
-        for suffix in order:
-            incoming.add(suffix, tensors[suffix])
-        (weight,) = delivered
+        matrix = StoredMatrix("layer", *SHAPE)
+        incoming = IncomingMatrix(format_from_config(config), matrix)
+        (weight,) = filter(None, [incoming.add(suffix, tensors[suffix]) for suffix in order])
         assert torch.equal(weight.dequantize(), expected)
         assert not matrix.tensors
 
@@ -67,7 +65,7 @@ def test_tensors_may_arrive_in_any_order(sample):
 )
 def test_a_late_tensor_that_would_change_the_weight(config, late, problem):
     tensors = samples()["gptq" if late == "g_idx" else "compressed"][1]
-    incoming = IncomingMatrix(format_from_config(config), StoredMatrix("layer", *SHAPE), id)
+    incoming = IncomingMatrix(format_from_config(config), StoredMatrix("layer", *SHAPE))
     for suffix in set(tensors) - {late}:
         if suffix != "weight_g_idx":
             incoming.add(suffix, tensors[suffix])

@@ -28,9 +28,9 @@ def test_a_machine_that_nothing_claims_is_taken():
 
 
 def claims_on_a_gpu():
-    from vllm_plugin_lowbit.serving import config
+    from vllm_plugin_lowbit.serving import config, ownership
 
-    config.current_platform = types.SimpleNamespace()
+    ownership.current_platform = types.SimpleNamespace()
     claim = config.LowbitConfig.override_quantization_method
     return [claim({"quant_method": "awq"}, flag, future=1) for flag in (None, "awq", "lowbit")]
 
@@ -43,8 +43,8 @@ def loaders_after_the_wrapper():
     from vllm.config import DeviceConfig, LoadConfig
     from vllm.engine.arg_utils import EngineArgs
 
+    from vllm_plugin_lowbit.serving import registration
     from vllm_plugin_lowbit.serving.config import LowbitConfig
-    from vllm_plugin_lowbit.serving.patches import engine_args
 
     def stock(arguments):
         rest = {"device_config": DeviceConfig(), "additional_config": {}}
@@ -53,9 +53,9 @@ def loaders_after_the_wrapper():
         )
 
     EngineArgs.create_engine_config = stock
-    engine_args.check_room = engine_args.redirect_single_file = lambda *_: None
-    engine_args.check_files = engine_args.check_model = lambda *_: None
-    engine_args.wrap_create_engine_config()
+    registration.check_room = registration.redirect_single_file = lambda *_: None
+    registration.check_files = registration.check_model = lambda *_: None
+    registration.register_with_vllm.__wrapped__()
     configs = [
         EngineArgs.create_engine_config(
             types.SimpleNamespace(model="a/b", quantization=None, result=quant)

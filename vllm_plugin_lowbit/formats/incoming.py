@@ -1,7 +1,5 @@
 """Reading a matrix whose tensors arrive one at a time, in any order."""
 
-from collections.abc import Callable
-
 import torch
 
 from vllm_plugin_lowbit.formats.base import Format, Scheme, unused
@@ -10,19 +8,17 @@ from vllm_plugin_lowbit.weight import QuantizedWeight
 
 
 class IncomingMatrix:
-    """Calls `deliver` as soon as the tensors that the config implies are there, and drops them."""
+    """Holds tensors only until all that the config implies are there."""
 
-    def __init__(
-        self, format_: Format, matrix: StoredMatrix, deliver: Callable[[QuantizedWeight], None]
-    ) -> None:
-        self._format = format_
-        self._matrix = matrix
-        self._deliver = deliver
+    def __init__(self, format_: Format, matrix: StoredMatrix) -> None:
+        self._format, self._matrix = format_, matrix
         self._seen: set[str] = set()
         self._read_as: Scheme | None = None
 
-    def add(self, suffix: str, tensor: torch.Tensor, stored_name: str | None = None) -> None:
-        """`stored_name` is the tensor's whole name in the checkpoint, where that is known."""
+    def add(
+        self, suffix: str, tensor: torch.Tensor, stored_name: str | None = None
+    ) -> QuantizedWeight | None:
+        """Returns the matrix if this completes it. `stored_name` is the tensor's whole name."""
         matrix = self._matrix
         if stored_name and stored_name.endswith(f".{suffix}"):
             matrix.name = stored_name.removesuffix(f".{suffix}")
@@ -36,12 +32,12 @@ class IncomingMatrix:
                 raise unused(matrix, suffix, scheme)
             matrix.tensors.clear()
         elif self._format.is_complete(matrix):
-            self.finish()
+            weight = self._format.read(matrix)
+            self._read_as = self._format.scheme_of(matrix)
+            matrix.tensors.clear()
+            return weight
+        return None
 
-    def finish(self) -> None:
-        """Reads the matrix unless that has happened, and so names any tensor that is missing."""
+    def check_complete(self) -> None:
         if self._read_as is None:
-            weight = self._format.read(self._matrix)
-            self._read_as = self._format.scheme_of(self._matrix)
-            self._matrix.tensors.clear()
-            self._deliver(weight)
+            self._format.read(self._matrix)  # It names the tensor that is missing.

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
+from transformers import PreTrainedConfig
 from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization.base_config import (
     QuantizationConfig,
     QuantizeMethodBase,
 )
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.transformers_utils.repo_utils import file_or_path_exists
 
@@ -20,6 +22,7 @@ from vllm_plugin_lowbit.installation import NAME
 from vllm_plugin_lowbit.options import Options
 from vllm_plugin_lowbit.serving.loading.cache_scales import (
     naming_unused_scales,
+    scales_its_cache,
     with_one_scale_a_layer,
 )
 from vllm_plugin_lowbit.serving.ownership import will_be_ours
@@ -35,7 +38,7 @@ class LowbitConfig(QuantizationConfig):
         self.format = format_ or Unquantized()
         self.options = options or Options()
         self.uses_cache_scales = False
-        self._model_config: Any = None
+        self._model_config: PreTrainedConfig | None = None
 
     def get_name(self) -> Any:
         return NAME
@@ -69,7 +72,10 @@ class LowbitConfig(QuantizationConfig):
         return WeightsMapper(weights_transforms=[standardized, scales])
 
     def maybe_update_config(
-        self, model_name: str, hf_config: Any = None, revision: str | None = None
+        self,
+        model_name: str,
+        hf_config: PreTrainedConfig | None = None,
+        revision: str | None = None,
     ) -> None:
         self._model_config = hf_config
         if isinstance(self.format, Unquantized):
@@ -88,6 +94,12 @@ class LowbitConfig(QuantizationConfig):
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
         # Imported late, so that a vLLM that does not use the plugin never loads its kernels.
+        from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings
         from vllm_plugin_lowbit.serving.methods import method_for
 
-        return method_for(layer, prefix, self)
+        settings = LoadSettings(self.format, self.options)
+        method = method_for(layer, prefix, settings, self.packed_modules_mapping)
+        if method is None and self.format.has_fp8_cache_scales and scales_its_cache(layer):
+            self.uses_cache_scales = True
+            return BaseKVCacheMethod(self)
+        return method

@@ -1,13 +1,11 @@
 """vLLM's own loader, made to stop at a damaged checkpoint and to name the file or tensor."""
 
 import contextlib
-import logging
 import re
 from collections.abc import Callable, Generator
-from functools import partial
 
 import torch
-from vllm.config import LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.logger import init_logger
 
 from vllm_plugin_lowbit.checkpoint.model_config import unneeded_tensors
@@ -19,12 +17,8 @@ from vllm_plugin_lowbit.serving.config import LowbitConfig
 from vllm_plugin_lowbit.serving.loading.files import FileLoader
 from vllm_plugin_lowbit.serving.loading.ledger import Ledger
 from vllm_plugin_lowbit.serving.loading.placeholder import remember_name
-from vllm_plugin_lowbit.serving.loading.stored_files import (
-    stored_sizes,
-)
 from vllm_plugin_lowbit.serving.loading.tied_head import TiedHead
-from vllm_plugin_lowbit.serving.models.ministral import tabulate_temperature
-from vllm_plugin_lowbit.serving.patches.suppressed_tokens import suppress_tokens
+from vllm_plugin_lowbit.serving.patches.dtype_warnings import without_dtype_warnings
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES
 
 logger = init_logger("vllm.lowbit")
@@ -41,8 +35,8 @@ class StrictLoader(FileLoader):
     def load_model(
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> torch.nn.Module:
-        from vllm_plugin_lowbit.serving.loading.summary import summarize
-        from vllm_plugin_lowbit.serving.patches.layer_methods import share_equal_heads
+        from vllm_plugin_lowbit.serving.layers.embedding import share_equal_heads
+        from vllm_plugin_lowbit.serving.summary import summarize
 
         model = super().load_model(vllm_config, model_config, prefix)
         if model_config.word_embeddings_untied_by_checkpoint:
@@ -55,32 +49,15 @@ class StrictLoader(FileLoader):
     def create_model(
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> torch.nn.Module:
-        from vllm_plugin_lowbit.serving.loading.matrix_loader import WeightSource
-        from vllm_plugin_lowbit.serving.models.gpt_oss import adopt_gpt_oss
-        from vllm_plugin_lowbit.serving.patches.layer_methods import (
-            adopt_heads,
-            adopt_routers,
-            adopt_towers,
-            forget_absent_heads,
-        )
+        from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings
+        from vllm_plugin_lowbit.serving.model_patches import patch_model
 
         model = super().create_model(vllm_config, model_config, prefix)
-        if not isinstance(lowbit := vllm_config.quant_config, LowbitConfig):
-            return model  # A draft model that is not ours.
-        new_source = partial(WeightSource, lowbit.format, lowbit.options)
-        stored = partial(stored_sizes, model_config)
-        self._format = lowbit.format
-        forget_absent_heads(model)
-        suppress_tokens(model, model_config.hf_config)
-        with set_current_vllm_config(vllm_config):
-            may_equal_head = model_config.word_embeddings_untied_by_checkpoint
-            adopt_heads(model, new_source, may_equal_head or lowbit.format.packs_embeddings)
-            adopt_routers(model, new_source, stored)
-            if vllm_config.device_config.device_type == "cpu":
-                adopt_towers(model, new_source)
-                tabulate_temperature(model, model_config.max_model_len)
-        if type(model).__name__ == "GptOssForCausalLM":
-            adopt_gpt_oss(model)
+        if isinstance(lowbit := vllm_config.quant_config, LowbitConfig):  # A draft may not be ours.
+            self._format = lowbit.format
+            patch_model(
+                model, model_config, LoadSettings(lowbit.format, lowbit.options, vllm_config)
+            )
         return model
 
     def get_all_weights(
@@ -105,7 +82,7 @@ class StrictLoader(FileLoader):
             ledger.enter(head.seeing(tensors)), model
         )
         try:
-            with self._naming_the_tensor(), ledger.watching(model):
+            with without_dtype_warnings(), self._naming_the_tensor(), ledger.watching(model):
                 super().load_weights(model, model_config)
         finally:
             self._watch = iter
@@ -120,8 +97,6 @@ class StrictLoader(FileLoader):
 
     @contextlib.contextmanager
     def _naming_the_tensor(self) -> Generator[None, None, None]:
-        loading_log = logging.getLogger("vllm.model_executor.models.utils")
-        loading_log.addFilter(_is_not_about_dtypes)
         try:
             yield
         except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
@@ -133,8 +108,6 @@ class StrictLoader(FileLoader):
                 f"({type(error).__name__}: {reason:.300}). {CHECK_FILES} If they do, vLLM's code "
                 "for this model cannot take this tensor as it is stored."
             ) from error
-        finally:
-            loading_log.removeFilter(_is_not_about_dtypes)
 
     def track_weights_loading(
         self, model: torch.nn.Module, loaded_weights: set[str] | None, quantized: bool = False
@@ -171,8 +144,3 @@ def _check_finite(parameters: dict[str, torch.nn.Parameter]) -> None:
         if values.dtype in FLOAT_DTYPES and values.numel() and not is_in_tower(name):
             layer, _, suffix = name.rpartition(".")
             StoredMatrix(layer, 0, 0).finite(suffix, values)
-
-
-def _is_not_about_dtypes(record: logging.LogRecord) -> bool:
-    """A placeholder takes any dtype, which vLLM would warn about once a tensor."""
-    return not str(record.msg).startswith("Attempted to load weight %s with dtype")

@@ -2,17 +2,27 @@
 
 import functools
 
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.model_loader import register_model_loader
 
 from vllm_plugin_lowbit.installation import NAME
+from vllm_plugin_lowbit.serving import process_patches
 from vllm_plugin_lowbit.serving.config import LowbitConfig
-from vllm_plugin_lowbit.serving.engine_patches import watch_for_lowbit_engines
+from vllm_plugin_lowbit.serving.early_checks import check_files, check_model
 from vllm_plugin_lowbit.serving.loader import StrictLoader
-from vllm_plugin_lowbit.serving.patches.engine_args import wrap_create_engine_config
-from vllm_plugin_lowbit.serving.patches.engine_start import guard_lowbit_engines
+from vllm_plugin_lowbit.serving.loading.files import use_strict_loader
+from vllm_plugin_lowbit.serving.loading.memory_check import check_room
+from vllm_plugin_lowbit.serving.loading.single_file import redirect_single_file
+from vllm_plugin_lowbit.serving.ownership import will_be_ours
+from vllm_plugin_lowbit.serving.patches import short_refusals
+from vllm_plugin_lowbit.serving.patches.engine_args import around_engine_config
+from vllm_plugin_lowbit.serving.patches.model_config import wrap_create_model_config
 from vllm_plugin_lowbit.serving.patches.offline_hub_names import keep_tagged_names_offline
 from vllm_plugin_lowbit.serving.patches.other_front_ends import refuse_unguarded_front_ends
+from vllm_plugin_lowbit.serving.patches.process_start import in_each_process
+from vllm_plugin_lowbit.serving.patches.stored_head import wrap_maybe_untie
 from vllm_plugin_lowbit.serving.patches.temporary_files import mark_temporary_files
 
 
@@ -20,9 +30,38 @@ from vllm_plugin_lowbit.serving.patches.temporary_files import mark_temporary_fi
 def register_with_vllm() -> None:
     register_quantization_config(NAME)(LowbitConfig)
     register_model_loader(NAME)(StrictLoader)
-    wrap_create_engine_config()
+    around_engine_config(_find_the_model, _complete_the_config)
+    in_each_process(process_patches.patch_any_process)
+    wrap_create_model_config()
+    wrap_maybe_untie()
+    short_refusals.pass_on_causes()
     keep_tagged_names_offline()
-    guard_lowbit_engines()
-    watch_for_lowbit_engines()
     refuse_unguarded_front_ends()
     mark_temporary_files()
+
+
+def _find_the_model(arguments: EngineArgs, is_server: bool) -> None:
+    if will_be_ours(arguments.quantization):
+        if is_server:
+            short_refusals.print_refusals_briefly()
+        redirect_single_file(arguments)
+        check_files(arguments)
+
+
+def _complete_the_config(arguments: EngineArgs, config: VllmConfig) -> None:
+    short_refusals.expect_cause(isinstance(config.quant_config, LowbitConfig))
+    if not isinstance(lowbit := config.quant_config, LowbitConfig):
+        return
+    # Imported late, so that a vLLM that does not use the plugin never loads its kernels.
+    from vllm_plugin_lowbit.kernels import backends
+
+    backends.backend_for(config.device_config.device_type)
+    if isinstance(config.additional_config, dict):
+        lowbit.options = lowbit.options.updated(config.additional_config.get(NAME, {}))
+    use_strict_loader(config.load_config)
+    check_model(config)
+    if config.load_config.load_format != "dummy":
+        check_room(config, lowbit)
+    process_patches.patch_front_end()
+    if isinstance(arguments, AsyncEngineArgs):
+        process_patches.patch_server(config)

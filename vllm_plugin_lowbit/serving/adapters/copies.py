@@ -12,6 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from vllm_plugin_lowbit.serving.layers.embedding import LowbitEmbeddingMethod
 from vllm_plugin_lowbit.serving.loading.precision import Precision
 
 COPY = re.compile(r"(?:^|\.)(embed_tokens|lm_head)\.(?:base_layer\.)?weight$")
@@ -34,7 +35,8 @@ def check_copy(model: torch.nn.Module, name: str, stored: torch.Tensor, is_tied:
             f"{name} has shape {list(stored.shape)}, but the model's {shape}. {advice}"
         )
     first, stop = layer.shard_indices.org_vocab_start_index, layer.shard_indices.org_vocab_end_index
-    precision = getattr(layer.quant_method, "precision", Precision())
+    is_packed = isinstance(layer.quant_method, LowbitEmbeddingMethod)
+    precision = layer.quant_method.cut.precision if is_packed else Precision()
     for ids in torch.arange(stop - first).split(ROWS_AT_A_TIME):
         served = layer.quant_method.embedding(layer, ids.to(layer.weight.device)).float().cpu()
         errors = (stored[first + ids].float() - served).square().mean(1).sqrt()

@@ -58,7 +58,7 @@ class Leftovers:
             return False
         StoredMatrix(owner, len(expected), 1, {"bias": bias}).bias()
         if layer.bias is None:
-            size, device = sum(layer.output_partition_sizes), layer.quant_method.source.device
+            size, device = sum(layer.output_partition_sizes), layer.weight.device
             zeros = torch.zeros(size, dtype=layer.params_dtype, device=device)
             layer.bias = torch.nn.Parameter(zeros, requires_grad=False)
             if isinstance(layer, ColumnParallelLinear):

@@ -1,11 +1,11 @@
-"""Where a layer's weights come from, and what is done to them before they are packed."""
+"""The way of every matrix from a checkpoint to a kernel: receive, round, cut, pack."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass, field
+from typing import Generic
 
 import torch
-from vllm.config import get_current_vllm_config
+from vllm.config import VllmConfig, get_current_vllm_config
 
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.formats import Format, StoredMatrix
@@ -13,72 +13,80 @@ from vllm_plugin_lowbit.formats.base import Floats
 from vllm_plugin_lowbit.formats.incoming import IncomingMatrix
 from vllm_plugin_lowbit.formats.rounding import is_ordinary, rounded
 from vllm_plugin_lowbit.options import Options
-from vllm_plugin_lowbit.serving.loading.compile_key import add_to_compile_key
-from vllm_plugin_lowbit.serving.loading.placeholder import Placeholder
+from vllm_plugin_lowbit.serving.loading.cuts import Cut, Part
+from vllm_plugin_lowbit.serving.loading.placeholder import stored_name
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
-Packed = kernels.PackedWeight | kernels.PackedExperts
+
+@dataclass(frozen=True)
+class LoadSettings:
+    """What is the same for every layer of a model."""
+
+    format: Format
+    options: Options
+    engine: VllmConfig = field(default_factory=get_current_vllm_config)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.engine.device_config.device_type)
+
+    @property
+    def is_dummy(self) -> bool:
+        return self.engine.load_config.load_format == "dummy"
 
 
-class WeightSource:
-    """One layer's way to the checkpoint, or to made-up weights under `--load-format dummy`."""
+class MatrixLoader(Generic[Part]):
+    """Loads one layer. It packs a matrix as its last tensor arrives, so few are ever unpacked."""
 
-    def __init__(self, format_: Format, options: Options) -> None:
-        config = get_current_vllm_config()
-        self.format = format_
-        self.options = options
-        self.device = torch.device(config.device_config.device_type)
-        self.is_dummy = config.load_config.load_format == "dummy"
+    def __init__(self, settings: LoadSettings, cut: Cut[Part], dtype: torch.dtype) -> None:
         self.schemes: Counter[str] = Counter()
-        self.kernel_names: set[str] = set()
-        self._config = config
+        self._settings, self._format = settings, settings.format
+        self._cut, self.dtype = cut, dtype
+        self._incoming: dict[tuple[Part, ...], IncomingMatrix] = {}
+        self._missing = dict.fromkeys(cut.parts)
+        self._packed: dict[Part, kernels.PackedWeight] = {}
 
-    def add_placeholders(
-        self,
-        layer: torch.nn.Module,
-        dtype: torch.dtype,
-        receive: Callable,
-        prefix: str = "",
-        extra: Mapping[str, int] | None = None,
-    ) -> None:
-        """Registers an empty parameter for each tensor that the format can have.
+    @property
+    def is_complete(self) -> bool:
+        return not self._missing
 
-        vLLM hands each stored tensor, whole, to `receive(suffix, parameter, tensor, ...)`.
-        """
-        for suffix, output_dim in {"weight": 0, **self.format.suffixes, **(extra or {})}.items():
-            empty = torch.empty(0, dtype=dtype, device=self.device)
-            placeholder = Placeholder(empty, requires_grad=False)
-            placeholder.weight_loader = partial(receive, suffix)
-            vars(placeholder.weight_loader)["supports_moe_loading"] = bool(prefix)
-            placeholder.outputs_along = output_dim
-            layer.register_parameter(prefix + suffix, placeholder)
+    def receive(self, parts: tuple[Part, ...], suffix: str, tensor: torch.Tensor) -> None:
+        """Takes one whole tensor of the stored matrix that holds `parts`."""
+        if stored := self._incoming_for(parts).add(suffix, tensor, stored_name(tensor)):
+            self._load(parts, stored)
 
-    def expect(
-        self, matrix: StoredMatrix, deliver: Callable[[QuantizedWeight], None]
-    ) -> IncomingMatrix:
-        return IncomingMatrix(self.format, matrix, deliver)
+    def _load(self, parts: tuple[Part, ...], stored: QuantizedWeight) -> None:
+        # Rounding comes before cutting, so that the groups are the same on any number of ranks.
+        asked = "keep" if self._cut.is_vocabulary else self._settings.options.weights
+        whole = rounded(stored, self._format.rounding_of(self._cut.layer, asked))
+        for part, share in self._cut.shares(parts, whole).items():
+            narrowed = self._format.narrowed(share, self.dtype)
+            self._packed[part] = kernels.pack(narrowed, self._settings.device)
+            self.schemes[narrowed.scheme] += 1
+        for part in parts:
+            self._missing.pop(part, None)
 
-    def dummy(self, matrix: StoredMatrix, *, quantized: bool = True) -> QuantizedWeight:
-        ordinary = quantized and is_ordinary(matrix.name)
-        if ordinary and not self.format.lists_as_skipped(matrix.name):
-            return self.format.scheme_for(matrix.name).dummy(matrix.rows, matrix.columns)
+    def finish(self) -> None:
+        """Names a tensor that is missing. Under `--load-format dummy`, makes the matrices up."""
+        for incoming in self._incoming.values():
+            incoming.check_complete()
+        for part in list(self._missing):
+            if self._settings.is_dummy:
+                self._load((part,), self._made_up(self._cut.stored((part,))))
+            else:
+                self._incoming_for((part,)).check_complete()
+
+    def take(self) -> dict[Part, kernels.PackedWeight]:
+        """Hands over this rank's parts, in the cut's order, and keeps none."""
+        return {part: self._packed.pop(part) for part in self._cut.parts if part in self._packed}
+
+    def _incoming_for(self, parts: tuple[Part, ...]) -> IncomingMatrix:
+        if parts not in self._incoming:
+            self._incoming[parts] = IncomingMatrix(self._format, self._cut.stored(parts))
+        return self._incoming[parts]
+
+    def _made_up(self, matrix: StoredMatrix) -> QuantizedWeight:
+        is_quantized = not self._cut.is_vocabulary and is_ordinary(matrix.name)
+        if is_quantized and not self._format.lists_as_skipped(matrix.name):
+            return self._format.scheme_for(matrix.name).dummy(matrix.rows, matrix.columns)
         return Floats().dummy(matrix.rows, matrix.columns)
-
-    def rounded(self, weight: QuantizedWeight, name: str) -> QuantizedWeight:
-        """Applies the `weights` option. Call it before sharding, so that groups are the same."""
-        return rounded(weight, self.format.rounding_of(name, self.options.weights))
-
-    def pack(self, weight: QuantizedWeight, dtype: torch.dtype) -> kernels.PackedWeight:
-        weight = self.format.narrowed(weight, dtype)
-        self.schemes[weight.scheme] += 1
-        return kernels.pack(weight, self.device)
-
-    def commit(self, weights: Sequence[Packed], dtype: torch.dtype) -> None:
-        """The last step before a layer serves: its kernels are tried, and its layouts noted."""
-        activations = self.options.activations
-        for weight in weights:
-            self.kernel_names |= kernels.self_check(weight, dtype, activations=activations)
-        self.note_layouts(weights)
-
-    def note_layouts(self, weights: Sequence[Packed]) -> None:
-        add_to_compile_key(self._config, [weight[-1] for weight in weights])

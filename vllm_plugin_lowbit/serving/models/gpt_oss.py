@@ -1,14 +1,10 @@
-"""Loads gpt-oss as vLLM loads other models.
-
-Its own code cuts and copies the experts itself, and skips any tensor that it does not know.
-"""
+"""gpt-oss: the settings that vLLM has built in, and its tensors under the usual names."""
 
 import math
 from collections.abc import Iterable
-from functools import partial
-from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 
 from vllm_plugin_lowbit.formats.gpt_oss import split_experts
@@ -22,18 +18,12 @@ MAPPER = WeightsMapper(
 FIXED = {"swiglu_limit": SWIGLU_LIMIT, "swiglu_alpha": SWIGLU_SLOPE, "rms_norm_eps": 1e-5}
 
 
-def check_fixed_settings(config: Any) -> None:
+def check_fixed_settings(config: PreTrainedConfig) -> None:
     for key, value in FIXED.items():
         if not math.isclose(found := getattr(config, key, value), value, rel_tol=1e-6):
             raise NotImplementedError(f"{key} is {found}, but vLLM runs gpt-oss only with {value}.")
 
 
-def adopt_gpt_oss(model: Any) -> None:
-    check_fixed_settings(model.config)
-    model.model.load_weights = None
-    model.load_weights = partial(_load, model)
-
-
-def _load(model: torch.nn.Module, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
+def load_weights(model: torch.nn.Module, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
     parts = (part for stored in weights for part in split_experts(*stored))
     return AutoWeightsLoader(model).load_weights(parts, mapper=MAPPER)

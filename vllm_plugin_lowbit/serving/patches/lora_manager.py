@@ -1,4 +1,4 @@
-"""A patch to vLLM's LoRA managers, which changes nothing for a model that is not ours.
+"""Makes vLLM's LoRA managers pass over packed experts, and keep adapters in our store.
 
 vLLM would wrap packed experts, which take no adapter, and its runners name the class that loads
 adapters themselves. This can go once a quantization method can choose both.
@@ -7,14 +7,15 @@ adapters themselves. This can go once a quantization method can choose both.
 import functools
 from typing import Any
 
+import torch
 from vllm.config import VllmConfig
 from vllm.lora import model_manager
 from vllm.v1.worker import lora_model_runner_mixin
 
-from vllm_plugin_lowbit.installation import NAME
 from vllm_plugin_lowbit.serving.adapters.fit import NO_EXPERTS
 from vllm_plugin_lowbit.serving.adapters.store import AdapterStore
 from vllm_plugin_lowbit.serving.layers.experts import LowbitMoEMethod
+from vllm_plugin_lowbit.serving.ownership import is_ours
 
 
 @functools.cache
@@ -25,10 +26,9 @@ def patch_lora_manager() -> None:
     is_supported = model_manager.is_supported_lora_module
 
     def new_store(config: VllmConfig, *args: Any) -> Any:
-        is_ours = config.model_config.quantization == NAME
-        return (AdapterStore if is_ours else stock_store)(config, *args)
+        return (AdapterStore if is_ours(config.model_config) else stock_store)(config, *args)
 
-    def is_supported_lora_module(name: str, module: Any, *args: Any) -> bool:
+    def is_supported_lora_module(name: str, module: torch.nn.Module, *args: Any) -> bool:
         return not _is_our_experts(module) and is_supported(name, module, *args)
 
     def _match_target_modules(self: Any, name: str) -> bool:
@@ -42,6 +42,6 @@ def patch_lora_manager() -> None:
     runners.LRUCacheWorkerLoRAManager = new_store
 
 
-def _is_our_experts(module: Any) -> bool:
+def _is_our_experts(module: torch.nn.Module) -> bool:
     experts = getattr(module, "routed_experts", None)
     return isinstance(getattr(experts, "quant_method", None), LowbitMoEMethod)

@@ -1,4 +1,8 @@
-"""Tokens that a GGUF file forbids. vLLM applies such a list only in Gemma 4 with its towers."""
+"""Wraps a model's `compute_logits`, so that it never gives the tokens that a GGUF file forbids.
+
+vLLM applies such a list only in Gemma 4 with its towers, and its CPU runner takes no logits
+processor. This can go when vLLM reads `suppress_tokens` for every model.
+"""
 
 from typing import Any
 
@@ -7,7 +11,7 @@ import torch
 SUPPRESSED = "lowbit_suppressed_tokens"  # In the model's config.
 
 
-def suppress_tokens(model: Any, hf_config: Any) -> None:
+def suppress_tokens(model: Any, hf_config: object) -> None:
     if not (tokens := getattr(hf_config, SUPPRESSED, None)) or not hasattr(model, "compute_logits"):
         return
     compute = model.compute_logits

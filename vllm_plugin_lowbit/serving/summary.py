@@ -6,13 +6,14 @@ import torch
 
 from vllm_plugin_lowbit.kernels import backends
 from vllm_plugin_lowbit.serving.config import LowbitConfig
+from vllm_plugin_lowbit.serving.layers.base import PackedMethod
 
 
 def summarize(model: torch.nn.Module, config: LowbitConfig, device: torch.device) -> str:
     methods = {getattr(module, "quant_method", None) for module in model.modules()}
-    sources = [source for method in methods if (source := getattr(method, "source", None))]
-    schemes = sum((source.schemes for source in sources), Counter[str]())
+    ours = [method for method in methods if isinstance(method, PackedMethod)]
+    schemes = sum((method.loader.schemes for method in ours), Counter[str]())
     matrices = ", ".join(f"{count} x {scheme}" for scheme, count in schemes.most_common())
-    kernels = ", ".join(sorted({name for source in sources for name in source.kernel_names}))
+    kernels = ", ".join(sorted({name for method in ours for name in method.kernel_names}))
     machine = backends.backend_for(device).describe(device)
     return f"lowbit: format {config.format.quant_method} ({matrices}); {kernels}; {machine}"

@@ -1,0 +1,50 @@
+"""What the methods of all kinds of layer do alike."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+
+from vllm_plugin_lowbit import kernels
+from vllm_plugin_lowbit.serving.loading.compile_key import add_to_compile_key
+from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings, MatrixLoader
+from vllm_plugin_lowbit.serving.loading.placeholder import Placeholder
+
+Packed = kernels.PackedWeight | kernels.PackedExperts
+
+
+class PackedMethod(QuantizeMethodBase):
+    """Passes a layer's stored tensors to a `MatrixLoader`, and computes with what that packs."""
+
+    requires_device_loading = False
+    settings: LoadSettings
+    loader: MatrixLoader
+    kernel_names: frozenset[str] = frozenset()
+
+    def add_placeholders(
+        self,
+        layer: torch.nn.Module,
+        receive: Callable,
+        prefix: str = "",
+        extra: Mapping[str, int] | None = None,
+    ) -> None:
+        """Registers an empty parameter for each tensor that the format can have.
+
+        vLLM hands each stored tensor, whole, to `receive(suffix, parameter, tensor, ...)`.
+        """
+        suffixes = {"weight": 0, **self.settings.format.suffixes, **(extra or {})}
+        for suffix, output_dim in suffixes.items():
+            empty = torch.empty(0, dtype=self.loader.dtype, device=self.settings.device)
+            placeholder = Placeholder(empty, requires_grad=False)
+            placeholder.weight_loader = partial(receive, suffix)
+            vars(placeholder.weight_loader)["supports_moe_loading"] = bool(prefix)
+            placeholder.outputs_along = output_dim
+            layer.register_parameter(prefix + suffix, placeholder)
+
+    def commit(self, weights: Sequence[Packed], multiplies: bool = True) -> None:
+        """The last thing before a layer serves: its kernels are tried, and its layouts noted."""
+        dtype, activations = self.loader.dtype, self.settings.options.activations
+        for weight in weights if multiplies else ():
+            self.kernel_names |= kernels.self_check(weight, dtype, activations=activations)
+        add_to_compile_key(self.settings.engine, [weight[-1] for weight in weights])

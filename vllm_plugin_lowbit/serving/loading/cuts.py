@@ -1,0 +1,181 @@
+"""Which matrices each kind of layer needs, and which share of each belongs to this rank."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+
+from vllm_plugin_lowbit.formats import Format, StoredMatrix
+from vllm_plugin_lowbit.serving.loading.precision import Precision, precision_of
+from vllm_plugin_lowbit.weight import QuantizedWeight
+
+Part = TypeVar("Part")
+ShardId = str | int | None  # vLLM's name for one of the matrices that a linear layer fuses.
+DOWN = "w2"
+
+
+class Projection(NamedTuple):
+    expert: int
+    shard: str
+
+
+class Share(NamedTuple):
+    """The `rank`th run of `size` out of `total` rows or columns."""
+
+    total: int
+    size: int
+    rank: int
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        start = self.rank * self.size if self.size < self.total else 0
+        return start, start + self.size
+
+
+class Cut(ABC, Generic[Part]):
+    """A part is one of a layer's matrices, such as k of q, k and v. A file may fuse several."""
+
+    is_vocabulary: ClassVar[bool] = False
+    layer: str
+    parts: Sequence[Part]
+
+    @abstractmethod
+    def stored(self, parts: tuple[Part, ...]) -> StoredMatrix:
+        """The name and the whole shape of the matrix that holds `parts`."""
+
+    @abstractmethod
+    def shares(
+        self, parts: tuple[Part, ...], whole: QuantizedWeight
+    ) -> dict[Part, QuantizedWeight]:
+        """This rank's share of each part that can be cut now that this matrix is there."""
+
+
+class LinearCut(Cut[ShardId]):
+    def __init__(self, layer: LinearBase, name: str, fused: Mapping[str, Sequence[str]]) -> None:
+        self.layer, self._fused = name, fused
+        self._rows = _row_shares(layer)
+        self.parts = list(self._rows)
+        inputs = getattr(layer, "input_size_per_partition", layer.input_size)
+        self._columns = Share(layer.input_size, inputs, layer.tp_rank)
+
+    def stored(self, parts: tuple[ShardId, ...]) -> StoredMatrix:
+        parent, dot, name = self.layer.rpartition(".")
+        names = self._fused.get(name, ())
+        if len(parts) == 1 and len(names) == len(self.parts):
+            name = names[self.parts.index(parts[0])]
+        rows = sum(self._rows[part].total for part in parts)
+        return StoredMatrix(parent + dot + name, rows, self._columns.total)
+
+    def shares(
+        self, parts: tuple[ShardId, ...], whole: QuantizedWeight
+    ) -> dict[ShardId, QuantizedWeight]:
+        if self.layer.endswith("kv_b_proj"):
+            # Latent attention reads it back through an identity, which a static scale would round.
+            whole = replace(whole, input_scale=None)
+        shares, first = {}, 0
+        for part in parts:
+            start, stop = self._rows[part].bounds
+            rows = whole.slice_rows(first + start, first + stop)
+            shares[part] = rows.slice_columns(*self._columns.bounds)
+            first += self._rows[part].total
+        return shares
+
+
+def _row_shares(layer: LinearBase) -> dict[ShardId, Share]:
+    sizes, rank = vars(layer)["output_partition_sizes"], layer.tp_rank
+    shard_ids = getattr(layer, "shard_ids", None)
+    if shard_ids is None:
+        return {None: Share(layer.output_size, sum(sizes), rank)}
+    if len(shard_ids) != len(sizes):
+        raise NotImplementedError(f"lowbit cannot load {layer.prefix}, whose output is padded.")
+    if isinstance(layer, QKVParallelLinear):
+        shared_rank = rank // layer.num_kv_head_replicas
+        return {
+            "q": Share(layer.total_num_heads * layer.head_size, sizes[0], rank),
+            "k": Share(layer.total_num_kv_heads * layer.head_size, sizes[1], shared_rank),
+            "v": Share(layer.total_num_kv_heads * layer.v_head_size, sizes[2], shared_rank),
+        }
+    fused = zip(shard_ids, vars(layer)["output_sizes"], sizes, strict=True)
+    return {shard: Share(total, size, rank) for shard, total, size in fused}
+
+
+class ExpertCut(Cut[Projection]):
+    """An expert is cut once all its projections are there, since `down` decides the order."""
+
+    def __init__(self, layer: RoutedExperts, hidden: int, inner: int) -> None:
+        moe, place_of = layer.moe_config, layer.expert_map_manager.map_global_to_local
+        self.layer, self.hidden = layer.layer_name, hidden
+        self.inner = Share(inner * moe.tp_size, inner, moe.tp_rank)
+        names = {
+            "w1": layer.ckpt_gate_proj_name,
+            "w3": layer.ckpt_up_proj_name,
+            DOWN: layer.ckpt_down_proj_name,
+        }
+        self.names = {shard: name for shard, name in names.items() if name is not None}
+        self.experts = {expert for expert in range(moe.num_experts) if place_of(expert) >= 0}
+        self.parts = [part for expert in sorted(self.experts) for part in self.parts_of(expert)]
+        self.halved: set[Projection] = set()  # Those that vLLM took from a fused gate and up.
+        self.act_order_rows: dict[int, torch.Tensor] = {}
+        self._waiting: dict[Projection, QuantizedWeight] = {}
+
+    def parts_of(self, expert: int) -> list[Projection]:
+        return [Projection(expert, shard) for shard in self.names]
+
+    def stored(self, parts: tuple[Projection, ...]) -> StoredMatrix:
+        ((expert, shard),) = parts
+        shape = (self.hidden, self.inner.total)
+        name = f"{self.layer}.{expert}.{self.names[shard]}"
+        return StoredMatrix(name, *(shape if shard == DOWN else reversed(shape)))
+
+    def shares(
+        self, parts: tuple[Projection, ...], whole: QuantizedWeight
+    ) -> dict[Projection, QuantizedWeight]:
+        (part,) = parts
+        if part in self.halved and any(whole.out_features % grid.rows for grid in whole.grids):
+            raise self.stored(parts).error(
+                "weight",
+                "is stored fused, with a block that spans the gate and up projections",
+                "Use a checkpoint that stores each projection on its own.",
+            )
+        self._waiting[part] = whole
+        siblings = self.parts_of(part.expert)
+        if any(each not in self._waiting for each in siblings):
+            return {}
+        *inner, down = map(self._waiting.pop, siblings)
+        start, stop = self.inner.bounds
+        if down.permutation is None:
+            cut = [each.slice_rows(start, stop) for each in inner]
+        else:  # In the sorted order of `down`, nothing needs gathering, here or across ranks.
+            rows = self.act_order_rows[part.expert] = down.permutation[start:stop]
+            cut = [each.take_rows(rows) for each in inner]
+        cut.append(replace(down, permutation=None).slice_columns(start, stop))
+        return dict(zip(siblings, cut, strict=True))
+
+
+class VocabularyCut(Cut[None]):
+    is_vocabulary = True
+    parts = (None,)
+    precision = Precision()  # Of the stored values, for comparing an adapter's copy with them.
+
+    def __init__(self, layer: VocabParallelEmbedding, name: str, format_: Format) -> None:
+        self.layer = name or ("lm_head" if isinstance(layer, ParallelLMHead) else "embed_tokens")
+        self._shape, self._format = (layer.org_vocab_size, layer.embedding_dim), format_
+        indices = layer.shard_indices
+        self.rows = range(indices.org_vocab_start_index, indices.org_vocab_end_index)
+
+    def stored(self, parts: tuple[None, ...]) -> StoredMatrix:
+        return StoredMatrix(self.layer, *self._shape)
+
+    def shares(
+        self, parts: tuple[None, ...], whole: QuantizedWeight
+    ) -> dict[None, QuantizedWeight]:
+        self.precision = precision_of(whole, self._format)
+        return {None: whole.slice_rows(self.rows.start, self.rows.stop)} if self.rows else {}

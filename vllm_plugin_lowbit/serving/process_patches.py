@@ -1,0 +1,53 @@
+"""Which patches each of an engine's processes gets. It imports no others, to start sooner."""
+
+from vllm.config import VllmConfig
+
+from vllm_plugin_lowbit.serving.ownership import is_ours
+from vllm_plugin_lowbit.serving.patches.loopback import keep_one_host_on_loopback
+
+
+def patch_any_process(config: VllmConfig) -> None:
+    if config.model_config is not None:
+        keep_one_host_on_loopback(config)
+    if not is_ours(config.model_config):
+        return
+    from vllm_plugin_lowbit.serving.patches import weight_calls
+
+    weight_calls.refuse_weight_calls()
+    if config.lora_config is not None:
+        from vllm_plugin_lowbit.serving.patches import (
+            adapter_admission,
+            adapter_errors,
+            lora_manager,
+        )
+
+        adapter_admission.admit_adapters_first()
+        adapter_errors.report_refused_adapters()
+        lora_manager.patch_lora_manager()
+
+
+def patch_front_end() -> None:
+    """For the process that takes requests, whether by `LLM` or by HTTP."""
+    from vllm_plugin_lowbit.serving.patches import (
+        child_processes,
+        grammar_dead_end,
+        request_check,
+        template_deadline,
+        temporary_files,
+    )
+
+    request_check.check_requests()
+    grammar_dead_end.explain_dead_ends()
+    template_deadline.limit_templates()
+    temporary_files.own_temporary_files()
+    child_processes.tie_children_to_this_process()
+
+
+def patch_server(config: VllmConfig) -> None:
+    from vllm_plugin_lowbit.serving.patches import child_processes, http_middleware, server_exit
+
+    http_middleware.add_middleware()
+    server_exit.end_with_the_engine()
+    parallel = config.parallel_config
+    if parallel._api_process_count > 1 and parallel._api_process_rank >= 0:  # One of several.
+        child_processes.end_with_parent()
