@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from vllm_plugin_lowbit.serving.layers.base import PackedMethod
 from vllm_plugin_lowbit.serving.layers.embedding import LowbitEmbeddingMethod
 from vllm_plugin_lowbit.serving.layers.experts import LowbitMoEMethod
 from vllm_plugin_lowbit.serving.layers.linear import LowbitLinearMethod
@@ -20,7 +20,7 @@ def method_for(
     prefix: str,
     settings: LoadSettings,
     fused_names: Mapping[str, Sequence[str]],
-) -> PackedMethod | None:
+) -> QuantizeMethodBase | None:
     if isinstance(layer, LinearBase):
         is_indexer = is_fp8_indexer_key(settings.format, prefix)
         return (IndexerKeyMethod if is_indexer else LowbitLinearMethod)(

@@ -1,12 +1,14 @@
 """Checks that each of an adapter's tensors has a place in the model, and fits there."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
 from vllm.logger import init_logger
 from vllm.lora.layers import LogitsProcessorWithLoRA
 from vllm.lora.lora_model import LoRAModel
+from vllm.lora.lora_weights import LoRALayerWeights
+from vllm.lora.model_manager import LoRAModelManager
 from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
 from vllm.model_executor.models.utils import is_pp_missing_parameter
@@ -26,7 +28,7 @@ RENAMINGS = (
 logger = init_logger("vllm.lowbit")
 
 
-def fit_adapter(manager: Any, adapter: LoRAModel) -> str | None:
+def fit_adapter(manager: LoRAModelManager, adapter: LoRAModel) -> str | None:
     """Renames its layers to the model's. Returns a tower's layer that it changes to no effect."""
     places = {name: (layer, outputs) for name, layer, outputs in _places(manager)}
     for name in list(adapter.loras):
@@ -63,7 +65,7 @@ def fit_adapter(manager: Any, adapter: LoRAModel) -> str | None:
     return next((name for name in towers if unused[name].lora_b.any()), None)
 
 
-def _is_idle_tower(manager: Any, name: str) -> bool:
+def _is_idle_tower(manager: LoRAModelManager, name: str) -> bool:
     is_tower = is_in_tower(name) or "multi_modal_projector" in name.split(".")
     if not manager.supports_mm:
         return is_tower
@@ -71,7 +73,9 @@ def _is_idle_tower(manager: Any, name: str) -> bool:
     return (is_tower or name.startswith(towers)) and manager._get_punica_wrapper(name) is None
 
 
-def _rename(manager: Any, adapter: LoRAModel, name: str, places: dict[str, Any]) -> None:
+def _rename(
+    manager: LoRAModelManager, adapter: LoRAModel, name: str, places: Container[str]
+) -> None:
     for saved, own in RENAMINGS:
         other = name.replace(saved, own, 1)
         exists = other in places or is_pp_missing_parameter(f"{other}.", manager.model)
@@ -80,7 +84,7 @@ def _rename(manager: Any, adapter: LoRAModel, name: str, places: dict[str, Any])
             return
 
 
-def _places(manager: Any) -> Iterator[tuple[str, Any, set[int]]]:
+def _places(manager: LoRAModelManager) -> Iterator[tuple[str, Any, set[int]]]:
     """Each name that takes an adapter, its layer, and the numbers of outputs that it may have."""
     for name, wrapper in manager.modules.items():
         layer = wrapper if _is_head(wrapper) else wrapper.base_layer
@@ -114,11 +118,11 @@ def _output_sizes(layer: Any) -> list[int]:
     return [layer.embedding_dim if hasattr(layer, "embedding_dim") else layer.out_features]
 
 
-def _is_head(layer: Any) -> bool:
+def _is_head(layer: torch.nn.Module) -> bool:
     return isinstance(layer, LogitsProcessorWithLoRA)
 
 
-def _check_factors(name: str, weights: Any) -> None:
+def _check_factors(name: str, weights: LoRALayerWeights) -> None:
     if ".experts." in f"{name}.":
         raise ValueError(
             f"The adapter changes {name}, but {NO_EXPERTS} Train it without that layer."
@@ -136,7 +140,7 @@ def _check_factors(name: str, weights: Any) -> None:
             )
 
 
-def _check_shapes(weights: Any, inputs: int, outputs: set[int]) -> None:
+def _check_shapes(weights: LoRALayerWeights, inputs: int, outputs: set[int]) -> None:
     a, b, rank = list(weights.lora_a.shape), list(weights.lora_b.shape), weights.rank
     if a != [rank, inputs] or b not in [[size, rank] for size in outputs]:
         needed = " or ".join(str([size, rank]) for size in sorted(outputs))

@@ -18,6 +18,7 @@ from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import get_adapter_absolute_path, parse_fine_tuned_lora_name
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+from vllm.model_executor.models.utils import WeightsMapper
 
 from vllm_plugin_lowbit.serving.adapters.copies import COPY, check_copy
 from vllm_plugin_lowbit.serving.adapters.files import CONFIG, AdapterFiles, read_adapter
@@ -167,7 +168,9 @@ class AdapterStore(LRUCacheWorkerLoRAManager):
             raise ValueError(f"{CONFIG} asks for what cannot be served. {error}") from None
         return PEFTHelper.from_dict(settings)
 
-    def _factors(self, files: AdapterFiles, mapper: Any) -> dict[str, torch.Tensor]:
+    def _factors(
+        self, files: AdapterFiles, mapper: WeightsMapper | None
+    ) -> dict[str, torch.Tensor]:
         """All tensors but those known to change nothing. No two may have the same place."""
         model = self._adapter_manager.model
         drafting = getattr(type(model), "lora_skip_prefixes", [])
@@ -189,7 +192,7 @@ def _read_files(request: LoRARequest) -> AdapterFiles:
         raise LoRAAdapterNotFoundError(request.lora_name, request.lora_path) from None
 
 
-def _place_of(name: str, tensor: torch.Tensor, mapper: Any) -> tuple:
+def _place_of(name: str, tensor: torch.Tensor, mapper: WeightsMapper | None) -> tuple:
     if not tensor.is_floating_point():
         raise ValueError(f"{name} holds {tensor.dtype}, not floats. Save the adapter unquantized.")
     try:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
-from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.serving.loading.compile_key import add_to_compile_key
@@ -14,7 +13,7 @@ from vllm_plugin_lowbit.serving.loading.placeholder import Placeholder
 Packed = kernels.PackedWeight | kernels.PackedExperts
 
 
-class PackedMethod(QuantizeMethodBase):
+class PackedMethod:
     """Passes a layer's stored tensors to a `MatrixLoader`, and computes with what that packs."""
 
     requires_device_loading = False

@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
@@ -20,7 +21,7 @@ from vllm_plugin_lowbit.weight import QuantizedWeight
 Vocabularies = list[VocabParallelEmbedding]
 
 
-class LowbitEmbeddingMethod(PackedMethod):
+class LowbitEmbeddingMethod(PackedMethod, QuantizeMethodBase):
     """Tied layers share one method, and so one packed copy."""
 
     def __init__(self, settings: LoadSettings, prefix: str) -> None:

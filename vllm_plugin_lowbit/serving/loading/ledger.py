@@ -64,7 +64,9 @@ class Ledger(TorchFunctionMode):
         for layer in model.modules():  # Some keep a stored tensor itself.
             self.unused -= _sources_of([*vars(layer).values(), *layer.buffers(recurse=False)])
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if not (sources := _sources_of([*args, *kwargs.values()])):
@@ -92,7 +94,7 @@ class Ledger(TorchFunctionMode):
         return noting
 
 
-def _tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+def _tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
             yield value
@@ -100,5 +102,5 @@ def _tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield from _tensors_in(value)
 
 
-def _sources_of(values: Iterable[Any]) -> frozenset[str]:
+def _sources_of(values: Iterable[object]) -> frozenset[str]:
     return frozenset().union(*(vars(tensor).get(SOURCES, ()) for tensor in _tensors_in(values)))

@@ -27,7 +27,9 @@ FROM_LAYER_NUMBER = re.compile(r"(?<=\.)\d+\..*")
 
 
 class Leftovers:
-    def __init__(self, model: Any, config: ModelConfig, ledger: Ledger, head: TiedHead) -> None:
+    def __init__(
+        self, model: torch.nn.Module, config: ModelConfig, ledger: Ledger, head: TiedHead
+    ) -> None:
         self._model, self._config, self._ledger, self._head = model, config, ledger, head
 
     def settle(self) -> None:
@@ -140,6 +142,6 @@ def _on_every_stage(dropped: set[str]) -> set[str]:
     stages = get_pp_group()
     if stages.world_size == 1:
         return dropped
-    gathered: list[Any] = [None] * stages.world_size
+    gathered: list[set[str]] = [set()] * stages.world_size
     torch.distributed.all_gather_object(gathered, dropped, group=stages.cpu_group)
     return set.intersection(*gathered)

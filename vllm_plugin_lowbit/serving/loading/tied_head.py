@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from vllm.config import ModelConfig
@@ -48,7 +47,9 @@ class TiedHead:
         )
         return tensors if has_head else (each for each in tensors if each[0] not in self._head)
 
-    def fill_embedding(self, model: torch.nn.Module, filled: Collection[Any]) -> Collection[str]:
+    def fill_embedding(
+        self, model: torch.nn.Module, filled: Collection[torch.nn.Module]
+    ) -> Collection[str]:
         """With the head, where only that is stored. Returns the names that it used."""
         empty = [
             layer

@@ -14,8 +14,8 @@ from vllm.entrypoints.openai.models import serving
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.llm_engine import LLMEngine
 
+from vllm_plugin_lowbit.serving.adapters.admission import REFUSED, RefusedAdapterError
 from vllm_plugin_lowbit.serving.ownership import is_ours
-from vllm_plugin_lowbit.serving.patches.adapter_admission import REFUSED, RefusedAdapterError
 
 STALE_CACHE_WARNING = "Reloaded LoRA adapter '%s' in place from the same path"
 
@@ -31,7 +31,9 @@ def _answer_with_400() -> None:
     load = models.load_lora_adapter
 
     @functools.wraps(load)
-    async def load_lora_adapter(self: Any, *args: Any, **kwargs: Any) -> Any:
+    async def load_lora_adapter(
+        self: serving.OpenAIServingModels, *args: Any, **kwargs: Any
+    ) -> Any:
         if is_ours(self.model_config):
             serving.logger.addFilter(_is_still_true)
         response = await load(self, *args, **kwargs)
@@ -53,7 +55,7 @@ def _raise_from_llm() -> None:
     register, add = engine._register_lora, engine.add_request
 
     @functools.wraps(register)
-    def _register_lora(self: Any, lora_request: LoRARequest) -> None:
+    def _register_lora(self: LLMEngine, lora_request: LoRARequest) -> None:
         number = lora_request.lora_int_id
         earlier = self._lora_adapters.get(number)
         register(self, lora_request)
@@ -67,7 +69,7 @@ def _raise_from_llm() -> None:
             raise
 
     @functools.wraps(add)
-    def add_request(self: Any, *args: Any, **kwargs: Any) -> str:
+    def add_request(self: LLMEngine, *args: Any, **kwargs: Any) -> str:
         try:
             return add(self, *args, **kwargs)
         except RefusedAdapterError as error:
@@ -78,6 +80,6 @@ def _raise_from_llm() -> None:
     engine._register_lora, engine.add_request = _register_lora, add_request
 
 
-def _is_in_use(engine: Any, adapter: LoRARequest) -> bool:
+def _is_in_use(engine: LLMEngine, adapter: LoRARequest) -> bool:
     states = reversed(engine.output_processor.request_states.values())
     return any(state.lora_request == adapter for state in states)

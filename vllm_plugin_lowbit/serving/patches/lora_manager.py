@@ -31,7 +31,7 @@ def patch_lora_manager() -> None:
     def is_supported_lora_module(name: str, module: torch.nn.Module, *args: Any) -> bool:
         return not _is_our_experts(module) and is_supported(name, module, *args)
 
-    def _match_target_modules(self: Any, name: str) -> bool:
+    def _match_target_modules(self: model_manager.LoRAModelManager, name: str) -> bool:
         is_match = matches(self, name)
         if is_match and _is_our_experts(self.model.get_submodule(name)):
             raise ValueError(f"--lora-target-modules names {name}, but {NO_EXPERTS}")

@@ -7,6 +7,7 @@ and the bad words' tokens are added. This can go when vLLM checks its runners' l
 import functools
 from typing import Any
 
+from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.utils import length_from_prompt_token_ids_or_embeds
@@ -70,7 +71,9 @@ def _check_before_vllm_parses() -> None:
     validate, build = SamplingParams._validate_structured_outputs, SamplingParams.from_optional
 
     @functools.wraps(validate)
-    def validate_structured_outputs(self: SamplingParams, model_config: Any, *args: Any) -> None:
+    def validate_structured_outputs(
+        self: SamplingParams, model_config: ModelConfig, *args: Any
+    ) -> None:
         if self.structured_outputs is None or not is_ours(model_config):
             return validate(self, model_config, *args)
         check_structured_outputs(self.structured_outputs)

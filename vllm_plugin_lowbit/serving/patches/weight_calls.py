@@ -7,6 +7,7 @@ quantization method can veto such calls.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from vllm.v1.engine.core import EngineCore
@@ -26,7 +27,7 @@ ADVICE = {
 }
 
 
-def refuse(call: str, *_: Any, **__: Any) -> NoReturn:
+def refuse(call: str, *_: object, **__: object) -> NoReturn:
     raise NotImplementedError(
         f"lowbit does not support {call}, which would miss the packed matrices. Nothing was "
         f"changed or written. {ADVICE[call]}"
@@ -38,12 +39,12 @@ def refuse_weight_calls() -> None:
     core: Any = EngineCore
     call_workers, save = core.collective_rpc, core.save_sharded_state
 
-    def check(engine: EngineCore, call: Any) -> None:
+    def check(engine: EngineCore, call: str | None) -> None:
         if is_ours(engine.vllm_config.model_config) and call in ADVICE:
             refuse(call)
 
     @functools.wraps(call_workers)
-    def collective_rpc(self: EngineCore, method: Any, *args: Any, **kwargs: Any) -> Any:
+    def collective_rpc(self: EngineCore, method: str | Callable, *args: Any, **kwargs: Any) -> Any:
         check(self, method if isinstance(method, str) else None)
         return call_workers(self, method, *args, **kwargs)
 

@@ -6,7 +6,6 @@ ends the thread that receives every request.
 
 import functools
 from array import array
-from typing import Any
 
 import msgspec
 from vllm.exceptions import VLLMValidationError
@@ -47,10 +46,10 @@ def _refusal(field: str, error: Exception) -> VLLMValidationError:
 
 
 @functools.cache
-def _types(struct: type[msgspec.Struct]) -> dict[str, Any]:
+def _types(struct: type[msgspec.Struct]) -> dict[str, type]:
     return {field.name: field.type for field in msgspec.structs.fields(struct)}
 
 
-def _send(value: Any, kind: Any) -> None:
+def _send(value: object, kind: type) -> None:
     # New codecs each time, since they hold state and requests are checked in several threads.
     MsgpackDecoder(kind, share_mem=False).decode(MsgpackEncoder().encode(value))
