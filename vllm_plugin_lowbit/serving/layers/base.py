@@ -46,4 +46,5 @@ class PackedMethod:
         dtype, activations = self.loader.dtype, self.settings.options.activations
         for weight in weights if multiplies else ():
             self.kernel_names |= kernels.self_check(weight, dtype, activations=activations)
-        add_to_compile_key(self.settings.engine, [weight[-1] for weight in weights])
+        layouts = [w.layout if isinstance(w, kernels.PackedWeight) else w.layouts for w in weights]
+        add_to_compile_key(self.settings.engine, layouts)
