@@ -32,7 +32,8 @@ CONTENDERS = ("lowbit", "PEFT, fp32", "PEFT, NF4")
 
 def write_dense(file: Path, folder: str) -> None:
     with no_init_weights():
-        model = AutoModelForCausalLM.from_config(open_checkpoint(str(file)).config, dtype="float32")
+        config = open_checkpoint(str(file)).read().config
+        model = AutoModelForCausalLM.from_config(config, dtype="float32")
     model.tie_weights()
     for parameter in model.parameters():
         parameter.data.uniform_(*(-0.035, 0.035) if parameter.dim() == 2 else (1, 1))

@@ -13,8 +13,6 @@ from tests.support.engine import in_fork
 from tests.support.gguf_files import convert, save, write_gguf
 from tests.support.models import write_model
 from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
-from vllm_plugin_lowbit.checkpoint.gguf.tokenizer import build_tokenizer
-from vllm_plugin_lowbit.checkpoint.gguf.vocabulary import token_ids
 from vllm_plugin_lowbit.formats import CheckpointError
 
 WIDE = {"intermediate_size": 256, "head_dim": 64}
@@ -134,7 +132,7 @@ def test_the_bytes_held_are_those_after_rounding_to_int8(tmp_path):
     write_gguf(tmp_path / "m.gguf", kind_of=lambda name: "TQ2_0", hidden_size=256, **WIDE)
     model = GgufModel(tmp_path / "m.gguf")
     weights = sum(np.prod(tensor.shape) for tensor in model.file.tensors.values())
-    assert 3 * model.size < weights < model.held_bytes < 1.03 * weights
+    assert 3 * model.stored_bytes < weights < model.held_bytes < 1.03 * weights
 
 
 @pytest.mark.parametrize("number", [42, 139, 31])
@@ -175,8 +173,8 @@ def test_gemma_3_as_ollama_writes_it(tmp_path, context, scaling):
     model = GgufModel(tmp_path / "m.gguf")
     assert model.config()["rope_parameters"]["full_attention"] == {"rope_theta": 5e5} | scaling
     assert model.config()["rms_norm_eps"] == 1e-6
-    assert build_tokenizer(model).encode("ab") == [1, 3, 4]
-    assert len(build_tokenizer(model)) == 9
+    assert model.tokenizer().encode("ab") == [1, 3, 4]
+    assert len(model.tokenizer()) == 9
 
 
 def mutations(data, header):
@@ -194,7 +192,7 @@ def mutations(data, header):
 
 def outcomes_under_a_memory_cap(path):
     data, header = path.read_bytes(), gguf.GGUFReader(path).data_offset
-    build_tokenizer(GgufModel(path))  # Its imports and threads come before the cap.
+    GgufModel(path).tokenizer()  # Its imports and threads come before the cap.
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (512 << 20), -1))
     refused, slowest = 0, 0
     for number, (mutated, must_be_refused) in enumerate(mutations(data, int(header))):
@@ -202,7 +200,7 @@ def outcomes_under_a_memory_cap(path):
         file.write_bytes(mutated)
         try:
             model = GgufModel(file)
-            model.config(), token_ids(model), build_tokenizer(model), list(model.tensors())
+            model.config(), model.token_ids, model.tokenizer(), list(model.tensors())
             assert not must_be_refused
         except CheckpointError as error:
             assert file.name in str(error)  # noqa: PT017

@@ -5,7 +5,7 @@ from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import httpx
 
 from vllm_plugin_lowbit.checkpoint.gguf import hub
-from vllm_plugin_lowbit.checkpoint.locating import find_lone_file
+from vllm_plugin_lowbit.checkpoint.opening import find_lone_file
 from vllm_plugin_lowbit.formats import CheckpointError
 
 KINDS = ("mtp", "dflash", "eagle3", "dspark", "mmproj", "imatrix")

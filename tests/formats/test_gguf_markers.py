@@ -9,8 +9,6 @@ from transformers import AutoTokenizer
 from tests.support.gguf_files import write_edited
 from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
 from vllm_plugin_lowbit.checkpoint.gguf.splitting import pre_tokenizer
-from vllm_plugin_lowbit.checkpoint.gguf.tokenizer import save_tokenizer
-from vllm_plugin_lowbit.checkpoint.gguf.vocabulary import token_ids
 
 NORMAL, CONTROL, UNUSED = 1, 3, 5
 BOS, EOS, FIRST_EXTRA = 257, 258, 259
@@ -37,7 +35,7 @@ def made(tmp_path):
         stated |= {f"tokenizer.chat_template.{name}": text for name, text in (named or {}).items()}
         sizes = {"vocab_size": 288, "num_hidden_layers": layers}
         model = GgufModel(write_edited(tmp_path / "m.gguf", keys=stated, **sizes))
-        save_tokenizer(model, tmp_path / "saved")
+        model.save_tokenizer(tmp_path / "saved")
         return model, AutoTokenizer.from_pretrained(tmp_path / "saved")
 
     return made
@@ -115,7 +113,7 @@ def test_markers_that_are_typed_as_ordinary(made):
     assert [index - FIRST_EXTRA for index in ids] == [2, 3, 0, 1]
     assert tokenizer.decode(ids, skip_special_tokens=True) == "<think>"
     assert len(tokenizer.encode("</s>")) == 4
-    assert token_ids(model)["eos_token_id"] == [EOS, FIRST_EXTRA, FIRST_EXTRA + 1]
+    assert model.token_ids["eos_token_id"] == [EOS, FIRST_EXTRA, FIRST_EXTRA + 1]
 
 
 def test_any_spelling_of_an_end_of_turn_is_one_token_and_stops(made):
@@ -124,7 +122,7 @@ def test_any_spelling_of_an_end_of_turn_is_one_token_and_stops(made):
     model, tokenizer = made(extra=dict.fromkeys(ends + others, NORMAL))
     ids = list(range(FIRST_EXTRA, FIRST_EXTRA + len(ends)))
     assert tokenizer.encode("".join(ends)) == ids
-    assert token_ids(model)["eos_token_id"] == [EOS, *ids]
+    assert model.token_ids["eos_token_id"] == [EOS, *ids]
 
 
 def test_what_ends_an_answer(made):
@@ -133,8 +131,8 @@ def test_what_ends_an_answer(made):
     model, _ = made(
         extra=extra, fim_sep_token_id=5, eos_token_ids=[6, 999], suppress_tokens=[7, -1]
     )
-    assert set(token_ids(model)["eos_token_id"]) == {5, 6, *range(EOS, FIRST_EXTRA + len(ends))}
-    assert token_ids(model)["suppress_tokens"] == [7]
+    assert set(model.token_ids["eos_token_id"]) == {5, 6, *range(EOS, FIRST_EXTRA + len(ends))}
+    assert model.token_ids["suppress_tokens"] == [7]
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])

@@ -8,8 +8,6 @@ from transformers import AutoTokenizer, Qwen2Tokenizer
 from tests.support.gguf_files import byte_pair_metadata, convert, save
 from tests.support.models import write_model
 from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
-from vllm_plugin_lowbit.checkpoint.gguf.tokenizer import build_tokenizer, save_tokenizer
-from vllm_plugin_lowbit.checkpoint.gguf.vocabulary import token_ids
 from vllm_plugin_lowbit.formats import CheckpointError
 
 TEXTS = [
@@ -41,7 +39,7 @@ def reloaded(open_with, tmp_path):
     """As vLLM gets it: from a folder."""
 
     def reloaded(metadata):
-        save_tokenizer(open_with(metadata), tmp_path)
+        open_with(metadata).save_tokenizer(tmp_path)
         return AutoTokenizer.from_pretrained(tmp_path)
 
     return reloaded
@@ -94,7 +92,7 @@ def test_the_end_of_a_turn_stops_even_if_the_file_names_another_end(open_with, s
         "tokenizer.ggml.eos_token_id": 0,
         "tokenizer.ggml.eot_token_id": 7,
     }
-    assert token_ids(open_with(metadata))["eos_token_id"] == [
+    assert open_with(metadata).token_ids["eos_token_id"] == [
         0,
         7,
         smollm.convert_tokens_to_ids("<|im_end|>"),
@@ -107,7 +105,7 @@ def test_markers_are_found_without_token_types(open_with, reloaded, smollm):
         "tokenizer.ggml.eos_token_id": 0,
     }
     assert reloaded(metadata).apply_chat_template(CHAT) == smollm.apply_chat_template(CHAT)
-    assert token_ids(open_with(metadata))["eos_token_id"] == [0, 2]
+    assert open_with(metadata).token_ids["eos_token_id"] == [0, 2]
 
 
 def test_without_scores_runs_of_spaces_merge_last(reloaded):
@@ -160,4 +158,4 @@ def test_a_tokenizer_that_would_be_wrong_is_refused_with_the_way_out(
 ):
     changed = {f"tokenizer.ggml.{key}": value for key, value in change.items()}
     with pytest.raises(CheckpointError, match=f"{message}.*--tokenizer"):
-        build_tokenizer(open_with(byte_pair_metadata(smollm, "smollm") | changed))
+        open_with(byte_pair_metadata(smollm, "smollm") | changed).tokenizer()

@@ -9,7 +9,7 @@ import torch
 from tests.support import writers
 from tests.support.reading import read
 from tests.support.writers import awq_config, compressed_config, config_group, gptq_config, rounded
-from vllm_plugin_lowbit.checkpoint.files import format_from_separate_config
+from vllm_plugin_lowbit.checkpoint.folder import ModelFolder
 from vllm_plugin_lowbit.formats import CheckpointError, StoredMatrix, format_from_config
 from vllm_plugin_lowbit.formats.incoming import IncomingMatrix
 
@@ -122,7 +122,7 @@ def test_a_config_that_is_not_supported(config, message):
 def test_a_separate_config_as_editors_save_it(tmp_path, encoding):
     file = tmp_path / "quant_config.json"
     file.write_text(json.dumps({"w_bit": 4, "q_group_size": 64, "version": "GEMM"}), encoding)
-    assert format_from_separate_config(file) == format_from_config(awq_config(64))
+    assert ModelFolder.find(str(tmp_path)).separate_format() == format_from_config(awq_config(64))
 
 
 @pytest.mark.parametrize("text", ["", "[4]", '{"w_bit": 4,', "version https://git-lfs.example/v1"])
@@ -132,4 +132,4 @@ def test_a_damaged_separate_config(tmp_path, text):
     with pytest.raises(
         CheckpointError, match=r"quant_config.json is (not (a|valid) JSON|a Git LFS)"
     ):
-        format_from_separate_config(file)
+        ModelFolder.find(str(tmp_path)).separate_format()

@@ -1,4 +1,4 @@
-"""Which files of a folder or a repository are the model's weights, and what they hold."""
+"""Finding a folder or a repository, and which of its files are the model's."""
 
 import contextlib
 import fnmatch
@@ -6,18 +6,21 @@ import glob
 import os
 import re
 import warnings
-import zipfile
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from huggingface_hub import list_repo_files, snapshot_download
-from safetensors.torch import load_file
 
-from vllm_plugin_lowbit.checkpoint.files import check_weight_file, read_json
-from vllm_plugin_lowbit.formats.stored import CheckpointError
+from vllm_plugin_lowbit.checkpoint.text_files import read_json
+from vllm_plugin_lowbit.formats import CheckpointError, Format, Unquantized, format_from_config
 
+# Where older quantizers put config.json's quantization_config, and their method.
+SEPARATE_CONFIGS = {
+    "quant_config.json": "awq",
+    "quantize_config.json": "gptq",
+    "hf_quant_config.json": "modelopt",
+}
 USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
 SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d+)(?P<suffix>\.\w+)")
 # What PEFT and trainers leave beside a model, and the copy in Mistral's own layout.
@@ -64,6 +67,14 @@ class ModelFolder(NamedTuple):
             fix = f"To use a GGUF, name the file: {where}:{files[0]}"
         raise CheckpointError(f"{where} has no config.json. {fix}")
 
+    def separate_format(self) -> Format:
+        """For a model whose config.json names none."""
+        for name, method in SEPARATE_CONFIGS.items():
+            if name in self.names:
+                settings = {"quant_method": method, **read_json(self.path / name)}
+                return format_from_config(settings, name)
+        return Unquantized()
+
     def weight_names(self) -> list[str]:
         """A folder may also hold an adapter, a second copy, or the index of an earlier one."""
         for usual in USUAL_NAMES:
@@ -78,14 +89,11 @@ class ModelFolder(NamedTuple):
         )
 
     def weight_files(self) -> list[Path]:
-        """Fetched and checked."""
+        """It downloads them if need be."""
         names = self.weight_names()
         if self.request:
             snapshot_download(**self.request, allow_patterns=list(map(glob.escape, names)))
-        files = [self.path / name for name in names]
-        for file in files:
-            check_weight_file(file)
-        return files
+        return [self.path / name for name in names]
 
     def _under_usual_name(self, usual: str) -> list[str]:
         index = f"{usual}.index.json"
@@ -132,33 +140,6 @@ class ModelFolder(NamedTuple):
 
 def is_local(model: str) -> bool:
     return model.startswith(("/", ".", "~")) or Path(model).exists()
-
-
-def read_tensors(files: Collection[Path], device: str = "cpu") -> dict[str, torch.Tensor]:
-    """Mapped, and so not read yet. `device` is for old pickles, which cannot be mapped."""
-    tensors: dict[str, torch.Tensor] = {}
-    for file in files:
-        more = load_file(file) if file.suffix == ".safetensors" else _load_pickled(file, device)
-        if twice := sorted(more.keys() & tensors.keys()):
-            raise CheckpointError(
-                f"{twice[0]} is stored twice, the second time in {file}. Remove the weight files "
-                "that do not belong to this checkpoint."
-            )
-        tensors |= more
-    return tensors
-
-
-def _load_pickled(file: Path, device: str) -> dict[str, torch.Tensor]:
-    fix = "Remove it if it does not belong to this checkpoint, or convert it to safetensors."
-    try:
-        found = torch.load(file, device, weights_only=True, mmap=zipfile.is_zipfile(file))
-    except Exception as error:  # Unpickling raises many kinds.
-        raise CheckpointError(
-            f"{file} cannot be read as plain tensors ({type(error).__name__}). {fix}"
-        ) from error
-    if not isinstance(found, dict) or not all(map(torch.is_tensor, found.values())):
-        raise CheckpointError(f"{file} holds something other than tensors by name. {fix}")
-    return found
 
 
 def _names_in(folder: Path) -> frozenset[str]:

@@ -1,13 +1,15 @@
-"""Checks the small files that transformers and vLLM read for themselves.
+"""Reads a model's small files, and checks those that transformers and vLLM read for themselves.
 
 Where one cannot be parsed, they either pass over it or fail without naming it.
 """
 
+import json
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, ValidationError
 
-from vllm_plugin_lowbit.checkpoint.files import check_not_a_pointer, read_json
+from vllm_plugin_lowbit.checkpoint.files import check_not_a_pointer
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
 GENERATION = "generation_config.json"
@@ -31,6 +33,10 @@ TOKENIZER_FILES = (
 BYTE_ORDER_MARK = "\ufeff"
 
 
+class _AnyObject(BaseModel):
+    """It takes no key, so a tokenizer's megabytes are checked without being built in Python."""
+
+
 class _Generation(BaseModel):
     """The keys that the engine uses. A token in quotes would never end an answer."""
 
@@ -45,18 +51,33 @@ class _Generation(BaseModel):
     max_new_tokens: NonNegativeInt | None = None
 
 
+def read_json(file: Path) -> dict[str, Any]:
+    check_not_a_pointer(file)
+    try:
+        content = json.loads(file.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(
+            f"{file} is not valid JSON ({error}). Correct it there. JSON allows no comments, and "
+            "no comma before a closing bracket."
+        ) from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{file} is not a JSON object, but {content!r:.60}. Correct it.")
+    return content
+
+
 def check_text_files(folder: Path, names: tuple[str, ...]) -> None:
-    for file in (folder / name for name in names):
-        if not file.exists():
-            continue
-        _check_encoding(file)
-        if file.suffix == ".json":
-            content = read_json(file)
-            if file.name == GENERATION:
-                _check_generation(file, content)
+    for file in filter(Path.exists, (folder / name for name in names)):
+        text = _read_text(file)
+        if file.name == GENERATION:
+            _check_generation(file)
+        elif file.suffix == ".json":
+            try:
+                _AnyObject.model_validate_json(text)
+            except ValidationError:
+                read_json(file)  # Python's own parser has the last word, and says why.
 
 
-def _check_encoding(file: Path) -> None:
+def _read_text(file: Path) -> str:
     check_not_a_pointer(file)
     fix = "Save it as UTF-8 without a byte-order mark."
     try:
@@ -65,9 +86,11 @@ def _check_encoding(file: Path) -> None:
         raise CheckpointError(f"{file} is not UTF-8 text ({error}). {fix}") from None
     if text.startswith(BYTE_ORDER_MARK):
         raise CheckpointError(f"{file} begins with a byte-order mark (BOM). {fix}")
+    return text
 
 
-def _check_generation(file: Path, content: dict) -> None:
+def _check_generation(file: Path) -> None:
+    content = read_json(file)
     try:
         _Generation.model_validate(content)
     except ValidationError as error:

@@ -26,7 +26,7 @@ class TorchaoFile:
     """Its FP8 layers that have an activation scale are `quantized`. All else is `plain`."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.size = path, path.stat().st_size
+        self.path = path
         content = load_pickle(path)
         found = list(content) if isinstance(content, Mapping) else [type(content).__name__]
         if missing := [key for key in KEYS if key not in found]:
@@ -83,7 +83,7 @@ class TorchaoFile:
             f"has fp8_dtype = {given!r:.100}, but lowbit reads {examples(CODE_DTYPES)}"
         )
 
-    def _match(self, scales: Mapping[str, Any], layers: list[str]) -> dict[str, Any]:
+    def _match(self, scales: Mapping[str, object], layers: list[str]) -> dict[str, object]:
         spellings = (
             scales,
             {f"model.{name}": scale for name, scale in scales.items()},
@@ -101,7 +101,7 @@ class TorchaoFile:
         # A prefix that was dropped where it stood is absent from layers that never had it.
         return {layer: scales[layer] for layer in layers if layer in scales} | best
 
-    def _read(self, name: str, input_scale: Any) -> QuantizedWeight:
+    def _read(self, name: str, input_scale: object) -> QuantizedWeight:
         wrapper = self._state[name]
         inner = getattr(getattr(wrapper, "original_weight_tensor", wrapper), "tensor_impl", wrapper)
         codes, scale = (

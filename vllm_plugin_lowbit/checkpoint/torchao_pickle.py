@@ -38,7 +38,7 @@ class Wrapper(torch.Tensor):
 
 
 class Setting:
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: object) -> None:
         pass
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from vllm_plugin_lowbit.cli.doctor import doctor
 from vllm_plugin_lowbit.cli.inspection import inspect
+from vllm_plugin_lowbit.options import Options
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,9 +16,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     inspecting.add_argument("model", help="a folder, a name on the hub, or a GGUF or torchao file")
     inspecting.add_argument(
         "--weights",
-        choices=["int8", "int4", "fp8", "keep"],
-        default="int8",
-        help="how a checkpoint that is not quantized will be rounded (default: int8)",
+        choices=Options.choices("weights"),
+        default=Options().weights,
+        help="how a checkpoint that is not quantized will be rounded (default: %(default)s)",
     )
     for command, run in ((checking, doctor), (inspecting, inspect)):
         command.add_argument("--json", dest="as_json", action="store_true", help="print JSON")

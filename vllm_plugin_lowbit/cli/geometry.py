@@ -1,7 +1,8 @@
 """What a model's config says about its cache, and about how it can be split."""
 
 from collections.abc import Iterator
-from typing import Any
+
+from transformers import PreTrainedConfig
 
 CACHE_ELEMENT_BYTES, STATE_ELEMENT_BYTES = 2, 4
 VOCABULARY_PADDING = 64
@@ -15,7 +16,7 @@ SPLIT_SIZES = (
 )
 
 
-def cache_bytes_a_token(config: Any) -> int:
+def cache_bytes_a_token(config: PreTrainedConfig) -> int:
     """At most: a layer with a sliding window stops growing."""
     if getattr(config, "kv_lora_rank", None):
         elements = config.num_hidden_layers * (config.kv_lora_rank + config.qk_rope_head_dim)
@@ -24,7 +25,7 @@ def cache_bytes_a_token(config: Any) -> int:
     return elements * CACHE_ELEMENT_BYTES
 
 
-def state_bytes_a_sequence(config: Any) -> int:
+def state_bytes_a_sequence(config: PreTrainedConfig) -> int:
     if not (layers := _kinds(config).count("linear_attention")):
         return 0
     if not hasattr(config, "linear_num_key_heads"):
@@ -37,7 +38,7 @@ def state_bytes_a_sequence(config: Any) -> int:
     return layers * (history + values * config.linear_key_head_dim) * STATE_ELEMENT_BYTES
 
 
-def tensor_parallel_sizes(config: Any) -> list[int]:
+def tensor_parallel_sizes(config: PreTrainedConfig) -> list[int]:
     sizes = [size for name in SPLIT_SIZES if isinstance(size := getattr(config, name, None), int)]
     sizes.append(config.vocab_size + -config.vocab_size % VOCABULARY_PADDING)
     kv_heads = {_kv_heads(layer) for layer in _caching_layers(config)}
@@ -49,23 +50,23 @@ def tensor_parallel_sizes(config: Any) -> list[int]:
     ]
 
 
-def _kinds(config: Any) -> list[str]:
+def _kinds(config: PreTrainedConfig) -> list[str]:
     return getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
 
 
-def _caching_layers(config: Any) -> Iterator[Any]:
+def _caching_layers(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
     owners = config.num_hidden_layers - getattr(config, "num_kv_shared_layers", 0)
     for index, kind in enumerate(_kinds(config)[:owners]):
         if kind != "linear_attention":
             yield config.per_layer_config[index]
 
 
-def _kv_heads(layer: Any) -> int:
+def _kv_heads(layer: PreTrainedConfig) -> int:
     if getattr(layer, "multi_query", False) and not getattr(layer, "new_decoder_architecture", 0):
         return 1
     named = (getattr(layer, name, None) for name in ("num_key_value_heads", "num_kv_heads"))
     return next(filter(None, named), layer.num_attention_heads)
 
 
-def _head_size(layer: Any) -> int:
+def _head_size(layer: PreTrainedConfig) -> int:
     return getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads

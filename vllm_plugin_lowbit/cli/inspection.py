@@ -11,12 +11,12 @@ from rich.console import Console
 from rich.table import Table
 
 from vllm_plugin_lowbit import host
-from vllm_plugin_lowbit.cli import geometry
 from vllm_plugin_lowbit.host import size_text
+from vllm_plugin_lowbit.options import Weights
 from vllm_plugin_lowbit.text import printable
 
 
-def inspect(model: str, weights: str, as_json: bool) -> int:
+def inspect(model: str, weights: Weights, as_json: bool) -> int:
     try:
         report = _report(model, weights)
     except Exception as error:  # transformers and the hub raise many kinds for a bad config.
@@ -32,27 +32,28 @@ def inspect(model: str, weights: str, as_json: bool) -> int:
     return 0
 
 
-def _report(model: str, weights: str) -> dict[str, Any]:
+def _report(model: str, weights: Weights) -> dict[str, Any]:
     import torch
 
     from vllm_plugin_lowbit.checkpoint.opening import open_checkpoint
     from vllm_plugin_lowbit.checkpoint.text_files import TOKENIZER_FILES, check_text_files
+    from vllm_plugin_lowbit.cli import geometry
     from vllm_plugin_lowbit.cli.survey import Survey
     from vllm_plugin_lowbit.kernels.backends import device_or_default
 
     device = device_or_default()
     free = host.free_memory() if device.type == "cpu" else torch.cuda.mem_get_info()[0]
-    checkpoint = open_checkpoint(model)
-    check_text_files(Path(checkpoint.config.name_or_path or model), TOKENIZER_FILES)
-    survey, config = Survey(checkpoint, device, weights), checkpoint.config.get_text_config()
+    contents = open_checkpoint(model).read()
+    check_text_files(Path(contents.config.name_or_path or model), TOKENIZER_FILES)
+    survey, config = Survey(contents, device, weights), contents.config.get_text_config()
     state_bytes = geometry.state_bytes_a_sequence(config)
     survey.run()
     groups = sorted(survey.groups.values(), key=lambda group: -group.bytes)
     total = sum(group.bytes for group in groups)
     return {
-        "model_type": checkpoint.config.model_type,
-        "format": checkpoint.format.quant_method,
-        "note": checkpoint.note,
+        "model_type": contents.config.model_type,
+        "format": contents.format.quant_method,
+        "note": contents.warning,
         "device": device.type,
         "layer_groups": [
             asdict(group) | {"bits_per_weight": round(8 * group.bytes / group.weights, 2)}

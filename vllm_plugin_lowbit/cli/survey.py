@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch.nn import Module
 from transformers.pytorch_utils import Conv1D
 
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.checkpoint.opening import Checkpoint
+from vllm_plugin_lowbit.checkpoint.kinds import Contents
 from vllm_plugin_lowbit.formats.rounding import rounded
 from vllm_plugin_lowbit.hf.matching import Expert, Matcher
 from vllm_plugin_lowbit.options import Weights
@@ -35,16 +36,16 @@ class Group:
 
 
 class Survey(Matcher):
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, rounding: Weights) -> None:
-        is_fp16 = checkpoint.config.dtype == torch.float16
+    def __init__(self, contents: Contents, device: torch.device, rounding: Weights) -> None:
+        is_fp16 = contents.config.dtype == torch.float16
         self._dtype = torch.float16 if is_fp16 else torch.bfloat16  # As vLLM chooses.
-        super().__init__(checkpoint.empty_model(self._dtype), checkpoint)
+        super().__init__(contents, self._dtype)
         self.groups: dict[tuple[str, ...], Group] = {}
-        self._device, self._format = device, checkpoint.format
+        self._device, self._format = device, contents.format
         self._rounding, self.keeps_fp32 = rounding, self._format.keeps_fp32
         self._costs: dict[tuple, Cost] = {}
 
-    def take_tensor(self, name: str, layer: Any, suffix: str, values: torch.Tensor) -> None:
+    def take_tensor(self, name: str, layer: Module, suffix: str, values: torch.Tensor) -> None:
         is_matrix = isinstance(layer, torch.nn.Linear | torch.nn.Embedding | Conv1D)
         if is_matrix and suffix == "weight":
             rows = values.T if isinstance(layer, Conv1D) else values
@@ -52,7 +53,7 @@ class Survey(Matcher):
         else:
             self._count(OTHERS, values.numel(), Cost("floats", "", values.nbytes))
 
-    def take_quantized(self, name: str, layer: Any, weight: QuantizedWeight) -> None:
+    def take_quantized(self, name: str, layer: Module, weight: QuantizedWeight) -> None:
         is_looked_up = isinstance(layer, torch.nn.Embedding) and name not in self._sources.values()
         asked = "keep" if isinstance(layer, torch.nn.Embedding) else self._rounding
         cost = self._cost(weight, self._format.rounding_of(name, asked))
@@ -61,11 +62,11 @@ class Survey(Matcher):
             size = weight.codes.numel()
             self._count(OTHERS, size, Cost("floats", "", size * self._dtype.itemsize))
 
-    def take_tied(self, name: str, layer: Any, source: str) -> None:
+    def take_tied(self, name: str, layer: Module, source: str) -> None:
         """It costs nothing more."""
 
     def take_experts(
-        self, name: str, layer: Any, experts: Iterator[Expert], biases: torch.Tensor | None
+        self, name: str, layer: Module, experts: Iterator[Expert], biases: torch.Tensor | None
     ) -> None:
         for expert in experts:
             for role, weight in expert.items():

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Literal, get_args
 
 import torch
 
-from vllm_plugin_lowbit.formats import mlx_models
 from vllm_plugin_lowbit.formats.base import Floats, Format, Scheme, Tensors
 from vllm_plugin_lowbit.formats.fp4 import E2M1
 from vllm_plugin_lowbit.formats.integers import WORD_BITS, IntegerScheme, unpack_fields
+from vllm_plugin_lowbit.formats.mlx_models import as_in_transformers
 from vllm_plugin_lowbit.formats.settings import Settings
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import Grid, QuantizedWeight
@@ -111,7 +111,7 @@ class Mlx(Format, LayerSettings):
         return self.layers.get(layer) is False
 
     def standardized(self, tensors: Tensors, model_config: Any) -> Tensors:
-        return mlx_models.standardized(tensors, model_config, self)
+        return as_in_transformers(tensors, model_config, self)
 
     def _settings_for(self, layer: str) -> LayerSettings:
         own = self.layers.get(layer)

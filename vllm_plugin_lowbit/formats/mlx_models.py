@@ -23,7 +23,7 @@ PREFIXES = {
 }
 
 
-def standardized(tensors: Tensors, model_config: Any, format_: Format) -> Tensors:
+def as_in_transformers(tensors: Tensors, model_config: Any, format_: Format) -> Tensors:
     family, text = model_config.model_type, model_config.get_text_config()
     tensors = ((_renamed(name, family), tensor) for name, tensor in tensors)
     tensors = _with_latent_halves_joined(_with_small_layers_decoded(tensors, text, format_))

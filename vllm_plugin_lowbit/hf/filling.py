@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from torch.nn import Module
 from transformers.pytorch_utils import Conv1D
 
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.checkpoint.opening import Checkpoint
+from vllm_plugin_lowbit.checkpoint.kinds import Contents
 from vllm_plugin_lowbit.hf.embedding import PackedEmbedding
 from vllm_plugin_lowbit.hf.experts import PackedExpertsLayer, shapes_of
 from vllm_plugin_lowbit.hf.linear import PackedLinear
@@ -20,19 +20,19 @@ from vllm_plugin_lowbit.weight import QuantizedWeight
 class Filler(Matcher):
     def __init__(
         self,
-        model: PreTrainedModel,
-        checkpoint: Checkpoint,
+        contents: Contents,
+        dtype: torch.dtype,
         device: torch.device,
         activations: Activations,
     ) -> None:
-        super().__init__(model, checkpoint)
+        super().__init__(contents, dtype)
         self._device, self._activations = device, activations
 
     def run(self) -> None:
         super().run()
         self._freeze_routers()
 
-    def take_tensor(self, name: str, layer: Any, suffix: str, values: torch.Tensor) -> None:
+    def take_tensor(self, name: str, layer: Module, suffix: str, values: torch.Tensor) -> None:
         old, values = getattr(layer, suffix), values.to(self._device)
         if isinstance(old, torch.nn.Parameter):
             values = torch.nn.Parameter(values, old.requires_grad)
@@ -42,9 +42,9 @@ class Filler(Matcher):
         dtype, device = layer.weight.dtype, self._device
         if _only_multiplies(layer):
             options: dict = {"device": device, "dtype": dtype, "activations": self._activations}
-            self._model.set_submodule(name, PackedLinear(weight, layer.bias, **options))
+            self.model.set_submodule(name, PackedLinear(weight, layer.bias, **options))
         elif PackedEmbedding.can_replace(layer):
-            self._model.set_submodule(
+            self.model.set_submodule(
                 name, PackedEmbedding(layer, kernels.pack(weight, device), dtype)
             )
         else:  # A router, say, which has code of its own and is small.
@@ -52,17 +52,17 @@ class Filler(Matcher):
         if name in self._sources.values():
             self._tied_weight = weight
 
-    def take_tied(self, name: str, layer: Any, source: str) -> None:
-        shared: Any = self._model.get_submodule(source)
+    def take_tied(self, name: str, layer: Module, source: str) -> None:
+        shared: Any = self.model.get_submodule(source)
         if not isinstance(shared, PackedEmbedding):
             layer.weight = shared.weight
             return
         self.take_quantized(name, layer, self._tied_weight)
-        self._model.get_submodule(name).data = shared.data
+        self.model.get_submodule(name).data = shared.data
         self._untie()
 
     def take_experts(
-        self, name: str, layer: Any, experts: Iterator[Expert], biases: torch.Tensor | None
+        self, name: str, layer: Module, experts: Iterator[Expert], biases: torch.Tensor | None
     ) -> None:
         packed = [
             {role: kernels.pack(weight, self._device) for role, weight in expert.items()}
@@ -72,13 +72,11 @@ class Filler(Matcher):
             role: kernels.stack([each.pop(role) for each in packed]) for role in shapes_of(layer)
         }
         biases = None if biases is None else biases.to(self._device)
-        self._model.set_submodule(
-            name, PackedExpertsLayer(layer, stacks, self._activations, biases)
-        )
+        self.model.set_submodule(name, PackedExpertsLayer(layer, stacks, self._activations, biases))
 
     def _freeze_routers(self) -> None:
         """Under "all-linear" PEFT would adapt their parameters, in a way that allows no dropout."""
-        for block in self._model.modules():
+        for block in self.model.modules():
             router = getattr(block, "gate", getattr(block, "router", None))
             has_packed_experts = isinstance(getattr(block, "experts", None), PackedExpertsLayer)
             if (
@@ -91,6 +89,6 @@ class Filler(Matcher):
                     router.register_buffer(name, parameter.data)
 
 
-def _only_multiplies(layer: torch.nn.Module) -> bool:
+def _only_multiplies(layer: Module) -> bool:
     is_plain = type(layer).forward in (torch.nn.Linear.forward, Conv1D.forward)
     return is_plain or type(layer).__name__ == "FalconLinear"

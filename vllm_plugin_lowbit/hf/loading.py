@@ -11,9 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from vllm_plugin_lowbit.checkpoint.files import is_gguf
-from vllm_plugin_lowbit.checkpoint.locating import find_lone_file
-from vllm_plugin_lowbit.checkpoint.text_files import TOKENIZER_FILES, check_text_files
 from vllm_plugin_lowbit.hf.packed_module import PackedModule
 from vllm_plugin_lowbit.kernels.backends import device_or_default
 from vllm_plugin_lowbit.kernels.dense import Activations, may_quantize
@@ -43,15 +40,16 @@ def load_model(
     if dtype not in (None, *FLOAT_DTYPES):
         raise ValueError(f"dtype is {dtype!r}. Choose from {FLOAT_DTYPES}.")
     name, device = fspath(path), device_or_default(device)
-    checkpoint = open_checkpoint(name)
-    if checkpoint.note:
-        warnings.warn(checkpoint.note, stacklevel=2)
-    config = checkpoint.config
+    contents = open_checkpoint(name).read()
+    if contents.warning:
+        warnings.warn(contents.warning, stacklevel=2)
+    config = contents.config
     config.name_or_path = str(Path(name).expanduser().absolute()) if is_local(name) else name
     usual: Any = torch.float32 if device.type == "cpu" else config.dtype or torch.bfloat16
-    model: Any = checkpoint.empty_model(dtype or usual)
-    Filler(model, checkpoint, device, activations).run()
-    model.generation_config = checkpoint.generation or model.generation_config
+    filler = Filler(contents, dtype or usual, device, activations)
+    filler.run()
+    model: Any = filler.model
+    model.generation_config = contents.generation or model.generation_config
     if any(isinstance(layer, PackedModule) for layer in model.modules()):
         model.save_pretrained = partial(_save_only_adapters, model)
         model.base_model.register_forward_pre_hook(partial(_check_trainable_copies, model))
@@ -60,20 +58,12 @@ def load_model(
 
 def load_tokenizer(path: str | PathLike[str]) -> "PreTrainedTokenizerBase":
     """The tokenizer that `vllm serve` uses for the same `path`."""
-    from transformers import AutoTokenizer
+    from vllm_plugin_lowbit.checkpoint.opening import open_checkpoint
 
-    from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
-    from vllm_plugin_lowbit.checkpoint.gguf.tokenizer import build_tokenizer
-
-    file = find_lone_file(fspath(path))
-    if file and is_gguf(file):
-        return build_tokenizer(GgufModel(file))
-    folder = file.parent if file else Path(path).expanduser()
-    check_text_files(folder, ("config.json", *TOKENIZER_FILES))
-    return AutoTokenizer.from_pretrained(folder)
+    return open_checkpoint(fspath(path)).tokenizer()
 
 
-def _save_only_adapters(model: Any, *args: Any, **kwargs: Any) -> Any:
+def _save_only_adapters(model: "PreTrainedModel", *args: Any, **kwargs: Any) -> None:
     if not model._hf_peft_config_loaded:
         raise RuntimeError(
             "Packed weights cannot be saved, so the files would lack most of the model. Keep the "
@@ -82,7 +72,7 @@ def _save_only_adapters(model: Any, *args: Any, **kwargs: Any) -> Any:
     return type(model).save_pretrained(model, *args, **kwargs)
 
 
-def _check_trainable_copies(model: torch.nn.Module, *_: Any) -> None:
+def _check_trainable_copies(model: torch.nn.Module, *_: object) -> None:
     """PEFT would copy a packed layer for `modules_to_save`, and neither train nor load it."""
     for name, layer in model.named_modules() if hasattr(model, "peft_config") else ():
         if isinstance(layer, PackedModule) and ".modules_to_save." in name:

@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
+from torch.nn import Module
 from tqdm.auto import tqdm
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import is_progress_bar_enabled
 
-from vllm_plugin_lowbit.checkpoint.opening import Checkpoint
+from vllm_plugin_lowbit.checkpoint.kinds import Contents
+from vllm_plugin_lowbit.checkpoint.model_config import takes_images
 from vllm_plugin_lowbit.formats import StoredMatrix
 from vllm_plugin_lowbit.formats.rounding import TOWERS, is_in_tower
 from vllm_plugin_lowbit.hf.experts import SPELLINGS, can_pack, shapes_of
@@ -26,10 +29,14 @@ class Matcher(ABC):
 
     keeps_fp32 = False  # In matrices, whatever the model's dtype.
 
-    def __init__(self, model: PreTrainedModel, checkpoint: Checkpoint) -> None:
-        self._model = model
-        self._stored = StoredLayers(model, checkpoint)
-        if checkpoint.format.may_lack_towers and not any(map(is_in_tower, self._stored.tensors)):
+    def __init__(self, contents: Contents, dtype: torch.dtype) -> None:
+        config = contents.config
+        # With any vision tower, so that an adapter's layers have the names that vLLM knows.
+        builder = AutoModelForImageTextToText if takes_images(config) else AutoModelForCausalLM
+        with init_empty_weights(include_buffers=False):
+            self.model = model = builder.from_config(config, dtype=dtype, trust_remote_code=False)
+        self._stored = StoredLayers(model, contents)
+        if contents.format.may_lack_towers and not any(map(is_in_tower, self._stored.tensors)):
             for name in (*TOWERS, "multi_modal_projector"):
                 if hasattr(model.base_model, name):
                     setattr(model.base_model, name, None)
@@ -40,22 +47,22 @@ class Matcher(ABC):
         }
 
     @abstractmethod
-    def take_tensor(self, name: str, layer: Any, suffix: str, values: torch.Tensor) -> None: ...
+    def take_tensor(self, name: str, layer: Module, suffix: str, values: torch.Tensor) -> None: ...
 
     @abstractmethod
-    def take_quantized(self, name: str, layer: Any, weight: QuantizedWeight) -> None: ...
+    def take_quantized(self, name: str, layer: Module, weight: QuantizedWeight) -> None: ...
 
     @abstractmethod
-    def take_tied(self, name: str, layer: Any, source: str) -> None: ...
+    def take_tied(self, name: str, layer: Module, source: str) -> None: ...
 
     @abstractmethod
     def take_experts(
-        self, name: str, layer: Any, experts: Iterator[Expert], biases: torch.Tensor | None
+        self, name: str, layer: Module, experts: Iterator[Expert], biases: torch.Tensor | None
     ) -> None: ...
 
     def run(self) -> None:
         self._use_one_copy_of_tied_layers()
-        layers = [(name, layer) for name, layer in self._model.named_modules() if _own(layer)]
+        layers = [(name, layer) for name, layer in self.model.named_modules() if _own(layer)]
         layers.sort(key=lambda each: each[0] in self._sources)
         hidden = not is_progress_bar_enabled()
         for name, layer in tqdm(layers, "Reading", unit=" layers", disable=hidden, delay=1):
@@ -83,9 +90,9 @@ class Matcher(ABC):
 
     def _untie(self) -> None:
         """Or transformers would tie them again whenever it is asked to."""
-        for config in (self._model.config, self._model.config.get_text_config()):
+        for config in (self.model.config, self.model.config.get_text_config()):
             config.tie_word_embeddings = False
-        self._model.all_tied_weights_keys = {}
+        self.model.all_tied_weights_keys = {}
 
     def _match_layer(self, name: str, layer: Any) -> None:
         wanted = _own(layer)
@@ -102,17 +109,17 @@ class Matcher(ABC):
         turn = -1 if isinstance(layer, Conv1D) else 1
         self.take_quantized(name, layer, self._stored.read(name, *layer.weight.shape[::turn]))
 
-    def _match_tensor(self, name: str, layer: Any, suffix: str) -> None:
+    def _match_tensor(self, name: str, layer: Module, suffix: str) -> None:
         matrix, old = StoredMatrix(name, 0, 0), getattr(layer, suffix)
         if (stored := self._stored.tensors[name].pop(suffix, None)) is None:
-            ignored = self._model._keys_to_ignore_on_load_missing or ()
+            ignored = self.model._keys_to_ignore_on_load_missing or ()
             if not old.is_meta and any(re.search(each, f"{name}.{suffix}") for each in ignored):
                 return
             raise matrix.error(suffix, "is missing from the checkpoint")
         if (stored.shape, stored.dtype in FLOAT_DTYPES) != (old.shape, old.is_floating_point()):
             found, needed = (f"{each.dtype} {list(each.shape)}" for each in (stored, old))
             raise matrix.error(suffix, f"is {found}, but the model's config needs {needed}")
-        precise = self._model._keep_in_fp32_modules_strict or ()
+        precise = self.model._keep_in_fp32_modules_strict or ()
         dtype = torch.float32 if any(each in f"{name}.{suffix}" for each in precise) else old.dtype
         stays_wide = stored.dtype == torch.float32 and self.keeps_fp32 and stored.dim() == 2
         values = stored.to(stored.dtype if stays_wide else dtype, copy=True)
@@ -147,7 +154,7 @@ class Matcher(ABC):
         return weights
 
 
-def _own(layer: torch.nn.Module) -> dict[str, torch.Tensor]:
+def _own(layer: Module) -> dict[str, torch.Tensor]:
     """The tensors of a layer that a checkpoint holds, without those of its children."""
     named = (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
     return {name: each for name, each in named if name not in layer._non_persistent_buffers_set}

@@ -13,39 +13,34 @@ from transformers.core_model_loading import (
     apply_renamings,
 )
 
-from vllm_plugin_lowbit.checkpoint.opening import Checkpoint
+from vllm_plugin_lowbit.checkpoint.kinds import Contents
+from vllm_plugin_lowbit.checkpoint.tensor_names import NOT_NEEDED, unneeded_tensors
 from vllm_plugin_lowbit.formats import CheckpointError, StoredMatrix
 from vllm_plugin_lowbit.formats.gpt_oss import split_experts
 from vllm_plugin_lowbit.formats.stored import CHECK_FILES
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
-# Scales for a KV cache in FP8, and tables that older code stored although it computes them.
-NOT_NEEDED = (
-    r"\.([qkv]|kv|prob)_(scale|zero_point)$",
-    r"\.inv_freq$",
-    r"\.(attn|attention)\.(masked_)?bias$",
-)
 STACKED = re.compile(r"(?P<projection>gate_up_proj|up_proj|down_proj)(?P<ending>(_\w+)?)")
 
 
 class StoredLayers:
     """Takes over the checkpoint's tensors, and frees each once it is used."""
 
-    def __init__(self, model: PreTrainedModel, checkpoint: Checkpoint) -> None:
+    def __init__(self, model: PreTrainedModel, contents: Contents) -> None:
         self.tensors: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)  # By layer and suffix.
-        self._model, self._format = model, checkpoint.format
+        self._model, self._format = model, contents.format
         self._stored_names: dict[str, str] = {}  # Those that a quantization config's rules use.
         mapping = get_model_conversion_mapping(model)
         renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
         converters = [each for each in mapping if isinstance(each, WeightConverter)]
         inner, outer = (dict(each.named_children()) for each in (model.base_model, model))
-        stored = [(name, checkpoint.tensors.pop(name)) for name in list(checkpoint.tensors)]
-        checkpoint.tensors.update(self._format.standardized(stored, model.config))
+        stored = [(name, contents.tensors.pop(name)) for name in list(contents.tensors)]
+        contents.tensors.update(self._format.standardized(stored, model.config))
         del stored
         if model.config.model_type == "gpt_oss":
-            for stacked in list(checkpoint.tensors):
-                checkpoint.tensors.update(split_experts(stacked, checkpoint.tensors.pop(stacked)))
-        for stored_name in list(checkpoint.tensors):
+            for stacked in list(contents.tensors):
+                contents.tensors.update(split_experts(stacked, contents.tensors.pop(stacked)))
+        for stored_name in list(contents.tensors):
             name = apply_renamings(stored_name, renamings)
             if ".experts." not in name and apply_converters(name, converters)[1] is not None:
                 raise NotImplementedError(
@@ -55,7 +50,7 @@ class StoredLayers:
             if name.partition(".")[0] in inner.keys() - outer.keys():
                 name = f"{model.base_model_prefix}.{name}"  # Saved without the head.
             layer, _, suffix = name.rpartition(".")
-            self.tensors[layer][suffix] = checkpoint.tensors.pop(stored_name)
+            self.tensors[layer][suffix] = contents.tensors.pop(stored_name)
             self._stored_names[layer] = stored_name.rpartition(".")[0]
 
     def of_matrix(self, layer: str) -> dict[str, torch.Tensor]:
@@ -82,13 +77,8 @@ class StoredLayers:
                     self.tensors[own]["weight" + match["ending"]] = part
 
     def check_all_used(self) -> None:
-        config = self._model.config.get_text_config()
-        drafting = range(getattr(config, "num_nextn_predict_layers", None) or 0)
-        ignored = (
-            *NOT_NEEDED,
-            *(self._model._keys_to_ignore_on_load_unexpected or ()),
-            *(rf"\.layers\.{config.num_hidden_layers + extra}\." for extra in drafting),
-        )
+        unexpected = self._model._keys_to_ignore_on_load_unexpected or ()
+        ignored = (NOT_NEEDED, unneeded_tensors(self._model.config), *unexpected)
         for layer, tensors in self.tensors.items():
             for suffix, tensor in tensors.items():
                 name = f"{layer}.{suffix}"

@@ -1,11 +1,9 @@
 """The quantization config that vLLM knows as `lowbit`."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
 from transformers import PreTrainedConfig
 from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization.base_config import (
@@ -14,9 +12,7 @@ from vllm.model_executor.layers.quantization.base_config import (
 )
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.models.utils import WeightsMapper
-from vllm.transformers_utils.repo_utils import file_or_path_exists
 
-from vllm_plugin_lowbit.checkpoint.files import SEPARATE_CONFIGS, format_from_separate_config
 from vllm_plugin_lowbit.formats import Format, Unquantized, format_from_config
 from vllm_plugin_lowbit.installation import NAME
 from vllm_plugin_lowbit.options import Options
@@ -25,6 +21,7 @@ from vllm_plugin_lowbit.serving.loading.cache_scales import (
     scales_its_cache,
     with_one_scale_a_layer,
 )
+from vllm_plugin_lowbit.serving.loading.stored_files import find_folder
 from vllm_plugin_lowbit.serving.ownership import will_be_ours
 
 logger = init_logger("vllm.lowbit")
@@ -78,19 +75,10 @@ class LowbitConfig(QuantizationConfig):
         revision: str | None = None,
     ) -> None:
         self._model_config = hf_config
-        if isinstance(self.format, Unquantized):
-            self._read_separate_config(model_name, revision)
+        if isinstance(self.format, Unquantized) and (folder := find_folder(model_name, revision)):
+            self.format = folder.separate_format()
         if note := self.format.note:
             logger.warning_once("%s", note, scope="global")
-
-    def _read_separate_config(self, model_name: str, revision: str | None) -> None:
-        for name in SEPARATE_CONFIGS:
-            if file_or_path_exists(model_name, name, revision):
-                file = Path(model_name) / name
-                if not file.exists():
-                    file = Path(hf_hub_download(model_name, name, revision=revision))
-                self.format = format_from_separate_config(file)
-                return
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
         # Imported late, so that a vLLM that does not use the plugin never loads its kernels.

@@ -7,42 +7,39 @@ from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
-from vllm_plugin_lowbit.checkpoint.text_files import (
-    GENERATION,
-    MODEL_FILES,
-    TOKENIZER_FILES,
-    check_text_files,
-)
+from vllm_plugin_lowbit.checkpoint import text_files
+from vllm_plugin_lowbit.checkpoint.text_files import check_text_files
 from vllm_plugin_lowbit.serving.loading.files import WEIGHTS_FILES
-from vllm_plugin_lowbit.serving.loading.stored_files import find_folder, has_usual_files
+from vllm_plugin_lowbit.serving.loading.stored_files import (
+    find_folder,
+    has_usual_files,
+    read_headers,
+)
 from vllm_plugin_lowbit.serving.ownership import is_our_platform
 
 
 def check_files(arguments: EngineArgs) -> None:
     """Call it once a lone file has been redirected."""
     hub = {"token": arguments.hf_token, "cache_dir": arguments.download_dir}
-    model = find_folder(arguments.model, revision=arguments.revision, **hub)
-    config, tokenizer = (
-        find_folder(other, revision=revision, **hub) if other else model
-        for other, revision in (
-            (arguments.hf_config_path, arguments.revision),
-            (
-                not arguments.skip_tokenizer_init and arguments.tokenizer,
-                arguments.tokenizer_revision,
-            ),
-        )
-    )
+    model = find_folder(arguments.model, arguments.revision, **hub)
+    named = arguments.hf_config_path
+    config = find_folder(named, arguments.revision, **hub) if named else model
     if config:
         if arguments.config_format in ("auto", "hf") and "params.json" not in config.names:
             config.check_has_config()
-        check_text_files(config.path, MODEL_FILES)
-    if tokenizer and not arguments.skip_tokenizer_init:
-        check_text_files(tokenizer.path, TOKENIZER_FILES)
+        check_text_files(config.path, text_files.MODEL_FILES)
+    if not arguments.skip_tokenizer_init:
+        named = arguments.tokenizer
+        if tokenizer := find_folder(named, arguments.tokenizer_revision, **hub) if named else model:
+            check_text_files(tokenizer.path, text_files.TOKENIZER_FILES)
     if arguments.generation_config not in ("auto", "vllm"):
-        check_text_files(Path(arguments.generation_config), (GENERATION,))
+        check_text_files(Path(arguments.generation_config), (text_files.GENERATION,))
     is_lone = arguments.model in arguments.model_loader_extra_config.get(WEIGHTS_FILES, {})
     if model and not is_lone and has_usual_files(model, arguments.load_format):
-        (model.weight_names if model.request else model.weight_files)()
+        if model.request:
+            model.weight_names()  # They are fetched only once the model is known to fit.
+        else:
+            read_headers(model)
 
 
 def check_model(config: VllmConfig) -> None:

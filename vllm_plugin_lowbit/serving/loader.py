@@ -8,7 +8,7 @@ import torch
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.logger import init_logger
 
-from vllm_plugin_lowbit.checkpoint.model_config import unneeded_tensors
+from vllm_plugin_lowbit.checkpoint.tensor_names import unneeded_tensors
 from vllm_plugin_lowbit.formats import CheckpointError, Format
 from vllm_plugin_lowbit.formats.base import Tensors
 from vllm_plugin_lowbit.formats.rounding import is_in_tower
@@ -17,6 +17,7 @@ from vllm_plugin_lowbit.serving.config import LowbitConfig
 from vllm_plugin_lowbit.serving.loading.files import FileLoader
 from vllm_plugin_lowbit.serving.loading.ledger import Ledger
 from vllm_plugin_lowbit.serving.loading.placeholder import remember_name
+from vllm_plugin_lowbit.serving.loading.stored_files import opening_once
 from vllm_plugin_lowbit.serving.loading.tied_head import TiedHead
 from vllm_plugin_lowbit.serving.patches.dtype_warnings import without_dtype_warnings
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES
@@ -32,6 +33,7 @@ class StrictLoader(FileLoader):
         self._format: Format | None = None
         self._watch: Callable[[Tensors], Tensors] = iter
 
+    @opening_once()
     def load_model(
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> torch.nn.Module:

@@ -61,7 +61,7 @@ def _complete_the_config(arguments: EngineArgs, config: VllmConfig) -> None:
     use_strict_loader(config.load_config)
     check_model(config)
     if config.load_config.load_format != "dummy":
-        check_room(config, lowbit)
+        check_room(config, lowbit.format, lowbit.options)
     process_patches.patch_front_end()
     if isinstance(arguments, AsyncEngineArgs):
         process_patches.patch_server(config)

@@ -36,12 +36,12 @@ class _Reader(gguf.GGUFReader):
             raise ValueError(f"it ends at byte {len(self.data):,}, before all that it lists")
         return np.frombuffer(self.data, dtype, int(count), offset)
 
-    def _get_str(self, offset: int) -> Any:
+    def _get_str(self, offset: int) -> tuple:
         if (length := self._get(offset, np.uint64)[0]) > LONGEST_STRING:
             raise ValueError(f"it lists a string of {length:,} bytes")
         return super()._get_str(offset)
 
-    def _get_tensor_info_field(self, orig_offs: int) -> Any:
+    def _get_tensor_info_field(self, orig_offs: int) -> gguf.ReaderField:
         field = super()._get_tensor_info_field(orig_offs)
         sizes = field.parts[3]
         if not 1 <= len(sizes) <= MOST_DIMENSIONS or not all(0 < size < 1 << 31 for size in sizes):
@@ -50,7 +50,7 @@ class _Reader(gguf.GGUFReader):
             raise _UnknownTypeError(f"{field.name!r:.100} in the unknown ggml type {number}")
         return field
 
-    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple:
         """An array is one part: its numbers, or the bytes of all its strings."""
         if raw_type != ValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
@@ -98,6 +98,7 @@ class Container:
         self.path = self.files[0]
         readers = list(map(_open, self.files))
         self.metadata = {name: _value_of(field) for name, field in readers[0].fields.items()}
+        self.architecture = str(self.metadata.get("general.architecture"))
         self.tensors: dict[str, StoredTensor] = {}
         for number, (file, reader) in enumerate(zip(self.files, readers, strict=True)):
             self._check_part(file, reader, number)

@@ -1,20 +1,29 @@
-"""A GGUF file as transformers would have stored it: a config, and tensors under its names."""
+"""A GGUF file as a checkpoint: the config, the tokenizer and the tensors that it stands for."""
 
 import copy
+import json
 from collections import Counter
-from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerFast
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from vllm_plugin_lowbit.checkpoint.gguf import sampling, unread, vocabulary
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container, StoredTensor
 from vllm_plugin_lowbit.checkpoint.gguf.families import FAMILIES
 from vllm_plugin_lowbit.checkpoint.gguf.placement import EMBEDDING, HEAD, Placement
 from vllm_plugin_lowbit.checkpoint.gguf.rope import ambiguous_field, rope_parameters
-from vllm_plugin_lowbit.formats.gguf.blocks import FLOAT_TYPES, LOSSLESS
-from vllm_plugin_lowbit.formats.gguf.format import BLOCKS, COLUMNS, TYPE
+from vllm_plugin_lowbit.checkpoint.gguf.tokenizer import build_tokenizer
+from vllm_plugin_lowbit.checkpoint.kinds import Contents, LoneFile, Store
+from vllm_plugin_lowbit.checkpoint.model_config import SUPPRESSED
+from vllm_plugin_lowbit.checkpoint.text_files import GENERATION
+from vllm_plugin_lowbit.formats.base import Tensors
+from vllm_plugin_lowbit.formats.gguf.blocks import LOSSLESS
+from vllm_plugin_lowbit.formats.gguf.format import Gguf
+from vllm_plugin_lowbit.installation import version_of
 
 INT8_BYTES = 1 + 2 / 128  # A weight, with its share of a scale.
 MOST_NAMED_KEYS = 50
@@ -28,40 +37,79 @@ def _held_bytes(tensor: StoredTensor) -> int:
     return min(tensor.data.nbytes, 2 * count)  # F32 may become the model's dtype.
 
 
-class GgufModel:
+class GgufModel(LoneFile):
     """Opening one checks every key, and every tensor's name and shape."""
 
     def __init__(self, path: Path) -> None:
         self.file = Container(path)
         unread.check_kind_of_file(self.file)
-        architecture = str(self.file.metadata.get("general.architecture"))
+        architecture = self.file.architecture
         kind = (architecture, bool(self.file.metadata.get(f"{architecture}.expert_count")))
         if kind not in FAMILIES:
             known = ", ".join(dict.fromkeys(name for name, _ in FAMILIES))
             what = f"the architecture {architecture!r:.100}{' with experts' * kind[1]}"
             raise self.file.error(f"has {what}", f"From GGUF, lowbit reads: {known}.")
-        self.architecture, self.family = architecture, FAMILIES[kind]
+        self._prefix, self.family = f"{architecture}.", FAMILIES[kind]
         self._check_counts()
-        self.settings = self.family.settings.parse(self.file, f"{architecture}.")
+        self.settings = self.family.settings.parse(self.file, self._prefix)
         self.is_tied = HEAD not in self.file.tensors
-        self.size = sum(tensor.data.nbytes for tensor in self.file.tensors.values())
-        self.settings.vocabulary = self.vocabulary_size
+        self.stored_bytes = sum(tensor.data.nbytes for tensor in self.file.tensors.values())
+        self.settings.vocabulary = self.file.tensors[EMBEDDING].shape[0]
         self.settings.tensor_names = frozenset(self.file.tensors)
-        placement = Placement(self.file, self.family, self.settings)
-        self._places, self.bias_switches = placement.places, placement.switches
+        self._placement = Placement(self.file, self.family, self.settings)
+        self.held_bytes = sum(_held_bytes(self.file.tensors[n]) for n in self._placement.places)
         self._config = self._make_config()
         self.pooling = self._read_pooling()
         self._ambiguous = ambiguous_field(self.settings)
         self.unknown_keys = self._check_unread_keys()
 
-    @property
-    def vocabulary_size(self) -> int:
-        return self.file.tensors[EMBEDDING].shape[0]
+    def read(self) -> Contents:
+        config = AutoConfig.for_model(**self.config() | self.token_ids)
+        generation = GenerationConfig(**self.token_ids | sampling.sampling_defaults(self.file))
+        return Contents(config, generation, Gguf(), dict(self.tensors()), self.warning())
 
-    @property
-    def held_bytes(self) -> int:
-        """What the weights take once they are converted. It errs on the low side."""
-        return sum(_held_bytes(self.file.tensors[name]) for name in self._places)
+    def tensors(self) -> Tensors:
+        return self._placement.tensors()
+
+    def tokenizer(self) -> PreTrainedTokenizerFast:
+        return build_tokenizer(self.file, self.settings)
+
+    def overrides(self) -> dict[str, Any]:
+        suppressed = self.token_ids.get("suppress_tokens")
+        return {
+            "quantization_config": {"quant_method": Gguf.quant_method},
+            "tie_word_embeddings": self.is_tied,
+            **self._placement.switches,
+        } | ({SUPPRESSED: suppressed} if suppressed else {})
+
+    def config_folder(self, named_config: str | None, pools: bool, store: Store) -> str:
+        config = self.config(pools=pools, is_replaced=bool(named_config))
+        ids = {key: value for key, value in self.token_ids.items() if key != "suppress_tokens"}
+        generation = ids | sampling.sampling_defaults(self.file)
+        files = {"config.json": config | ids, GENERATION: generation}
+
+        def write(folder: Path) -> None:
+            for name, content in files.items():
+                (folder / name).write_text(json.dumps(content))
+
+        return store(files, write)
+
+    def tokenizer_folder(self, named_config: str | None, store: Store) -> str:
+        """It is written again when its keys change, or the code that builds it."""
+        sources = sorted(Path(__file__).parent.rglob("*.py"))
+        code = [source.read_bytes() for source in sources], version_of("transformers")
+        prefixes = ("tokenizer.", self._prefix)
+        keys = {key: each for key, each in self.file.metadata.items() if key.startswith(prefixes)}
+        return store((code, keys, self.settings.vocabulary), self.save_tokenizer)
+
+    def save_tokenizer(self, folder: Path) -> None:
+        self.tokenizer().save_pretrained(folder)
+        # Loaders want a model type beside it. Some would swap in their own class, but not this one.
+        (folder / "config.json").write_text('{"model_type": "llama"}')
+
+    @cached_property
+    def token_ids(self) -> dict[str, Any]:
+        return vocabulary.token_ids(self.file, self.settings)
 
     def config(self, *, pools: bool = False, is_replaced: bool = False) -> dict[str, Any]:
         """`pools` if it will give embeddings, and `is_replaced` if the user has named a config."""
@@ -78,7 +126,7 @@ class GgufModel:
         return copy.deepcopy(self._config)
 
     def _stated(self, field: str) -> str:
-        keys = {f"{self.architecture}.{key}" for key in self.settings.keys_of(field)}
+        keys = {self._prefix + key for key in self.settings.keys_of(field)}
         return f"{min(keys & self.file.metadata.keys())} = {getattr(self.settings, field):g}"
 
     def _read_pooling(self) -> str | None:
@@ -89,18 +137,16 @@ class GgufModel:
 
     def _check_unread_keys(self) -> list[str]:
         """It comes after all else that reads the settings."""
-        prefix = f"{self.architecture}."
-        read = {prefix + key for key in self.settings.keys_read()}
+        read = {self._prefix + key for key in self.settings.keys_read()}
         read |= vocabulary.keys_read(self.file) | sampling.keys_read(self.file)
-        return unread.check_unread(self.file, prefix, self.settings, read)
+        return unread.check_unread(self.file, self._prefix, self.settings, read)
 
     def _make_config(self) -> dict[str, Any]:
         settings = self.settings
         common = {
             "model_type": self.family.model_type,
-            "architectures": [self.family.architecture],
             "dtype": "bfloat16",
-            "vocab_size": self.vocabulary_size,
+            "vocab_size": settings.vocabulary,
             "hidden_size": settings.hidden,
             "intermediate_size": settings.inner or settings.expert_inner,
             "num_hidden_layers": settings.layers,
@@ -111,10 +157,11 @@ class GgufModel:
             "rms_norm_eps": settings.epsilon,
             "rope_parameters": rope_parameters(settings, self.file, self.family.rotates_part),
             "tie_word_embeddings": self.is_tied,
-            **self.bias_switches,
+            **self._placement.switches,
             "pad_token_id": None,
         }
-        return common | self.family.config(settings, common)
+        config = common | self.family.config(settings, common)
+        return config | {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]]}
 
     def warning(self) -> str | None:
         """What loading loses: precision, and keys that it does not apply."""
@@ -142,54 +189,9 @@ class GgufModel:
             f"{stored / 1e6:.1f} MB, int8's speed, and an added error of under 1% a matrix."
         )
 
-    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """A quantized matrix comes as the tensors that the `Gguf` format reads."""
-        for stored_name, place in self._places.items():
-            stored = self._in_transformers_order(stored_name)
-            if stored_name.endswith("_exps.bias"):
-                for expert, bias in enumerate(self._as_floats(stored_name, stored)):
-                    yield place.name.format(expert), bias
-                continue
-            if len(stored.shape) == 1 or "ffn_gate_inp" in stored_name or place.restore:
-                yield place.name, self._as_floats(stored_name, stored)
-                continue
-            columns = place.columns(self.settings) if place.columns else None
-            for expert, data in enumerate(stored.data.view(-1, *stored.data.shape[-2:])):
-                layer = place.name.format(expert).removesuffix(".weight")
-                if dtype := FLOAT_TYPES.get(stored.ggml_type.name):
-                    values = data.view(dtype)
-                    yield f"{layer}.weight", values if columns is None else values[:, columns]
-                    continue
-                if columns is not None and (columns.diff() != 1).any():
-                    yield f"{layer}.{COLUMNS}", columns.argsort()
-                yield f"{layer}.{TYPE}", torch.tensor([stored.ggml_type.value], device="cpu")
-                yield f"{layer}.{BLOCKS}", data
-
-    def _as_floats(self, name: str, stored: StoredTensor) -> torch.Tensor:
-        values = stored.dequantize()
-        if restore := self._places[name].restore:
-            values = restore(values)
-        elif name.endswith("norm.weight"):
-            values -= self.family.norm_offset
-        if not values.isfinite().all():
-            raise self.file.error(f"holds values that are not finite in {name}")
-        return values
-
-    def _in_transformers_order(self, name: str) -> StoredTensor:
-        stored = self.file.tensors[name]
-        if order := self._places[name].rows:
-            moved = stored.data.view(stored.shape[0], -1)[order(self.settings)]
-            return stored._replace(data=moved.view(stored.data.shape))
-        if not self.family.pairs_rotated_rows or name.split(".")[-2] not in ("attn_q", "attn_k"):
-            return stored
-        rows = stored.data.view(
-            -1, self.settings.head_size // 2, 2, stored.data.numel() // stored.shape[0]
-        )
-        return stored._replace(data=rows.transpose(1, 2).reshape(stored.data.shape))
-
     def _check_counts(self) -> None:
         # On a copy of its own, since to check a key is not to use it.
-        s = self.family.settings.parse(self.file, f"{self.architecture}.")
+        s = self.family.settings.parse(self.file, self._prefix)
         problems = {
             f"{s.heads} heads over {s.kv_heads} key heads": s.heads % s.kv_heads,
             f"heads of size {s.head_size}": s.head_size % 2 or not s.head_size,

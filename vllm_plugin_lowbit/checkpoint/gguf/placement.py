@@ -1,4 +1,4 @@
-"""Gives each of a file's tensors its place in the model, and refuses one that has none."""
+"""Gives each of a file's tensors its name and order in the model, and refuses one with none."""
 
 from collections.abc import Mapping
 
@@ -10,6 +10,9 @@ from vllm_plugin_lowbit.checkpoint.gguf.fused import FUSED, split_fused
 from vllm_plugin_lowbit.checkpoint.gguf.places import Family, Place
 from vllm_plugin_lowbit.checkpoint.gguf.rope import FACTOR_TENSORS
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
+from vllm_plugin_lowbit.formats.base import Tensors
+from vllm_plugin_lowbit.formats.gguf.blocks import FLOAT_TYPES
+from vllm_plugin_lowbit.formats.gguf.format import BLOCKS, COLUMNS, TYPE
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 # Ollama keeps the towers for images and sound, and a head for drafting, in the same file.
@@ -21,7 +24,7 @@ class Placement:
     """It edits the file's list: fused tensors are split, and a bias left out becomes zeros."""
 
     def __init__(self, file: Container, family: Family, settings: Settings) -> None:
-        self._file, self._settings = file, settings
+        self._file, self._family, self._settings = file, family, settings
         self.places: dict[str, Place] = {}  # With transformers' whole names, in the model's order.
         self.switches: dict[str, bool] = {}  # The config's keys for biases.
         self._skipped = set(FACTOR_TENSORS)
@@ -90,6 +93,51 @@ class Placement:
         if unused := sorted(name for name in others if not name.startswith(unneeded)):
             fix = "It is a variant of its family that lowbit does not support."
             raise self._file.error(f"has {unused[0]!r:.100}, which would be left unused", fix)
+
+    def tensors(self) -> Tensors:
+        """A quantized matrix comes as the tensors that the `Gguf` format reads."""
+        for stored_name, place in self.places.items():
+            stored = self._in_transformers_order(stored_name)
+            if stored_name.endswith("_exps.bias"):
+                for expert, bias in enumerate(self._as_floats(stored_name, stored)):
+                    yield place.name.format(expert), bias
+                continue
+            if len(stored.shape) == 1 or "ffn_gate_inp" in stored_name or place.restore:
+                yield place.name, self._as_floats(stored_name, stored)
+                continue
+            columns = place.columns(self._settings) if place.columns else None
+            for expert, data in enumerate(stored.data.view(-1, *stored.data.shape[-2:])):
+                layer = place.name.format(expert).removesuffix(".weight")
+                if dtype := FLOAT_TYPES.get(stored.ggml_type.name):
+                    values = data.view(dtype)
+                    yield f"{layer}.weight", values if columns is None else values[:, columns]
+                    continue
+                if columns is not None and (columns.diff() != 1).any():
+                    yield f"{layer}.{COLUMNS}", columns.argsort()
+                yield f"{layer}.{TYPE}", torch.tensor([stored.ggml_type.value], device="cpu")
+                yield f"{layer}.{BLOCKS}", data
+
+    def _as_floats(self, name: str, stored: StoredTensor) -> torch.Tensor:
+        values = stored.dequantize()
+        if restore := self.places[name].restore:
+            values = restore(values)
+        elif name.endswith("norm.weight"):
+            values -= self._family.norm_offset
+        if not values.isfinite().all():
+            raise self._file.error(f"holds values that are not finite in {name}")
+        return values
+
+    def _in_transformers_order(self, name: str) -> StoredTensor:
+        stored = self._file.tensors[name]
+        if order := self.places[name].rows:
+            moved = stored.data.view(stored.shape[0], -1)[order(self._settings)]
+            return stored._replace(data=moved.view(stored.data.shape))
+        if not self._family.pairs_rotated_rows or name.split(".")[-2] not in ("attn_q", "attn_k"):
+            return stored
+        rows = stored.data.view(
+            -1, self._settings.head_size // 2, 2, stored.data.numel() // stored.shape[0]
+        )
+        return stored._replace(data=rows.transpose(1, 2).reshape(stored.data.shape))
 
 
 def _zeros(shape: tuple[int, ...]) -> StoredTensor:

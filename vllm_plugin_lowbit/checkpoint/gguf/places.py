@@ -10,6 +10,7 @@ from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
 Config = dict[str, Any]
 Shape = Callable[[Settings], tuple[int, ...]]
 Order = Callable[[Settings], torch.Tensor]  # Where the file has each of the model's.
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class Place(NamedTuple):
@@ -23,10 +24,6 @@ class Place(NamedTuple):
     is_needed: bool = True  # If not, it may be there or not, and is never read.
     endings: tuple[str, str] = (".weight", ".weight")  # In the file, and in transformers.
 
-    def sized_by(self, settings: Settings) -> "Place":
-        """For a layer whose sizes are not the model's."""
-        return self._replace(shape=lambda _: self.shape(settings))
-
 
 class Biases(NamedTuple):
     """Parts of a layer that have a bias all together or not at all. A file may store only some."""
@@ -37,8 +34,7 @@ class Biases(NamedTuple):
 
 
 class Family(NamedTuple):
-    model_type: str
-    architecture: str
+    model_type: str  # transformers' name for it.
     layer: Mapping[str, Place] | Callable[[Any, int], Mapping[str, Place]]
     config: Callable[[Any, Config], Config] = lambda settings, common: {}
     pairs_rotated_rows: bool = False  # q and k are reordered for a RoPE on neighbours.
@@ -53,8 +49,9 @@ def norm(name: str) -> Place:
     return Place(name, lambda s: (s.hidden,))
 
 
-def experts(parent: str, gate: str, up: str, down: str, router: str = "gate") -> dict[str, Place]:
+def experts(parent: str, router: str = "gate", names: tuple = PROJECTIONS) -> dict[str, Place]:
     """`parent` ends in a dot, or is empty."""
+    gate, up, down = names
 
     def inwards(s: Settings) -> tuple[int, ...]:
         return s.experts, s.expert_inner or s.inner, s.hidden
@@ -91,12 +88,6 @@ MLP = DOWN | {
     "ffn_gate": Place("mlp.gate_proj", lambda s: (s.inner, s.hidden)),
     "ffn_up": Place("mlp.up_proj", lambda s: (s.inner, s.hidden)),
 }
-GEMMA_NORMS = {
-    "post_attention_norm": norm("post_attention_layernorm"),
-    "ffn_norm": norm("pre_feedforward_layernorm"),
-    "post_ffw_norm": norm("post_feedforward_layernorm"),
-}
-GEMMA_LAYER = ATTENTION | HEAD_NORMS | MLP | GEMMA_NORMS
 # Where the norm before the MLP keeps transformers' name.
 RENAMED_NORM = {part: place for part, place in ATTENTION.items() if part != "ffn_norm"} | {
     "post_attention_norm": NORMS["ffn_norm"]

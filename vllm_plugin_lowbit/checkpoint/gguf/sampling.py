@@ -1,5 +1,6 @@
 """A GGUF file's sampling defaults, under the names of a generation config."""
 
+from collections.abc import Callable
 from typing import Any
 
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container
@@ -7,7 +8,7 @@ from vllm_plugin_lowbit.checkpoint.gguf.container import Container
 PREFIX = "general.sampling."
 WINDOW = f"{PREFIX}penalty_last_n"
 # transformers' name for each key, and the test of a value that it and vLLM accept.
-SETTINGS: dict[str, tuple[str, Any]] = {
+SETTINGS: dict[str, tuple[str, Callable[[float], bool]]] = {
     "temp": ("temperature", lambda value: 0 <= value <= 2),
     "top_k": ("top_k", lambda value: isinstance(value, int) and value >= 0),
     "top_p": ("top_p", lambda value: 0 < value <= 1),

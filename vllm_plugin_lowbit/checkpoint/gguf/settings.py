@@ -12,7 +12,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-def either(key: str, ollamas: str, default: Any) -> Any:
+def either(key: str, ollamas: str, default: object) -> Any:
     """A field whose key Ollama spells otherwise."""
     return Field(default, validation_alias=AliasChoices(key, ollamas))
 
@@ -79,7 +79,7 @@ class Settings(Keys):
 
     @field_validator("stated_kv_heads", mode="before")
     @classmethod
-    def _one_count(cls, value: Any) -> Any:
+    def _one_count(cls, value: object) -> object:
         """Ollama lists one for each layer, with 0 where a layer has no keys."""
         counts = set(value) - {0} if isinstance(value, list) else ()
         return next(iter(counts)) if len(counts) == 1 else value
@@ -92,6 +92,11 @@ class Settings(Keys):
         """In a family that has such layers."""
         by_interval = (layer + 1) % self.full_attention_interval != 0
         return self.recurrent_layers[layer] if layer < len(self.recurrent_layers) else by_interval
+
+    @property
+    def sliding_window(self) -> int | None:
+        """In a family where every layer has it, or none."""
+        return self.window if 0 < self.window < self.context else None
 
     @property
     def layer_types(self) -> list[str]:

@@ -1,7 +1,5 @@
 """The tokenizer, its special tokens and the chat template, from a GGUF file alone."""
 
-from pathlib import Path
-
 from gguf import TokenType
 from tokenizers import (
     AddedToken,
@@ -16,8 +14,9 @@ from transformers import PreTrainedTokenizerFast
 from transformers.tokenization_utils_base import generate_merges
 
 from vllm_plugin_lowbit.checkpoint.gguf import splitting, templates
+from vllm_plugin_lowbit.checkpoint.gguf.container import Container
 from vllm_plugin_lowbit.checkpoint.gguf.markers import MARKER_TYPES
-from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
+from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
 from vllm_plugin_lowbit.checkpoint.gguf.vocabulary import (
     Vocabulary,
     chat_templates,
@@ -28,22 +27,23 @@ USE_THE_FLAG = "Name the original model with --tokenizer."
 SPACE = "\u2581"
 
 
-def build_tokenizer(model: GgufModel) -> PreTrainedTokenizerFast:
+def build_tokenizer(file: Container, settings: Settings) -> PreTrainedTokenizerFast:
     try:
-        vocabulary = read_vocabulary(model)
+        vocabulary = read_vocabulary(file, settings)
     except ValueError as error:
         raise type(error)(f"{error} {USE_THE_FLAG}") from None
     try:
         if vocabulary.model == "gpt2":
             backend = _byte_pairs(vocabulary)
         else:
-            backend = _sentence_pieces(vocabulary, model.architecture)
-        _add_markers(backend, vocabulary, model.architecture)
+            backend = _sentence_pieces(vocabulary, file.architecture)
+        _add_markers(backend, vocabulary, file.architecture)
     except Exception as error:  # The tokenizers library raises nothing narrower.
-        raise model.file.error(
+        raise file.error(
             f"has a tokenizer that cannot be built ({error!s:.300})", USE_THE_FLAG
         ) from None
-    named = {name: _completed(text, vocabulary) for name, text in chat_templates(model).items()}
+    stored = chat_templates(file, settings)
+    named = {name: _completed(text, vocabulary) for name, text in stored.items()}
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         chat_template=named if named.keys() - {"default"} else named.get("default"),
@@ -51,15 +51,9 @@ def build_tokenizer(model: GgufModel) -> PreTrainedTokenizerFast:
         eos_token=next(filter(None, map(vocabulary.marker, vocabulary.ends())), None),
         unk_token=vocabulary.marker(vocabulary.unknown),
         pad_token=vocabulary.marker(vocabulary.padding),
-        model_max_length=model.settings.context,
+        model_max_length=settings.context,
         clean_up_tokenization_spaces=False,
     )
-
-
-def save_tokenizer(model: GgufModel, folder: Path) -> None:
-    build_tokenizer(model).save_pretrained(folder)
-    # Loaders want a model type beside it. Some would swap in their own class, but not this one.
-    (folder / "config.json").write_text('{"model_type": "llama"}')
 
 
 def _adds_bos(vocabulary: Vocabulary) -> bool:

@@ -1,7 +1,7 @@
 """A GGUF file's vocabulary and its markers, with what old and minimal files leave out filled in."""
 
 import re
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from gguf import TokenType
 from pydantic import Field, NonNegativeInt
@@ -10,9 +10,7 @@ from vllm_plugin_lowbit.checkpoint.gguf import markers, templates
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container
 from vllm_plugin_lowbit.checkpoint.gguf.families import gemma3
 from vllm_plugin_lowbit.checkpoint.gguf.metadata import Keys, under
-
-if TYPE_CHECKING:
-    from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
+from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
 
 PREFIX = "tokenizer."
 TEMPLATE_KEY = re.compile(r"tokenizer\.chat_template(?:\.(?P<name>\w{1,100}))?", re.ASCII)
@@ -106,69 +104,70 @@ def template_note(file: Container) -> str | None:
     return next(filter(None, problems), None)
 
 
-def chat_templates(model: "GgufModel") -> dict[str, str]:
+def chat_templates(file: Container, settings: Settings) -> dict[str, str]:
     """In Jinja, by name. If there is any, one is named "default"."""
     stored = {
         key.partition("chat_template.")[2] or "default": text
-        for key, text in _stored_templates(model.file).items()
+        for key, text in _stored_templates(file).items()
         if text
     }
-    if default := stored.get("default") or stored.get("tool_use") or _implied_template(model):
+    named = stored.get("default") or stored.get("tool_use")
+    if default := named or _implied_template(file, settings):
         stored["default"] = default
     return {name: templates.as_jinja(text) for name, text in stored.items()}
 
 
-def _implied_template(model: "GgufModel") -> str | None:
+def _implied_template(file: Container, settings: Settings) -> str | None:
     """For the chat models that are known to come without one."""
-    if model.architecture == "gemma3" and gemma3.is_from_ollama(under("gemma3.", model.file)):
+    if file.architecture == "gemma3" and gemma3.is_from_ollama(under("gemma3.", file)):
         return "gemma"
-    tokens = model.file.metadata.get("tokenizer.ggml.tokens")
-    if _pre_of(model) not in ("tekken", "pixtral") or not isinstance(tokens, list):
+    tokens = file.metadata.get("tokenizer.ggml.tokens")
+    if _pre_of(file) not in ("tekken", "pixtral") or not isinstance(tokens, list):
         return None
     if "[SYSTEM_PROMPT]" in tokens:
         return "mistral-v7-tekken"
     if "[INST]" in tokens:
         return "mistral-v3-tekken"
-    return "mistral-v7-tekken" if model.settings.layers == LAYERS_OF_MISTRAL_SMALL else None
+    return "mistral-v7-tekken" if settings.layers == LAYERS_OF_MISTRAL_SMALL else None
 
 
-def _pre_of(model: "GgufModel") -> str:
-    keys = under("tokenizer.ggml.", model.file)
+def _pre_of(file: Container) -> str:
+    keys = under("tokenizer.ggml.", file)
     if (pre := keys.get("pre") or "default") != "default" or keys.get("model") != "gpt2":
         return pre
-    if model.architecture.startswith("qwen"):
-        return "qwen35" if model.architecture.startswith("qwen35") else "qwen2"
+    if file.architecture.startswith("qwen"):
+        return "qwen35" if file.architecture.startswith("qwen35") else "qwen2"
     if keys.get("tokens", [])[128000:128001] == ["<|begin_of_text|>"]:
         return "llama3"
-    return {"mistral3": "tekken", "gpt-oss": "gpt-4o"}.get(model.architecture, pre)
+    return {"mistral3": "tekken", "gpt-oss": "gpt-4o"}.get(file.architecture, pre)
 
 
-def read_vocabulary(model: "GgufModel") -> Vocabulary:
-    vocabulary = Vocabulary.parse(model.file, PREFIX)
+def read_vocabulary(file: Container, settings: Settings) -> Vocabulary:
+    vocabulary = Vocabulary.parse(file, PREFIX)
     size = len(vocabulary.tokens)
     if not size or not {len(vocabulary.types), len(vocabulary.scores)} <= {0, size}:
         counts = f"{len(vocabulary.types)} token types and {len(vocabulary.scores)} scores"
-        raise model.file.error(f"has {size} tokens, {counts}")
-    vocabulary.fill_in(chat_templates(model))
+        raise file.error(f"has {size} tokens, {counts}")
+    vocabulary.fill_in(chat_templates(file, settings))
     for column in (vocabulary.tokens, vocabulary.types, vocabulary.scores):
-        del column[model.vocabulary_size :]  # Tokens for images may have no embedding.
-    vocabulary.pre = _pre_of(model)
+        del column[settings.vocabulary :]  # Tokens for images may have no embedding.
+    vocabulary.pre = _pre_of(file)
     if vocabulary.pre == "gemma4" and vocabulary.merges:  # Ollama calls its model "llama".
         vocabulary.model = "gemma4"
     if vocabulary.model == "gemma4":  # As llama.cpp does, whatever the file says.
         vocabulary.adds_bos = True
     if vocabulary.adds_space is None:
-        vocabulary.adds_space = not model.architecture.startswith("gemma")
+        vocabulary.adds_space = not file.architecture.startswith("gemma")
     if not vocabulary.adds_space:
         vocabulary.space_scheme = "never"
     return vocabulary
 
 
-def token_ids(model: "GgufModel") -> dict[str, Any]:
+def token_ids(file: Container, settings: Settings) -> dict[str, Any]:
     """For the model's config and its generation config."""
-    found = Markers.parse(model.file, PREFIX)
-    found.fill_in(chat_templates(model))
-    known = range(model.vocabulary_size)
+    found = Markers.parse(file, PREFIX)
+    found.fill_in(chat_templates(file, settings))
+    known = range(settings.vocabulary)
     suppressed = [index for index in found.suppressed if index in known]
     return {
         "bos_token_id": found.bos if found.bos is not None and found.bos in known else None,

@@ -1,4 +1,4 @@
-"""GGUF files. Only the modules that open a file need the `gguf` package."""
+"""GGUF's blocks. `checkpoint.gguf` opens the files."""
 
 from vllm_plugin_lowbit.formats.gguf.blocks import read_blocks
 

@@ -14,11 +14,14 @@ from vllm.model_executor.model_loader import get_model_loader_cls
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.weight_utils import enable_tqdm
 
-from vllm_plugin_lowbit.checkpoint.files import check_weight_file, is_gguf
-from vllm_plugin_lowbit.checkpoint.folder import read_tensors
-from vllm_plugin_lowbit.checkpoint.torchao import TorchaoFile
+from vllm_plugin_lowbit.checkpoint.opening import open_lone_file
+from vllm_plugin_lowbit.checkpoint.weight_files import joined, open_weight_file
 from vllm_plugin_lowbit.installation import NAME
-from vllm_plugin_lowbit.serving.loading.stored_files import find_folder, has_usual_files
+from vllm_plugin_lowbit.serving.loading.stored_files import (
+    find_folder,
+    has_usual_files,
+    read_headers,
+)
 
 ORIGINAL_FORMAT = "lowbit_load_format"
 WEIGHTS_FILES = "lowbit_weights_files"
@@ -59,17 +62,18 @@ class FileLoader(DefaultModelLoader):
         folder = None
         if subfolder is None and allow_patterns_overrides is None:
             cache = self.load_config.download_dir
-            folder = find_folder(model_name_or_path, revision=revision, cache_dir=cache)
+            folder = find_folder(model_name_or_path, revision, cache_dir=cache)
         if folder and has_usual_files(folder, self.load_config.load_format):
-            files = folder.weight_files()
-            read_tensors(files, "meta")  # vLLM would let the later of two tensors win.
-            is_safetensors = files[0].suffix == ".safetensors"
-            return str(folder.path), list(map(str, files)), is_safetensors, SAFE_WEIGHTS_INDEX_NAME
+            headers = read_headers(folder)
+            joined(headers)  # vLLM would let the later of two tensors win.
+            files = list(map(str, headers))
+            is_safetensors = files[0].endswith(".safetensors")
+            return str(folder.path), files, is_safetensors, SAFE_WEIGHTS_INDEX_NAME
         prepared = super()._prepare_weights(
             model_name_or_path, subfolder, revision, fall_back_to_pt, allow_patterns_overrides
         )
         for file in prepared[1]:
-            check_weight_file(Path(file))
+            open_weight_file(Path(file))
         return prepared
 
     def get_all_weights(
@@ -82,14 +86,12 @@ class FileLoader(DefaultModelLoader):
     def _tensors_of(
         self, file: Path, model_config: ModelConfig
     ) -> Generator[tuple[str, torch.Tensor], None, None]:
-        from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
-
         self.counter_before_loading_weights = time.perf_counter()
-        checkpoint = GgufModel(file) if is_gguf(file) else TorchaoFile(file)
+        checkpoint = open_lone_file(file)
         is_tied = getattr(model_config.hf_config, "tie_word_embeddings", False)
         with tqdm(
             desc=f"Converting {file.name}",
-            total=checkpoint.size,
+            total=checkpoint.stored_bytes,
             unit="B",
             unit_scale=True,
             disable=not enable_tqdm(self.load_config.use_tqdm_on_load),
@@ -97,5 +99,5 @@ class FileLoader(DefaultModelLoader):
             for name, tensor in checkpoint.tensors():
                 if not (is_tied and name == "lm_head.weight"):
                     yield name, tensor
-                progress.update(min(tensor.nbytes, checkpoint.size - progress.n))
-            progress.update(checkpoint.size - progress.n)
+                progress.update(min(tensor.nbytes, checkpoint.stored_bytes - progress.n))
+            progress.update(checkpoint.stored_bytes - progress.n)

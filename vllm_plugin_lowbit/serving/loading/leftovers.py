@@ -11,16 +11,12 @@ from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase
 from vllm.model_executor.models.utils import StageMissingLayer
 
+from vllm_plugin_lowbit.checkpoint.tensor_names import HEAD, NOT_NEEDED
 from vllm_plugin_lowbit.formats import CheckpointError, StoredMatrix
 from vllm_plugin_lowbit.formats.stored import CHECK_FILES
 from vllm_plugin_lowbit.serving.loading.ledger import Ledger
-from vllm_plugin_lowbit.serving.loading.tied_head import HEAD, TiedHead
+from vllm_plugin_lowbit.serving.loading.tied_head import TiedHead
 
-# Scales for a KV cache in FP8, and tables that older code stored although it computes them.
-NOT_NEEDED = re.compile(
-    r"\.(([qkv]|kv|prob)_(scale|zero_point)|inv_freq|position_ids|att(n|ention)\.(masked_)?bias)$"
-    r"|\.([qkv]|kv)_fake_quantizer\.qscale_act$"  # As Mistral's own files name those scales.
-)
 # vLLM builds a tower only if it is switched on, and then only as far as the model looks into it.
 TOWER = re.compile(r"^(\w+\.){0,2}\w*(vision|visual|audio|speech|image|multi_modal|talker|2wav)")
 FROM_LAYER_NUMBER = re.compile(r"(?<=\.)\d+\..*")

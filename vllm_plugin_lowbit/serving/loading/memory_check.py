@@ -1,25 +1,21 @@
 """Refuses a model that cannot fit, before it is loaded or even downloaded."""
 
-import math
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from vllm.config import VllmConfig
 
 from vllm_plugin_lowbit import host
-from vllm_plugin_lowbit.checkpoint.files import is_gguf
-from vllm_plugin_lowbit.checkpoint.model_config import unneeded_tensors
-from vllm_plugin_lowbit.formats.rounding import SCHEMES, is_in_tower
-from vllm_plugin_lowbit.serving.config import LowbitConfig
+from vllm_plugin_lowbit.checkpoint.size import held_bytes
+from vllm_plugin_lowbit.formats import Format
+from vllm_plugin_lowbit.options import Options
 from vllm_plugin_lowbit.serving.loading.files import WEIGHTS_FILES
-from vllm_plugin_lowbit.serving.loading.stored_files import StoredSize, stored_sizes
-from vllm_plugin_lowbit.serving.loading.tied_head import HEAD
+from vllm_plugin_lowbit.serving.loading.stored_files import lone_file, stored_sizes
 
 PLAN_ELEMENT_BYTES = 4
 
 
-def check_room(config: VllmConfig, lowbit: LowbitConfig) -> None:
+def check_room(config: VllmConfig, format_: Format, options: Options) -> None:
     """The estimate errs on the low side, so that no model that fits is refused."""
     if config.device_config.device_type != "cpu":
         return  # A GPU's allocator fails cleanly, where the system would kill this process.
@@ -27,7 +23,7 @@ def check_room(config: VllmConfig, lowbit: LowbitConfig) -> None:
     ranks = parallel.world_size * (
         parallel.data_parallel_size if parallel.enable_expert_parallel else 1
     )
-    needed = _weight_bytes(config, lowbit) * parallel.local_world_size // ranks
+    needed = _weight_bytes(config, format_, options) * parallel.local_world_size // ranks
     plan = _plan_bytes(config) * parallel.local_world_size
     free = host.free_memory() + host.free_swap()
     if needed > free:
@@ -56,27 +52,9 @@ def _plan_bytes(config: VllmConfig) -> int:
     return tokens * width * PLAN_ELEMENT_BYTES
 
 
-def _weight_bytes(config: VllmConfig, lowbit: LowbitConfig) -> int:
+def _weight_bytes(config: VllmConfig, format_: Format, options: Options) -> int:
     model: Any = config.model_config
     extra: Any = config.load_config.model_loader_extra_config
-    if name := extra.get(WEIGHTS_FILES, {}).get(model.model):
-        from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
-
-        file = Path(name)
-        return GgufModel(file).held_bytes if is_gguf(file) else file.stat().st_size
-    rounding = partial(lowbit.format.rounding_of, asked=lowbit.options.weights)
-    unneeded = unneeded_tensors(model.hf_config)
-    return sum(
-        _tensor_bytes(name, size, rounding(name.removesuffix(".weight")), model.dtype.itemsize)
-        for name, size in stored_sizes(model).items()
-        # A head may be tied, and a tower may be switched off.
-        if not (unneeded.search(name) or HEAD.search(name) or is_in_tower(name))
-    )
-
-
-def _tensor_bytes(name: str, size: StoredSize, rounding: str, float_size: int) -> int:
-    count = math.prod(size.shape)
-    is_linear = len(size.shape) > 1 and "embed" not in name
-    if rounding != "keep" and is_linear:
-        return count * (SCHEMES[rounding][0] or 8) // 8
-    return count * float_size if size.is_fp32 else size.bytes
+    if file := extra.get(WEIGHTS_FILES, {}).get(model.model):
+        return lone_file(Path(file)).held_bytes
+    return held_bytes(stored_sizes(model), model.hf_config, format_, options.weights, model.dtype)

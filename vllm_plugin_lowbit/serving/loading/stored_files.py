@@ -2,37 +2,62 @@
 
 import contextlib
 import fnmatch
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-import torch
 from vllm import envs
 from vllm.config import ModelConfig
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 from vllm.transformers_utils.utils import maybe_model_redirect
 
-from vllm_plugin_lowbit.checkpoint.folder import ModelFolder, is_local, read_tensors
+from vllm_plugin_lowbit.checkpoint.folder import ModelFolder, is_local
+from vllm_plugin_lowbit.checkpoint.kinds import LoneFile
+from vllm_plugin_lowbit.checkpoint.opening import open_lone_file
+from vllm_plugin_lowbit.checkpoint.size import Sizes, StoredSize, sizes_in
+from vllm_plugin_lowbit.checkpoint.weight_files import joined
 from vllm_plugin_lowbit.formats import CheckpointError
 
 # The values of --load-format that name no other layout of files.
 USUAL_FORMATS = ("auto", "hf")
 SAFETENSORS_FORMATS = ("safetensors", "fastsafetensors", "instanttensor")
 
-
-class StoredSize(NamedTuple):
-    shape: tuple[int, ...]
-    bytes: int
-    is_fp32: bool
+Opened = TypeVar("Opened")
+_opened: ContextVar[dict[Hashable, Any]] = ContextVar("opened")
 
 
-def find_folder(model: str, **hub_options: Any) -> ModelFolder | None:
+@contextlib.contextmanager
+def opening_once() -> Iterator[None]:
+    """Its callers share what they open. Nothing outlasts it, since the files may change."""
+    token = _opened.set({})
+    try:
+        yield
+    finally:
+        _opened.reset(token)
+
+
+def _once(key: Hashable, open_: Callable[[], Opened]) -> Opened:
+    opened = _opened.get({})
+    if key not in opened:
+        opened[key] = open_()
+    return opened[key]
+
+
+def lone_file(file: Path) -> LoneFile:
+    return _once(file.absolute(), lambda: open_lone_file(file))
+
+
+def find_folder(model: str, revision: str | None, **hub_options: Any) -> ModelFolder | None:
     """None for what only vLLM can fetch, or whose absence it explains."""
     model = maybe_model_redirect(model)
     if is_local(model):
         return None if Path(model).is_file() else ModelFolder.find(model)
     if not envs.VLLM_USE_MODELSCOPE:
         with contextlib.suppress(Exception):
-            return ModelFolder.find(model, **hub_options)
+            find = partial(ModelFolder.find, model, revision=revision, **hub_options)
+            return _once((model, revision or "main"), find)
     return None
 
 
@@ -47,7 +72,12 @@ def has_usual_files(folder: ModelFolder, load_format: str) -> bool:
     return load_format in USUAL_FORMATS or (load_format in SAFETENSORS_FORMATS and bool(found))
 
 
-def stored_sizes(model: ModelConfig) -> dict[str, StoredSize]:
+def read_headers(folder: ModelFolder) -> dict[Path, Sizes]:
+    """Of the usual files, which it fetches and checks."""
+    return _once(folder.path, lambda: {file: sizes_in(file) for file in folder.weight_files()})
+
+
+def stored_sizes(model: ModelConfig) -> Sizes:
     """Empty where they cannot be known, or the weights are a lone file."""
     if not Path(model.model).is_dir():
         headers = get_safetensors_params_metadata(model.model, revision=model.revision)
@@ -59,13 +89,9 @@ def stored_sizes(model: ModelConfig) -> dict[str, StoredSize]:
         }
     folder = ModelFolder.find(model.model)
     try:
-        own = fnmatch.filter(folder.names, "consolidated*.safetensors")
-        is_usual = has_usual_files(folder, "auto")
-        files = folder.weight_files() if is_usual else [folder.path / name for name in own]
-        tensors = read_tensors(files, "meta")
+        if has_usual_files(folder, "auto"):
+            return joined(read_headers(folder))
+        mistrals = folder.path.glob("consolidated*.safetensors")
+        return joined({file: sizes_in(file) for file in mistrals})
     except CheckpointError:  # The loader says why, if it needs these files.
         return {}
-    return {
-        name: StoredSize(tuple(each.shape), each.nbytes, each.dtype == torch.float32)
-        for name, each in tensors.items()
-    }

@@ -1,6 +1,5 @@
 """A model whose config ties its head to its embedding, and whose files store the head anyway."""
 
-import re
 from collections.abc import Collection
 
 import torch
@@ -10,9 +9,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from vllm_plugin_lowbit.checkpoint.tensor_names import HEAD
 from vllm_plugin_lowbit.formats.base import Tensors
 
-HEAD = re.compile(r"(?:^|\.)(?:lm_head|embed_out)\.(?P<suffix>\w+)$")
 MATRIX_SUFFIXES = ("weight", "qweight", "weight_packed")
 
 

@@ -11,6 +11,8 @@ from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.usage.usage_lib import UsageContext
 
+from vllm_plugin_lowbit.serving.loading.stored_files import opening_once
+
 
 def around_engine_config(
     before: Callable[[EngineArgs, bool], None], after: Callable[[EngineArgs, VllmConfig], None]
@@ -19,6 +21,7 @@ def around_engine_config(
     create = EngineArgs.create_engine_config
 
     @functools.wraps(create)
+    @opening_once()
     def create_engine_config(self: EngineArgs, *args: Any, **kwargs: Any) -> VllmConfig:
         before(self, UsageContext.OPENAI_API_SERVER in (*args, *kwargs.values()))
         config = create(self, *args, **kwargs)

@@ -30,14 +30,10 @@ def wrap_create_model_config() -> None:
         source = f"{model.hf_config_path or model.model}/config.json"
         check_activations(model.hf_config, source, GATED_ACTIVATIONS)
         spell_temperature_for_vllm(model.hf_text_config)
-        if model.model_arch_config.quantization_config is None:
-            _use_other_quantization_key(model)
+        has_usual_key = model.model_arch_config.quantization_config is not None
+        if not has_usual_key and (settings := take_quantization_settings(model.hf_config)):
+            model.hf_config.quantization_config = settings
+            model.quantization = NAME
         return model
 
     EngineArgs.create_model_config = create_model_config  # type: ignore[method-assign]
-
-
-def _use_other_quantization_key(model: ModelConfig) -> None:
-    if settings := take_quantization_settings(model.hf_config):
-        model.hf_config.quantization_config = settings
-        model.quantization = NAME

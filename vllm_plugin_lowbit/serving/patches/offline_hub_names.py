@@ -10,7 +10,7 @@ from typing import Any
 
 from vllm.engine import arg_utils
 
-from vllm_plugin_lowbit.checkpoint.locating import HUB_NAME
+from vllm_plugin_lowbit.checkpoint.opening import HUB_NAME
 
 
 def keep_tagged_names_offline() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-SUPPRESSED = "lowbit_suppressed_tokens"  # In the model's config.
+from vllm_plugin_lowbit.checkpoint.model_config import SUPPRESSED
 
 
 def suppress_tokens(model: Any, hf_config: object) -> None:

@@ -11,7 +11,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.platforms import current_platform
 from vllm.sampling_params import SamplingParams
 
-from vllm_plugin_lowbit.serving.patches.suppressed_tokens import SUPPRESSED
+from vllm_plugin_lowbit.checkpoint.model_config import SUPPRESSED
 
 CPU_TABLES = "vllm.v1.worker.cpu.logits_processors"
 GPU_TABLES = "vllm.v1.worker.gpu.sample.logit_bias"

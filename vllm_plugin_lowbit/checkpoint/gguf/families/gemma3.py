@@ -1,16 +1,24 @@
 """Gemma 3 in GGUF, as llama.cpp writes it and as Ollama does."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Self
 
 from pydantic import Field, model_validator
 
-from vllm_plugin_lowbit.checkpoint.gguf.places import ATTENTION_BIASES, GEMMA_LAYER, Config, Family
+from vllm_plugin_lowbit.checkpoint.gguf import places
+from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Family
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Positive, Settings, either
 
 LAYERS_OF_1B, LAYERS_OF_27B = 26, 62
 LAYERS_WITH_SCALING = (34, 48, LAYERS_OF_27B)
 SCALED_CONTEXT, SCALING = 131072, 8.0
 GEMMA_2_SOFT_CAP = 30
+NORMS = {
+    "post_attention_norm": places.norm("post_attention_layernorm"),
+    "ffn_norm": places.norm("pre_feedforward_layernorm"),
+    "post_ffw_norm": places.norm("post_feedforward_layernorm"),
+}
+LAYER = places.ATTENTION | places.HEAD_NORMS | places.MLP | NORMS
 
 
 def is_from_ollama(keys: Config) -> bool:
@@ -26,7 +34,7 @@ class Gemma3Settings(Settings):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _as_ollama_runs_it(cls, keys: Config, parse: Any) -> "Gemma3Settings":
+    def _as_ollama_runs_it(cls, keys: Config, parse: Callable[[Config], Self]) -> Self:
         """Its files leave the scaling out and carry Gemma 2's soft cap. It mends both on loading.
 
         Other models of this architecture have no window, and mean what they say.
@@ -43,12 +51,9 @@ class Gemma3Settings(Settings):
         return s
 
 
-def _config(s: Settings, common: Config) -> Config:
-    is_27b = s.layers == LAYERS_OF_27B  # The file does not say, so llama.cpp goes by this too.
+def shared_config(s: Settings, common: Config) -> Config:
+    """Gemma 4 has these keys too."""
     return {
-        "query_pre_attn_scalar": s.hidden // s.heads if is_27b else s.head_size,
-        "sliding_window": s.window or s.context,
-        "layer_types": s.layer_types,
         "final_logit_softcapping": s.soft_cap or None,
         "rope_parameters": {
             "full_attention": common["rope_parameters"],
@@ -57,12 +62,20 @@ def _config(s: Settings, common: Config) -> Config:
     }
 
 
+def _config(s: Settings, common: Config) -> Config:
+    is_27b = s.layers == LAYERS_OF_27B  # The file does not say, so llama.cpp goes by this too.
+    return shared_config(s, common) | {
+        "query_pre_attn_scalar": s.hidden // s.heads if is_27b else s.head_size,
+        "sliding_window": s.window or s.context,
+        "layer_types": s.layer_types,
+    }
+
+
 FAMILY = Family(
     "gemma3_text",
-    "Gemma3ForCausalLM",
-    GEMMA_LAYER,
+    LAYER,
     _config,
     norm_offset=1.0,
-    biases=ATTENTION_BIASES,
+    biases=places.ATTENTION_BIASES,
     settings=Gemma3Settings,
 )

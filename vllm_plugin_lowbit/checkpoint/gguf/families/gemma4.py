@@ -1,22 +1,14 @@
 """Gemma 4 in GGUF: layers differ in their heads, their width, and whether they have keys."""
 
-from typing import Any
-
 from pydantic import Field, ValidationInfo, field_validator
 
-from vllm_plugin_lowbit.checkpoint.gguf.places import (
-    ATTENTION_BIASES,
-    GEMMA_LAYER,
-    Config,
-    Family,
-    Place,
-    experts,
-    norm,
-)
+from vllm_plugin_lowbit.checkpoint.gguf import places
+from vllm_plugin_lowbit.checkpoint.gguf.families.gemma3 import LAYER, shared_config
+from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Family, Place
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Count, Settings, Size
 
 
-class GemmaSettings(Settings):
+class Gemma4Settings(Settings):
     """The inherited head size is that of full attention. Other sizes are the first layer's."""
 
     is_sliding: list[bool] = Field(alias="attention.sliding_window_pattern")
@@ -28,12 +20,12 @@ class GemmaSettings(Settings):
 
     @field_validator("inner", "stated_kv_heads", mode="before")
     @classmethod
-    def _one_count(cls, value: Any) -> Any:
+    def _one_count(cls, value: object) -> object:
         return value[0] if isinstance(value, list) and value else value
 
     @field_validator("is_sliding", "inners", "all_kv_heads", mode="before")
     @classmethod
-    def _for_each_layer(cls, value: Any, info: ValidationInfo) -> Any:
+    def _for_each_layer(cls, value: object, info: ValidationInfo) -> object:
         layers = info.data.get("blocks", 0)
         if isinstance(value, list) and len(value) != layers:
             raise ValueError(f"there are {layers} layers")
@@ -74,54 +66,53 @@ class GemmaSettings(Settings):
 
 BARE = ("", "")
 SCALAR = {"layer_output_scale": Place("layer_scalar", lambda s: (1,), endings=(".weight", ""))}
-EXPERTS = experts("", "gate_proj", "up_proj", "down_proj", "router.proj") | {
+EXPERTS = places.experts("", "router.proj") | {
     "ffn_gate_inp.scale": Place("router.scale", lambda s: (s.hidden,), endings=BARE),
     "ffn_down_exps.scale": Place("router.per_expert_scale", lambda s: (s.experts,), endings=BARE),
-    "pre_ffw_norm_2": norm("pre_feedforward_layernorm_2"),
-    "post_ffw_norm_1": norm("post_feedforward_layernorm_1"),
-    "post_ffw_norm_2": norm("post_feedforward_layernorm_2"),
+    "pre_ffw_norm_2": places.norm("pre_feedforward_layernorm_2"),
+    "post_ffw_norm_1": places.norm("post_feedforward_layernorm_1"),
+    "post_ffw_norm_2": places.norm("post_feedforward_layernorm_2"),
 }
 
 
-def _layer(s: GemmaSettings, index: int) -> dict[str, Place]:
-    places = GEMMA_LAYER | SCALAR | (EXPERTS if s.experts else {})
+def _layer(s: Gemma4Settings, index: int) -> dict[str, Place]:
+    parts = LAYER | SCALAR | (EXPERTS if s.experts else {})
     if s.per_layer:
-        places |= {
+        parts |= {
             "inp_gate": Place("per_layer_input_gate", lambda _: (s.per_layer, s.hidden)),
             "proj": Place("per_layer_projection", lambda _: (s.hidden, s.per_layer)),
-            "post_norm": norm("post_per_layer_input_norm"),
+            "post_norm": places.norm("post_per_layer_input_norm"),
         }
     if index >= s.first_shared:
         for part in ("attn_k", "attn_v", "attn_k_norm"):
-            places[part] = places[part]._replace(is_needed=False)
+            parts[part] = parts[part]._replace(is_needed=False)
     elif s.keys_are_values and not s.is_sliding[index]:
-        del places["attn_v"]
+        del parts["attn_v"]
     own = s.of_layer(index)
-    return {part: place.sized_by(own) for part, place in places.items()}
+    return {part: _sized_by(own, place) for part, place in parts.items()}
 
 
-def _outside_layers(s: GemmaSettings) -> dict[str, Place]:
+def _sized_by(settings: Settings, place: Place) -> Place:
+    return place._replace(shape=lambda _: place.shape(settings))
+
+
+def _outside_layers(s: Gemma4Settings) -> dict[str, Place]:
     width = s.layers * s.per_layer
-    places = {
+    parts = {
         "per_layer_token_embd": Place("embed_tokens_per_layer", lambda _: (s.vocabulary, width)),
         "per_layer_model_proj": Place("per_layer_model_projection", lambda _: (width, s.hidden)),
         "per_layer_proj_norm": Place("per_layer_projection_norm", lambda _: (s.per_layer,)),
     }
-    return places if width else {}
+    return parts if width else {}
 
 
-def _config(s: GemmaSettings, common: Config) -> Config:
+def _config(s: Gemma4Settings, common: Config) -> Config:
     full = {"head_dim": s.head_size, "num_key_value_heads": s.of_layer(s.layers - 1).kv_heads}
-    return {
+    return shared_config(s, common) | {
         "head_dim": s.window_head_size,
         "per_layer_config": {i: full for i, sliding in enumerate(s.is_sliding) if not sliding},
         "layer_types": [f"{'sliding' if each else 'full'}_attention" for each in s.is_sliding],
         "sliding_window": s.window,
-        "rope_parameters": {
-            "full_attention": common["rope_parameters"],
-            "sliding_attention": {"rope_type": "default", "rope_theta": s.window_rope_base},
-        },
-        "final_logit_softcapping": s.soft_cap or None,
         "hidden_size_per_layer_input": s.per_layer,
         "vocab_size_per_layer_input": s.vocabulary,
         "attention_k_eq_v": s.keys_are_values,
@@ -136,10 +127,9 @@ def _config(s: GemmaSettings, common: Config) -> Config:
 
 FAMILY = Family(
     "gemma4_text",
-    "Gemma4ForCausalLM",
     _layer,
     _config,
     outside_layers=_outside_layers,
-    settings=GemmaSettings,
-    biases=ATTENTION_BIASES,
+    settings=Gemma4Settings,
+    biases=places.ATTENTION_BIASES,
 )

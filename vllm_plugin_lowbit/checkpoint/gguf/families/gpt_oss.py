@@ -2,19 +2,11 @@
 
 from pydantic import Field, field_validator
 
-from vllm_plugin_lowbit.checkpoint.gguf.places import (
-    OUTPUT,
-    QKV,
-    RENAMED_NORM,
-    Biases,
-    Config,
-    Family,
-    Place,
-    experts,
-)
+from vllm_plugin_lowbit.checkpoint.gguf import places
+from vllm_plugin_lowbit.checkpoint.gguf.places import Biases, Config, Family, Place
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings, Size
 
-EXPERTS = experts("mlp.", "gate_proj", "up_proj", "down_proj", "router")
+EXPERTS = places.experts("mlp.", "router")
 SINKS = {"attn_sinks": Place("self_attn.sinks", lambda s: (s.heads,), endings=(".weight", ""))}
 
 
@@ -43,9 +35,8 @@ def _config(s: Settings, common: Config) -> Config:
 
 FAMILY = Family(
     "gpt_oss",
-    "GptOssForCausalLM",
-    RENAMED_NORM | EXPERTS | SINKS,
+    places.RENAMED_NORM | EXPERTS | SINKS,
     _config,
-    biases=(Biases(None, (*QKV, *OUTPUT, *EXPERTS)),),
+    biases=(Biases(None, (*places.QKV, *places.OUTPUT, *EXPERTS)),),
     settings=GptOssSettings,
 )

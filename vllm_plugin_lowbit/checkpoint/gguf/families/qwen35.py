@@ -2,15 +2,8 @@
 
 import torch
 
-from vllm_plugin_lowbit.checkpoint.gguf.places import (
-    HEAD_NORMS,
-    MLP,
-    RENAMED_NORM,
-    Config,
-    Family,
-    Place,
-    experts,
-)
+from vllm_plugin_lowbit.checkpoint.gguf import places
+from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Family, Place
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
 
 
@@ -39,10 +32,10 @@ def _by_head(s: Settings) -> tuple[int, ...]:
     return s.linear_value_heads, s.hidden
 
 
-NORMS = {part: place for part, place in RENAMED_NORM.items() if part.endswith("norm")}
+NORMS = {part: place for part, place in places.RENAMED_NORM.items() if part.endswith("norm")}
 FULL = (
-    RENAMED_NORM
-    | HEAD_NORMS
+    places.RENAMED_NORM
+    | places.HEAD_NORMS
     | {"attn_q": Place("self_attn.q_proj", lambda s: (2 * s.heads * s.head_size, s.hidden))}
 )
 LINEAR = NORMS | {
@@ -82,7 +75,7 @@ LINEAR = NORMS | {
         endings=(".bias", ""),
     ),
 }
-EXPERTS = experts("mlp.", "gate_proj", "up_proj", "down_proj") | {
+EXPERTS = places.experts("mlp.") | {
     "ffn_gate_inp_shexp": Place(
         "mlp.shared_expert_gate", lambda s: (s.hidden,), restore=torch.atleast_2d
     ),
@@ -119,12 +112,8 @@ def _with_experts(s: Settings, common: Config) -> Config:
 
 
 def layer_places(s: Settings, index: int) -> dict[str, Place]:
-    return (LINEAR if s.is_recurrent(index) else FULL) | (EXPERTS if s.experts else MLP)
+    return (LINEAR if s.is_recurrent(index) else FULL) | (EXPERTS if s.experts else places.MLP)
 
 
-DENSE = Family(
-    "qwen3_5_text", "Qwen3_5ForCausalLM", layer_places, _dense, norm_offset=1.0, rotates_part=True
-)
-WITH_EXPERTS = DENSE._replace(
-    model_type="qwen3_5_moe_text", architecture="Qwen3_5MoeForCausalLM", config=_with_experts
-)
+DENSE = Family("qwen3_5_text", layer_places, _dense, norm_offset=1.0, rotates_part=True)
+WITH_EXPERTS = DENSE._replace(model_type="qwen3_5_moe_text", config=_with_experts)

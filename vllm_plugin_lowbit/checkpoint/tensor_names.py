@@ -1,0 +1,24 @@
+"""The stored tensors that a model can do without, by their names."""
+
+import re
+
+from transformers import PreTrainedConfig
+
+HEAD = re.compile(r"(?:^|\.)(?:lm_head|embed_out)\.(?P<suffix>\w+)$")  # Spare if it is tied.
+# Harmless where a model does not take them: scales for a KV cache in FP8, and computed tables.
+NOT_NEEDED = re.compile(
+    r"\.(([qkv]|kv|prob)_(scale|zero_point)|inv_freq|position_ids|att(n|ention)\.(masked_)?bias)$"
+    r"|\.([qkv]|kv)_fake_quantizer\.qscale_act$"  # As Mistral's own files name those scales.
+)
+
+
+def unneeded_tensors(config: PreTrainedConfig) -> re.Pattern[str]:
+    """Those that are dropped before a model sees them: rotary tables, and layers for drafting."""
+    text = config.get_text_config()
+    drafting = range(getattr(text, "num_nextn_predict_layers", None) or 0)
+    patterns = [
+        r"rotary_(pos_)?emb\.(inv_freq|cos_cached|sin_cached)$",
+        r"^(model\.)?mtp(\.|_layers\.)",
+        *(rf"(^|model\.)layers\.{text.num_hidden_layers + extra}\." for extra in drafting),
+    ]
+    return re.compile("|".join(patterns))
