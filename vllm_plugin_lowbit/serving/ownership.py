@@ -1,5 +1,7 @@
 """Whether lowbit runs a model. One process may hold engines of both kinds."""
 
+from typing import Any
+
 from vllm.config import ModelConfig
 from vllm.platforms import current_platform
 
@@ -17,3 +19,8 @@ def will_be_ours(quantization: str | None) -> bool:
 
 def is_ours(model: ModelConfig | None) -> bool:
     return model is not None and model.quantization == NAME
+
+
+def runs_ours(part: Any) -> bool:
+    """For any part of vLLM that holds its model's config, or its engine's."""
+    return is_ours(getattr(part, "model_config", None) or part.vllm_config.model_config)

@@ -4,6 +4,7 @@ from vllm.config import VllmConfig
 
 from vllm_plugin_lowbit.serving.ownership import is_ours
 from vllm_plugin_lowbit.serving.patches.loopback import keep_one_host_on_loopback
+from vllm_plugin_lowbit.serving.patching import install
 
 
 def patch_any_process(config: VllmConfig) -> None:
@@ -13,7 +14,7 @@ def patch_any_process(config: VllmConfig) -> None:
         return
     from vllm_plugin_lowbit.serving.patches import weight_calls
 
-    weight_calls.refuse_weight_calls()
+    install(weight_calls)
     if config.lora_config is not None:
         from vllm_plugin_lowbit.serving.patches import (
             adapter_admission,
@@ -21,9 +22,7 @@ def patch_any_process(config: VllmConfig) -> None:
             lora_manager,
         )
 
-        adapter_admission.admit_adapters_first()
-        adapter_errors.report_refused_adapters()
-        lora_manager.patch_lora_manager()
+        install(adapter_admission, adapter_errors, lora_manager)
 
 
 def patch_front_end() -> None:
@@ -36,9 +35,7 @@ def patch_front_end() -> None:
         temporary_files,
     )
 
-    request_check.check_requests()
-    grammar_dead_end.explain_dead_ends()
-    template_deadline.limit_templates()
+    install(request_check, grammar_dead_end, template_deadline)
     temporary_files.own_temporary_files()
     child_processes.tie_children_to_this_process()
 
@@ -46,8 +43,7 @@ def patch_front_end() -> None:
 def patch_server(config: VllmConfig) -> None:
     from vllm_plugin_lowbit.serving.patches import child_processes, http_middleware, server_exit
 
-    http_middleware.add_middleware()
-    server_exit.end_with_the_engine()
+    install(http_middleware, server_exit)
     parallel = config.parallel_config
     if parallel._api_process_count > 1 and parallel._api_process_rank >= 0:  # One of several.
         child_processes.end_with_parent()

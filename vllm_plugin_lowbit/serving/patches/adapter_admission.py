@@ -5,7 +5,7 @@ prefixes by the adapter's name and path, so retrained weights would go on from t
 No hook lies between the engine's queue and its scheduler. This can go once vLLM does both itself.
 """
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
@@ -15,6 +15,7 @@ from vllm.v1.request import Request
 
 from vllm_plugin_lowbit.serving.adapters.admission import Admission, RefusedAdapterError
 from vllm_plugin_lowbit.serving.ownership import is_ours
+from vllm_plugin_lowbit.serving.patching import patch
 
 
 def _admission_of(engine: Any) -> Admission | None:
@@ -26,36 +27,33 @@ def _admission_of(engine: Any) -> Admission | None:
     return engine.lowbit_admission
 
 
-@functools.cache
-def admit_adapters_first() -> None:
-    core: Any = EngineCore
-    schedule, add, remove = core.add_request, core.add_lora, core.remove_lora
+@patch(EngineCore)
+def add_request(
+    stock: Callable, self: EngineCore, request: Request, *args: Any, **kwargs: Any
+) -> None:
+    adapter = None if request.abort_immediately else request.lora_request
+    try:
+        if adapter and (admission := _admission_of(self)):
+            admission.admit(request, adapter)
+    except RefusedAdapterError as error:
+        if isinstance(self, EngineCoreProc):
+            refusal: Any = VLLMValidationError(str(error))
+            return self._handle_request_validation_error(request, refusal)
+        error.request_id = request.request_id
+        raise
+    stock(self, request, *args, **kwargs)
 
-    @functools.wraps(schedule)
-    def add_request(self: EngineCore, request: Request, *args: Any, **kwargs: Any) -> None:
-        adapter = None if request.abort_immediately else request.lora_request
-        try:
-            if adapter and (admission := _admission_of(self)):
-                admission.admit(request, adapter)
-        except RefusedAdapterError as error:
-            if isinstance(self, EngineCoreProc):
-                refusal: Any = VLLMValidationError(str(error))
-                return self._handle_request_validation_error(request, refusal)
-            error.request_id = request.request_id
-            raise
-        schedule(self, request, *args, **kwargs)
 
-    @functools.wraps(add)  # The engine decodes a call's arguments by these annotations.
-    def add_lora(self: EngineCore, lora_request: LoRARequest) -> bool:
-        if admission := _admission_of(self):
-            admission.load(lora_request)
-            return True
-        return add(self, lora_request)
+@patch(EngineCore)
+def add_lora(stock: Callable, self: EngineCore, lora_request: LoRARequest) -> bool:
+    if admission := _admission_of(self):
+        admission.load(lora_request)
+        return True
+    return stock(self, lora_request)
 
-    @functools.wraps(remove)
-    def remove_lora(self: EngineCore, lora_id: int) -> bool:
-        if admission := _admission_of(self):
-            admission.forget(lora_id)
-        return remove(self, lora_id)
 
-    core.add_request, core.add_lora, core.remove_lora = add_request, add_lora, remove_lora
+@patch(EngineCore)
+def remove_lora(stock: Callable, self: EngineCore, lora_id: int) -> bool:
+    if admission := _admission_of(self):
+        admission.forget(lora_id)
+    return stock(self, lora_id)

@@ -4,7 +4,7 @@ vLLM would wrap packed experts, which take no adapter, and its runners name the 
 adapters themselves. This can go once a quantization method can choose both.
 """
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,30 +16,27 @@ from vllm_plugin_lowbit.serving.adapters.fit import NO_EXPERTS
 from vllm_plugin_lowbit.serving.adapters.store import AdapterStore
 from vllm_plugin_lowbit.serving.layers.experts import LowbitMoEMethod
 from vllm_plugin_lowbit.serving.ownership import is_ours
+from vllm_plugin_lowbit.serving.patching import patch
 
 
-@functools.cache
-def patch_lora_manager() -> None:
-    manager: Any = model_manager.LoRAModelManager
-    runners: Any = lora_model_runner_mixin
-    matches, stock_store = manager._match_target_modules, runners.LRUCacheWorkerLoRAManager
-    is_supported = model_manager.is_supported_lora_module
+@patch(lora_model_runner_mixin)
+def LRUCacheWorkerLoRAManager(stock: type, config: VllmConfig, *args: Any) -> Any:
+    return (AdapterStore if is_ours(config.model_config) else stock)(config, *args)
 
-    def new_store(config: VllmConfig, *args: Any) -> Any:
-        return (AdapterStore if is_ours(config.model_config) else stock_store)(config, *args)
 
-    def is_supported_lora_module(name: str, module: torch.nn.Module, *args: Any) -> bool:
-        return not _is_our_experts(module) and is_supported(name, module, *args)
+@patch(model_manager)
+def is_supported_lora_module(
+    stock: Callable, name: str, module: torch.nn.Module, *args: Any
+) -> bool:
+    return not _is_our_experts(module) and stock(name, module, *args)
 
-    def _match_target_modules(self: model_manager.LoRAModelManager, name: str) -> bool:
-        is_match = matches(self, name)
-        if is_match and _is_our_experts(self.model.get_submodule(name)):
-            raise ValueError(f"--lora-target-modules names {name}, but {NO_EXPERTS}")
-        return is_match
 
-    model_manager.is_supported_lora_module = is_supported_lora_module  # type: ignore[assignment]
-    manager._match_target_modules = _match_target_modules
-    runners.LRUCacheWorkerLoRAManager = new_store
+@patch(model_manager.LoRAModelManager)
+def _match_target_modules(stock: Callable, self: model_manager.LoRAModelManager, name: str) -> bool:
+    is_match = stock(self, name)
+    if is_match and _is_our_experts(self.model.get_submodule(name)):
+        raise ValueError(f"--lora-target-modules names {name}, but {NO_EXPERTS}")
+    return is_match
 
 
 def _is_our_experts(module: torch.nn.Module) -> bool:

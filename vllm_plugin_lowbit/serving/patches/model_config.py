@@ -4,7 +4,7 @@ A config parser is vLLM's hook, but it runs before `--hf-overrides`, which may s
 This can go when vLLM reads `llama_4_scaling_beta`, and MLX's `quantization`.
 """
 
-import functools
+from collections.abc import Callable
 
 from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
@@ -14,26 +14,20 @@ from vllm_plugin_lowbit.installation import NAME
 from vllm_plugin_lowbit.serving.models.ministral import spell_temperature_for_vllm
 from vllm_plugin_lowbit.serving.ownership import will_be_ours
 from vllm_plugin_lowbit.serving.patches.rope_overrides import complete_rope_overrides
+from vllm_plugin_lowbit.serving.patching import patch
 
 GATED_ACTIVATIONS = ("swiglu", "swigluoai", "geglu")  # vLLM's code for some families knows these.
 
 
-def wrap_create_model_config() -> None:
-    create = EngineArgs.create_model_config
-
-    @functools.wraps(create)
-    def create_model_config(self: EngineArgs) -> ModelConfig:
-        if not will_be_ours(self.quantization):
-            return create(self)
-        complete_rope_overrides(self)
-        model = create(self)
-        source = f"{model.hf_config_path or model.model}/config.json"
-        check_activations(model.hf_config, source, GATED_ACTIVATIONS)
-        spell_temperature_for_vllm(model.hf_text_config)
-        has_usual_key = model.model_arch_config.quantization_config is not None
-        if not has_usual_key and (settings := take_quantization_settings(model.hf_config)):
-            model.hf_config.quantization_config = settings
-            model.quantization = NAME
-        return model
-
-    EngineArgs.create_model_config = create_model_config  # type: ignore[method-assign]
+@patch(EngineArgs, where=lambda self: will_be_ours(self.quantization))
+def create_model_config(stock: Callable, self: EngineArgs) -> ModelConfig:
+    complete_rope_overrides(self)
+    model = stock(self)
+    source = f"{model.hf_config_path or model.model}/config.json"
+    check_activations(model.hf_config, source, GATED_ACTIVATIONS)
+    spell_temperature_for_vllm(model.hf_text_config)
+    has_usual_key = model.model_arch_config.quantization_config is not None
+    if not has_usual_key and (settings := take_quantization_settings(model.hf_config)):
+        model.hf_config.quantization_config = settings
+        model.quantization = NAME
+    return model

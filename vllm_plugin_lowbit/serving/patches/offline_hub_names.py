@@ -5,19 +5,15 @@ and fails on the colon. Every other name is left to vLLM. The patch can go when 
 look-up while it creates the engine's config.
 """
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 from vllm.engine import arg_utils
 
 from vllm_plugin_lowbit.checkpoint.opening import HUB_NAME
+from vllm_plugin_lowbit.serving.patching import patch
 
 
-def keep_tagged_names_offline() -> None:
-    look_up = arg_utils.get_model_path
-
-    @functools.wraps(look_up)
-    def get_model_path(model: Any, *args: Any, **kwargs: Any) -> Any:
-        return model if HUB_NAME.fullmatch(str(model)) else look_up(model, *args, **kwargs)
-
-    arg_utils.get_model_path = get_model_path
+@patch(arg_utils)
+def get_model_path(stock: Callable, model: str, *args: Any, **kwargs: Any) -> Any:
+    return model if HUB_NAME.fullmatch(str(model)) else stock(model, *args, **kwargs)

@@ -4,30 +4,25 @@ Only this call sees the server's flags together with the engine's. It can go whe
 gRPC servers need neither.
 """
 
-import functools
 from argparse import Namespace
+from collections.abc import Callable
 
 from vllm import envs
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_plugin_lowbit.serving.ownership import will_be_ours
+from vllm_plugin_lowbit.serving.patching import patch
 
 
-def refuse_unguarded_front_ends() -> None:
-    parse = vars(EngineArgs)["from_cli_args"].__func__
-
-    @functools.wraps(parse)
-    def from_cli_args(cls: type[EngineArgs], args: Namespace) -> EngineArgs:
-        engine_args = parse(cls, args)
-        is_server = hasattr(args, "api_key")
-        if is_server and will_be_ours(engine_args.quantization):
-            _check(args)
-        return engine_args
-
-    EngineArgs.from_cli_args = classmethod(from_cli_args)  # type: ignore[assignment]
+@patch(EngineArgs)
+def from_cli_args(stock: Callable, cls: type[EngineArgs], args: Namespace) -> EngineArgs:
+    engine_args = stock(cls, args)
+    if hasattr(args, "api_key") and will_be_ours(engine_args.quantization):
+        _check_server(args)
+    return engine_args
 
 
-def _check(args: Namespace) -> None:
+def _check_server(args: Namespace) -> None:
     if envs.VLLM_USE_RUST_FRONTEND:
         raise ValueError(
             "vLLM's Rust front end would skip lowbit's checks of the API key and of requests. "

@@ -4,27 +4,25 @@ No hook serves, since a GPU's platform and worker are vLLM's own, and a plugin's
 tell whose model this is. This can go with the patches that it is used to install.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from vllm.config import VllmConfig
+from vllm.v1.worker.worker_base import WorkerBase
+
+from vllm_plugin_lowbit.serving.patching import patch
 
 
 def in_each_process(see: Callable[[VllmConfig], None]) -> None:
-    from vllm.v1.worker.worker_base import WorkerBase
-
-    finish_config, start_worker = VllmConfig.__post_init__, WorkerBase.__init__
-
-    @functools.wraps(finish_config)
-    def __post_init__(self: VllmConfig) -> None:
-        finish_config(self)
+    @patch(VllmConfig)
+    def __post_init__(stock: Callable, self: VllmConfig) -> None:
+        stock(self)
         see(self)
 
-    @functools.wraps(start_worker)
-    def __init__(self: WorkerBase, *args: Any, **kwargs: Any) -> None:
-        start_worker(self, *args, **kwargs)
+    @patch(WorkerBase)
+    def __init__(stock: Callable, self: WorkerBase, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
         see(self.vllm_config)
 
-    VllmConfig.__post_init__ = __post_init__  # type: ignore[method-assign]
-    WorkerBase.__init__ = __init__  # type: ignore[method-assign]
+    __post_init__.install()
+    __init__.install()

@@ -4,7 +4,7 @@ The platform's `validate_request` hook is not ours on a GPU, and runs before the
 and the bad words' tokens are added. This can go when vLLM checks its runners' limits itself.
 """
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 from vllm.config import ModelConfig
@@ -14,35 +14,28 @@ from vllm.utils import length_from_prompt_token_ids_or_embeds
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
 
-from vllm_plugin_lowbit.serving.ownership import is_ours
+from vllm_plugin_lowbit.serving.ownership import is_ours, runs_ours
+from vllm_plugin_lowbit.serving.patching import patch
 from vllm_plugin_lowbit.serving.requests.sampling import check_bias_is_a_number, check_sampling
 from vllm_plugin_lowbit.serving.requests.schemas import check_structured_outputs, refusal
 from vllm_plugin_lowbit.serving.requests.transport import check_field, check_transport
 
 
-@functools.cache
-def check_requests() -> None:
-    process, assign_id = InputProcessor.process_inputs, InputProcessor.assign_request_id
+@patch(InputProcessor, where=runs_ours)
+def process_inputs(stock: Callable, self: InputProcessor, *args: Any, **kwargs: Any) -> Any:
+    try:
+        request = stock(self, *args, **kwargs)
+    except (OverflowError, TypeError, ValueError) as error:
+        raise _Refused(str(error)) from error  # The server would answer these with a 500.
+    _check(self, request)
+    return request
 
-    @functools.wraps(process)
-    def process_inputs(self: InputProcessor, *args: Any, **kwargs: Any) -> EngineCoreRequest:
-        if not is_ours(self.model_config):
-            return process(self, *args, **kwargs)
-        try:
-            request = process(self, *args, **kwargs)
-        except (OverflowError, TypeError, ValueError) as error:
-            raise _Refused(str(error)) from error  # The server would answer these with a 500.
-        _check(self, request)
-        return request
 
-    def assign_request_id(self: InputProcessor, request: EngineCoreRequest) -> None:
-        if is_ours(self.model_config):
-            check_field(request, "reasoning_parser_kwargs")  # It is set after `process_inputs`.
-        assign_id(request)
-
-    InputProcessor.process_inputs = process_inputs  # type: ignore[method-assign]
-    InputProcessor.assign_request_id = assign_request_id  # type: ignore[assignment]
-    _check_before_vllm_parses()
+@patch(InputProcessor)
+def assign_request_id(stock: Callable, self: InputProcessor, request: EngineCoreRequest) -> None:
+    if runs_ours(self):
+        check_field(request, "reasoning_parser_kwargs")  # It is set after `process_inputs`.
+    stock(request)  # vLLM's is a static method.
 
 
 class _Refused(VLLMValidationError, ValueError):
@@ -67,26 +60,21 @@ def _check(processor: InputProcessor, request: EngineCoreRequest) -> None:
         raise
 
 
-def _check_before_vllm_parses() -> None:
-    validate, build = SamplingParams._validate_structured_outputs, SamplingParams.from_optional
+@patch(SamplingParams, where=lambda self: self.structured_outputs is not None)
+def _validate_structured_outputs(
+    stock: Callable, self: Any, model_config: ModelConfig, *args: Any
+) -> None:
+    if not is_ours(model_config):
+        return stock(self, model_config, *args)
+    check_structured_outputs(self.structured_outputs)
+    try:
+        stock(self, model_config, *args)
+    except Exception as error:  # Each grammar library has errors of its own.
+        raise refusal(str(error)) from error
 
-    @functools.wraps(validate)
-    def validate_structured_outputs(
-        self: SamplingParams, model_config: ModelConfig, *args: Any
-    ) -> None:
-        if self.structured_outputs is None or not is_ours(model_config):
-            return validate(self, model_config, *args)
-        check_structured_outputs(self.structured_outputs)
-        try:
-            validate(self, model_config, *args)
-        except Exception as error:  # Each grammar library has errors of its own.
-            raise refusal(str(error)) from error
 
-    @functools.wraps(build)
-    def from_optional(*args: Any, **kwargs: Any) -> SamplingParams:
-        for bias in (kwargs.get("logit_bias") or {}).values():
-            check_bias_is_a_number(bias)  # vLLM's clamp would turn NaN into -100.
-        return build(*args, **kwargs)
-
-    SamplingParams._validate_structured_outputs = validate_structured_outputs  # type: ignore[assignment]
-    SamplingParams.from_optional = staticmethod(from_optional)  # type: ignore[method-assign]
+@patch(SamplingParams)
+def from_optional(stock: Callable, *args: Any, **kwargs: Any) -> SamplingParams:
+    for bias in (kwargs.get("logit_bias") or {}).values():
+        check_bias_is_a_number(bias)  # vLLM's clamp would turn NaN into -100.
+    return stock(*args, **kwargs)

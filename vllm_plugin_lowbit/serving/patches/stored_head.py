@@ -5,7 +5,7 @@ no .bin file, and it does not know a packed head. No hook runs before it. This c
 the loader.
 """
 
-import functools
+from collections.abc import Callable
 from pathlib import Path
 
 from vllm.config import ModelConfig
@@ -13,19 +13,15 @@ from vllm.config import ModelConfig
 from vllm_plugin_lowbit.serving.loading.stored_files import stored_sizes
 from vllm_plugin_lowbit.serving.loading.tied_head import is_matrix_of_head
 from vllm_plugin_lowbit.serving.ownership import will_be_ours
+from vllm_plugin_lowbit.serving.patching import patch
 
 
-def wrap_maybe_untie() -> None:
-    maybe_untie = ModelConfig.maybe_untie_word_embeddings
-
-    @functools.wraps(maybe_untie)
-    def maybe_untie_word_embeddings(self: ModelConfig) -> None:
-        if not will_be_ours(self.quantization) or not Path(self.model).is_dir():
-            return maybe_untie(self)
-        is_tied = getattr(self.hf_config, "tie_word_embeddings", False)
-        if is_tied and any(map(is_matrix_of_head, stored_sizes(self))):
-            for config in (self.hf_config, self.hf_config.get_text_config()):
-                config.tie_word_embeddings = False
-            self.word_embeddings_untied_by_checkpoint = True
-
-    ModelConfig.maybe_untie_word_embeddings = maybe_untie_word_embeddings  # type: ignore[method-assign]
+@patch(
+    ModelConfig, where=lambda self: will_be_ours(self.quantization) and Path(self.model).is_dir()
+)
+def maybe_untie_word_embeddings(stock: Callable, self: ModelConfig) -> None:
+    is_tied = getattr(self.hf_config, "tie_word_embeddings", False)
+    if is_tied and any(map(is_matrix_of_head, stored_sizes(self))):
+        for config in (self.hf_config, self.hf_config.get_text_config()):
+            config.tie_word_embeddings = False
+        self.word_embeddings_untied_by_checkpoint = True

@@ -6,12 +6,11 @@ where it can interrupt.
 """
 
 import contextlib
-import functools
 import math
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -21,26 +20,23 @@ from vllm.config import ModelConfig
 from vllm.renderers import hf
 
 from vllm_plugin_lowbit.serving.ownership import is_ours
+from vllm_plugin_lowbit.serving.patching import patch
 
 TEMPLATE_FILE = "<template>"  # What Jinja calls the code that it compiles from a string.
 
 _stopping = threading.Event()
 
 
-@functools.cache
-def limit_templates() -> None:
-    apply = hf.safe_apply_chat_template
-
-    @functools.wraps(apply)
-    def safe_apply_chat_template(model_config: ModelConfig, *args: Any, **kwargs: Any) -> Any:
-        if not is_ours(model_config):
-            return apply(model_config, *args, **kwargs)
-        # Half of vLLM's limit, so that a request that waits behind this one is still served.
-        seconds = envs.VLLM_CHAT_TEMPLATE_RENDER_TIMEOUT / 2
-        with _templates_limited_to(seconds if seconds > 0 else math.inf):
-            return apply(model_config, *args, **kwargs)
-
-    hf.safe_apply_chat_template = safe_apply_chat_template
+@patch(hf)
+def safe_apply_chat_template(
+    stock: Callable, model_config: ModelConfig, *args: Any, **kwargs: Any
+) -> Any:
+    if not is_ours(model_config):
+        return stock(model_config, *args, **kwargs)
+    # Half of vLLM's limit, so that a request that waits behind this one is still served.
+    seconds = envs.VLLM_CHAT_TEMPLATE_RENDER_TIMEOUT / 2
+    with _templates_limited_to(seconds if seconds > 0 else math.inf):
+        return stock(model_config, *args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -6,13 +6,13 @@ only the first reply and takes the others for replies to the next call. This can
 quantization method can veto such calls.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from vllm.v1.engine.core import EngineCore
 
-from vllm_plugin_lowbit.serving.ownership import is_ours
+from vllm_plugin_lowbit.serving.ownership import runs_ours
+from vllm_plugin_lowbit.serving.patching import patch
 
 KEEP_THE_ORIGINAL = "Keep the original checkpoint, which loads on any number of ranks."
 RESTART = "Start a new engine on the new checkpoint, or load the change as a LoRA adapter."
@@ -34,23 +34,15 @@ def refuse(call: str, *_: object, **__: object) -> NoReturn:
     )
 
 
-@functools.cache
-def refuse_weight_calls() -> None:
-    core: Any = EngineCore
-    call_workers, save = core.collective_rpc, core.save_sharded_state
+@patch(EngineCore, where=runs_ours)
+def collective_rpc(
+    stock: Callable, self: EngineCore, method: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if isinstance(method, str) and method in ADVICE:
+        refuse(method)
+    return stock(self, method, *args, **kwargs)
 
-    def check(engine: EngineCore, call: str | None) -> None:
-        if is_ours(engine.vllm_config.model_config) and call in ADVICE:
-            refuse(call)
 
-    @functools.wraps(call_workers)
-    def collective_rpc(self: EngineCore, method: str | Callable, *args: Any, **kwargs: Any) -> Any:
-        check(self, method if isinstance(method, str) else None)
-        return call_workers(self, method, *args, **kwargs)
-
-    @functools.wraps(save)
-    def save_sharded_state(self: EngineCore, *args: Any, **kwargs: Any) -> None:
-        check(self, "save_sharded_state")
-        save(self, *args, **kwargs)
-
-    core.collective_rpc, core.save_sharded_state = collective_rpc, save_sharded_state
+@patch(EngineCore, where=runs_ours)
+def save_sharded_state(*_: object, **__: object) -> None:
+    refuse("save_sharded_state")
