@@ -30,13 +30,11 @@ class TorchaoFile:
         content = load_pickle(path)
         found = list(content) if isinstance(content, Mapping) else [type(content).__name__]
         if missing := [key for key in KEYS if key not in found]:
-            raise self._error(
-                f"has no {missing[0]!r}. It holds {examples(found)}, not {examples(KEYS)}"
-            )
+            holds = f"It holds {examples(found)}, not {examples(KEYS)}"
+            raise self._error(f"has no {missing[0]!r}. {holds}")
         for key in KEYS[:2]:
-            if not isinstance(content[key], Mapping) or not all(
-                isinstance(n, str) for n in content[key]
-            ):
+            named = content[key]
+            if not isinstance(named, Mapping) or not all(isinstance(name, str) for name in named):
                 raise self._error(f"has a {key} that is no dict by name")
         self._dtype = self._parse_dtype(content["fp8_dtype"])
         self._state: dict[str, Any] = dict(content["state_dict"])
@@ -50,10 +48,8 @@ class TorchaoFile:
     def plain(self) -> Iterator[tuple[str, Any]]:
         for name, value in self._state.items():
             if name.removesuffix(".weight") not in self.quantized:
-                yield (
-                    name,
-                    self._read(name, 1.0).dequantize() if isinstance(value, Wrapper) else value,
-                )
+                is_fp8 = isinstance(value, Wrapper)
+                yield name, self._read(name, 1.0).dequantize() if is_fp8 else value
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """As a checkpoint with `QUANTIZATION_CONFIG` would name them."""
@@ -73,11 +69,9 @@ class TorchaoFile:
         return not any(type(other) is type(head) and torch.equal(other, head) for other in others)
 
     def _parse_dtype(self, given: object) -> torch.dtype:
+        name = str(given).lower().removeprefix("torch.").removeprefix("float8_")
         for dtype in CODE_DTYPES:
-            if (
-                str(given).lower().removeprefix("torch.").removeprefix("float8_")
-                == str(dtype).partition("_")[2]
-            ):
+            if str(dtype) == f"torch.float8_{name}":
                 return dtype
         raise self._error(
             f"has fp8_dtype = {given!r:.100}, but lowbit reads {examples(CODE_DTYPES)}"
@@ -104,15 +98,9 @@ class TorchaoFile:
     def _read(self, name: str, input_scale: object) -> QuantizedWeight:
         wrapper = self._state[name]
         inner = getattr(getattr(wrapper, "original_weight_tensor", wrapper), "tensor_impl", wrapper)
-        codes, scale = (
-            getattr(inner, "float8_data", getattr(inner, "qdata", None)),
-            getattr(inner, "scale", None),
-        )
-        if (
-            type(codes) is not torch.Tensor
-            or codes.dim() != 2
-            or not isinstance(scale, torch.Tensor)
-        ):
+        codes = getattr(inner, "float8_data", getattr(inner, "qdata", None))
+        scale = getattr(inner, "scale", None)
+        if type(codes) is not torch.Tensor or codes.dim() != 2 or not torch.is_tensor(scale):
             raise self._error(f"has no FP8 matrix and scale in {name}")
         if codes.dtype != self._dtype:
             raise self._error(f"has fp8_dtype = {self._dtype}, but {name} is {codes.dtype}")

@@ -75,16 +75,15 @@ class Survey(Matcher):
         if biases is not None:
             self.take_tensor(name, layer, "biases", biases)
 
-    def _cost(self, weight: QuantizedWeight, rounding: str, is_expert: bool = False) -> Cost:
+    def _cost(self, weight: QuantizedWeight, rounding: Weights, is_expert: bool = False) -> Cost:
         """Of all the matrices that are alike, only one is packed."""
         grids = tuple((grid.values.dtype, grid.rows, grid.columns) for grid in weight.grids)
         key = weight.scheme, weight.codes.shape, grids, rounding, is_expert
         if key not in self._costs:
             weight = self._format.narrowed(rounded(weight, rounding), self._dtype)
             packed = kernels.pack(weight, self._device)
-            names = kernels.self_check(
-                kernels.stack([packed]) if is_expert else packed, self._dtype
-            )
+            checked = kernels.stack([packed]) if is_expert else packed
+            names = kernels.self_check(checked, self._dtype)
             self._costs[key] = Cost(weight.scheme, ", ".join(sorted(names)), packed.data.nbytes)
         return self._costs[key]
 

@@ -5,33 +5,21 @@ from typing import Annotated, ClassVar, Literal
 import torch
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from vllm_plugin_lowbit.formats.base import Format, Scheme
-from vllm_plugin_lowbit.formats.configs import GroupSize, is_listed
-from vllm_plugin_lowbit.formats.integers import IntegerScheme, unpack_fields
-from vllm_plugin_lowbit.formats.settings import (
-    AUTO_ROUND_NOTES,
-    EORA,
-    TRANSFORMERS_NOTES,
-    TWO_LEVELS,
-)
+from vllm_plugin_lowbit.formats.base import Scheme
+from vllm_plugin_lowbit.formats.configs import GroupSize
+from vllm_plugin_lowbit.formats.integers import Calibrated, IntegerScheme, unpack_fields
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
 NIBBLE_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
-
-# AutoAWQ's choice of kernels, and what GPTQModel adds that the stored tensors say as well.
-FUSING_NOTES = """
-    do_fuse fuse_max_seq_len modules_to_fuse desc_act sym dynamic modules_in_block_to_quantize meta
-"""
-
 AnyCase = BeforeValidator(lambda value: str(value).lower())
 
 
-class Awq(Format):
+class Awq(Calibrated):
     quant_method = "awq"
     suffixes: ClassVar = {"qweight": 1, "qzeros": 1, "scales": 1}
-    harmless = f"{AUTO_ROUND_NOTES} {TRANSFORMERS_NOTES} {FUSING_NOTES}"
-    refused: ClassVar = EORA | TWO_LEVELS
+    # AutoAWQ's choice of kernels, and what GPTQModel adds that the stored tensors say as well.
+    harmless = "do_fuse fuse_max_seq_len modules_to_fuse desc_act sym dynamic meta"
 
     bits: Literal[4] = Field(validation_alias=AliasChoices("bits", "w_bit"))
     group_size: GroupSize = Field(validation_alias=AliasChoices("group_size", "q_group_size"))
@@ -39,14 +27,9 @@ class Awq(Format):
     version: Annotated[Literal["gemm"], AnyCase] = "gemm"
     format: Annotated[Literal["gemm"], AnyCase] = "gemm"  # GPTQModel's names for the version.
     checkpoint_format: Annotated[Literal["gemm"], AnyCase] = "gemm"
-    pack_dtype: Literal["int32"] = "int32"
-    modules_to_not_convert: list[str] | None = None
 
     def scheme_for(self, layer: str) -> Scheme:
         return AwqScheme(self.bits, self.group_size, symmetric=not self.zero_point)
-
-    def lists_as_skipped(self, layer: str) -> bool:
-        return is_listed(layer, self.modules_to_not_convert)
 
 
 class AwqScheme(IntegerScheme):

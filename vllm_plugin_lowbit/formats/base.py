@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import torch
 
@@ -12,6 +12,10 @@ from vllm_plugin_lowbit.formats.stored import CheckpointError, StoredMatrix
 from vllm_plugin_lowbit.options import Weights
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES, QuantizedWeight
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+HfConfig: TypeAlias = "PreTrainedConfig"
 Tensors = Iterable[tuple[str, torch.Tensor]]  # By name.
 KEYS_NAMED = 10
 
@@ -19,14 +23,12 @@ KEYS_NAMED = 10
 class Scheme(ABC):
     """How one matrix is stored."""
 
+    optional: ClassVar[tuple[str, ...]] = ()
+
     @property
     @abstractmethod
     def required(self) -> tuple[str, ...]:
         """The suffixes of the tensors that the config implies."""
-
-    @property
-    def optional(self) -> tuple[str, ...]:
-        return ()
 
     @abstractmethod
     def read(self, matrix: StoredMatrix) -> QuantizedWeight: ...
@@ -82,7 +84,7 @@ class Format(Settings, ABC):
         """Whether no weight of the checkpoint is quantized."""
         return False
 
-    def standardized(self, tensors: Tensors, model_config: Any) -> Tensors:
+    def standardized(self, tensors: Tensors, model_config: HfConfig) -> Tensors:
         """The stored tensors under transformers' names, each matrix's as `layer.suffix`.
 
         Doing it twice changes nothing.

@@ -7,12 +7,12 @@ code sees them, since that may cut or reorder a layer's outputs.
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 from pydantic import BaseModel, FiniteFloat, PositiveInt, ValidationError
 
-from vllm_plugin_lowbit.formats.base import Format, Scheme, Tensors, noise, sliding
+from vllm_plugin_lowbit.formats.base import Format, HfConfig, Scheme, Tensors, noise, sliding
 from vllm_plugin_lowbit.formats.configs import is_listed
 from vllm_plugin_lowbit.formats.integers import IntegerScheme
 from vllm_plugin_lowbit.formats.rounding import is_router
@@ -118,7 +118,7 @@ class BitsAndBytes(Format):
     def lists_as_skipped(self, layer: str) -> bool:
         return is_listed(layer, self.llm_int8_skip_modules)
 
-    def standardized(self, tensors: Tensors, model_config: Any) -> Tensors:
+    def standardized(self, tensors: Tensors, model_config: HfConfig) -> Tensors:
         waiting: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
         for name, tensor in tensors:
             layer, found, rest = name.rpartition(".weight")

@@ -5,7 +5,6 @@ from typing import ClassVar
 
 import torch
 
-from vllm_plugin_lowbit.formats.base import Scheme
 from vllm_plugin_lowbit.formats.integers import IntegerScheme, unpack_fields
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import QuantizedWeight
@@ -14,6 +13,7 @@ from vllm_plugin_lowbit.weight import QuantizedWeight
 @dataclass(frozen=True)
 class CompressedIntegers(IntegerScheme):
     has_act_order: bool
+    is_per_tensor: bool
 
     codes_suffix: ClassVar = "weight_packed"
     # Activations have finer scales of their own, so the stored ones are not used.
@@ -32,6 +32,7 @@ class CompressedIntegers(IntegerScheme):
         return (self.codes_suffix, "weight_scale", *zeros, *order)
 
     def read(self, matrix: StoredMatrix) -> QuantizedWeight:
+        matrix = self._by_row(matrix)
         codes, shape = self._codes(matrix), (matrix.rows, self.groups(matrix.columns))
         scales = matrix.scales("weight_scale", shape, self.description)
         self._check_shape(matrix)
@@ -44,7 +45,16 @@ class CompressedIntegers(IntegerScheme):
 
     def changes_nothing(self, matrix: StoredMatrix, suffix: str) -> bool:
         self._check_shape(matrix)
-        return self._zeros(matrix) is None and self._order(matrix) is None
+        return self._zeros(self._by_row(matrix)) is None and self._order(matrix) is None
+
+    def _by_row(self, matrix: StoredMatrix) -> StoredMatrix:
+        """A scale and a zero point for the whole tensor are read as the same for each row."""
+        repeated = {
+            suffix: tensor.view(1, 1).repeat(matrix.rows, 1)
+            for suffix, tensor in matrix.tensors.items()
+            if suffix in ("weight_scale", "weight_zero_point") and tensor.numel() == 1
+        }
+        return replace(matrix, tensors=matrix.tensors | repeated) if self.is_per_tensor else matrix
 
     def _check_shape(self, matrix: StoredMatrix) -> None:
         if "weight_shape" in matrix.tensors:
@@ -88,33 +98,3 @@ class UnpackedIntegers(CompressedIntegers):
         if int(codes.max()) >> self.bits:
             raise matrix.error("weight", f"holds values that do not fit {self.bits} bits")
         return codes
-
-
-@dataclass(frozen=True)
-class OneScale(Scheme):
-    """A scale and a zero point for the whole tensor, read as the same for each row."""
-
-    by_row: CompressedIntegers
-
-    optional = CompressedIntegers.optional
-
-    @property
-    def required(self) -> tuple[str, ...]:
-        return self.by_row.required
-
-    def read(self, matrix: StoredMatrix) -> QuantizedWeight:
-        return self.by_row.read(self._repeated(matrix))
-
-    def changes_nothing(self, matrix: StoredMatrix, suffix: str) -> bool:
-        return self.by_row.changes_nothing(self._repeated(matrix), suffix)
-
-    def dummy(self, rows: int, columns: int) -> QuantizedWeight:
-        return self.by_row.dummy(rows, columns)
-
-    def _repeated(self, matrix: StoredMatrix) -> StoredMatrix:
-        repeated = {
-            suffix: tensor.view(1, 1).repeat(matrix.rows, 1)
-            for suffix, tensor in matrix.tensors.items()
-            if suffix in ("weight_scale", "weight_zero_point") and tensor.numel() == 1
-        }
-        return replace(matrix, tensors=matrix.tensors | repeated)

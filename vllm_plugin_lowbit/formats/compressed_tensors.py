@@ -5,11 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import PositiveInt, model_validator
 
 from vllm_plugin_lowbit.formats.base import Format, Scheme
-from vllm_plugin_lowbit.formats.compressed_integers import (
-    CompressedIntegers,
-    OneScale,
-    UnpackedIntegers,
-)
+from vllm_plugin_lowbit.formats.compressed_integers import CompressedIntegers, UnpackedIntegers
 from vllm_plugin_lowbit.formats.configs import GroupSize, matches
 from vllm_plugin_lowbit.formats.fp4 import Fp4Scheme
 from vllm_plugin_lowbit.formats.fp8 import Fp8Scheme
@@ -95,10 +91,10 @@ class ConfigGroup(Settings):
         group = weights.group_size if weights.group_size and "group" in weights.strategy else -1
         if weights.type == "int":
             is_packed = (self.format or packing) not in ("int-quantized", "naive-quantized")
-            integers = (CompressedIntegers if is_packed else UnpackedIntegers)(
-                weights.num_bits, group, weights.symmetric, weights.has_act_order
+            is_per_tensor = weights.strategy == "tensor"
+            return (CompressedIntegers if is_packed else UnpackedIntegers)(
+                weights.num_bits, group, weights.symmetric, weights.has_act_order, is_per_tensor
             )
-            return OneScale(integers) if weights.strategy == "tensor" else integers
         if weights.num_bits == 4:
             return Fp4Scheme(group, has_global_scale=weights.strategy == "tensor_group")
         blocks: dict[str, Any] = {"block": weights.block_structure, "group": (1, group)}

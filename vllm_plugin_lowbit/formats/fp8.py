@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 import torch
 from pydantic import PositiveInt
 
-from vllm_plugin_lowbit.formats.base import Floats, Format, Scheme, noise, sliding
+from vllm_plugin_lowbit.formats.base import Format, Scheme, noise, sliding
 from vllm_plugin_lowbit.formats.configs import is_listed
 from vllm_plugin_lowbit.formats.settings import AUTO_ROUND_NOTES, ROTATIONS, TWO_LEVELS, Settings
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
@@ -48,9 +48,8 @@ class Fp8Scheme(Scheme):
         """The block size comes from the config, never from dividing shapes."""
         stored = matrix.tensors[self.scale_suffix]
         if self.block == "tensor or channel":
-            return replace(self, block="tensor" if stored.numel() == 1 else "channel")._scales(
-                matrix
-            )
+            is_single = stored.numel() == 1
+            return replace(self, block="tensor" if is_single else "channel")._scales(matrix)
         height, width = self._block_size(matrix.rows, matrix.columns)
         shape = (ceil_div(matrix.rows, height), ceil_div(matrix.columns, width))
         if isinstance(self.block, tuple):
@@ -101,9 +100,8 @@ class Fp8(Format, LayerNotes):
 
     def scheme_of(self, matrix: StoredMatrix) -> Scheme:
         """Writers differ in their names for the two scales. Either one multiplies."""
-        if isinstance(super().scheme_of(matrix), Floats):
-            return Floats()
-        scheme = self.scheme_for(matrix.name)
+        if not isinstance(scheme := super().scheme_of(matrix), Fp8Scheme):
+            return scheme
         for suffix in matrix.tensors:
             if suffix.startswith("weight_scale"):
                 scheme = replace(scheme, scale_suffix=suffix)

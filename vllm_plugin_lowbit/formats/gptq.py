@@ -6,17 +6,10 @@ from typing import Any, ClassVar, Literal
 import torch
 from pydantic import AliasChoices, Field
 
-from vllm_plugin_lowbit.formats.base import Format, Scheme
-from vllm_plugin_lowbit.formats.configs import GroupSize, is_listed, matches
-from vllm_plugin_lowbit.formats.integers import WORD_BITS, IntegerScheme, unpack_fields
-from vllm_plugin_lowbit.formats.settings import (
-    AUTO_ROUND_NOTES,
-    EORA,
-    ROTATIONS,
-    TRANSFORMERS_NOTES,
-    TWO_LEVELS,
-    Settings,
-)
+from vllm_plugin_lowbit.formats.base import Scheme
+from vllm_plugin_lowbit.formats.configs import GroupSize, matches
+from vllm_plugin_lowbit.formats.integers import WORD_BITS, Calibrated, IntegerScheme, unpack_fields
+from vllm_plugin_lowbit.formats.settings import EORA, ROTATIONS, TRANSFORMERS_NOTES, Settings
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
@@ -39,11 +32,9 @@ class DynamicRule(Settings):
     pack_dtype: Literal["int32"] | None = None
 
 
-class Gptq(Format):
+class Gptq(Calibrated):
     quant_method = "gptq"
     suffixes: ClassVar = {"qweight": 1, "qzeros": 1, "scales": 1, "g_idx": None}
-    harmless = f"{AUTO_ROUND_NOTES} {TRANSFORMERS_NOTES} modules_in_block_to_quantize"
-    refused: ClassVar = EORA | TWO_LEVELS
 
     bits: Bits
     group_size: GroupSize = -1
@@ -52,10 +43,8 @@ class Gptq(Format):
     checkpoint_format: Literal["gptq", "gptq_v2"] = Field(
         "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
     )
-    pack_dtype: Literal["int32"] = "int32"
     is_marlin_format: Literal[False] = False
     dynamic: dict[str, DynamicRule | Literal[False] | None] | None = None
-    modules_to_not_convert: list[str] | None = None
     meta: dict[str, Any] | None = None  # A record of how it was made, and by what.
 
     def scheme_for(self, layer: str) -> Scheme:
@@ -70,8 +59,7 @@ class Gptq(Format):
         return GptqScheme(config.bits, config.group_size, config.sym, config.desc_act, encoding)
 
     def lists_as_skipped(self, layer: str) -> bool:
-        is_excluded = self._pattern_for(layer).startswith("-:")
-        return is_excluded or is_listed(layer, self.modules_to_not_convert)
+        return self._pattern_for(layer).startswith("-:") or super().lists_as_skipped(layer)
 
     def _pattern_for(self, layer: str) -> str:
         for pattern in self.dynamic or ():

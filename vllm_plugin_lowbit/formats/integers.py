@@ -2,15 +2,36 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar, Literal
 
 import torch
 
-from vllm_plugin_lowbit.formats.base import Scheme, noise, sliding
+from vllm_plugin_lowbit.formats.base import Format, Scheme, noise, sliding
+from vllm_plugin_lowbit.formats.configs import is_listed
+from vllm_plugin_lowbit.formats.settings import (
+    AUTO_ROUND_NOTES,
+    EORA,
+    TRANSFORMERS_NOTES,
+    TWO_LEVELS,
+)
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div
 
 WORD_BITS = 32
 WORDS_PER_PASS = 1 << 16  # Keeps the int32 temporaries in the cache.
+
+
+class Calibrated(Format):
+    """AWQ's config and GPTQ's, which the same tools write."""
+
+    harmless = f"{AUTO_ROUND_NOTES} {TRANSFORMERS_NOTES} modules_in_block_to_quantize"
+    refused: ClassVar = EORA | TWO_LEVELS
+
+    pack_dtype: Literal["int32"] = "int32"
+    modules_to_not_convert: list[str] | None = None
+
+    def lists_as_skipped(self, layer: str) -> bool:
+        return is_listed(layer, self.modules_to_not_convert)
 
 
 @dataclass(frozen=True)

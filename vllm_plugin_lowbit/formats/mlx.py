@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, get_args
 
 import torch
 
-from vllm_plugin_lowbit.formats.base import Floats, Format, Scheme, Tensors
+from vllm_plugin_lowbit.formats.base import Format, HfConfig, Scheme, Tensors
 from vllm_plugin_lowbit.formats.fp4 import E2M1
 from vllm_plugin_lowbit.formats.integers import WORD_BITS, IntegerScheme, unpack_fields
 from vllm_plugin_lowbit.formats.mlx_models import as_in_transformers
@@ -101,16 +101,15 @@ class Mlx(Format, LayerSettings):
         return MlxScheme(own.bits, own.group_size, symmetric=True, is_affine=own.mode == "affine")
 
     def scheme_of(self, matrix: StoredMatrix) -> Scheme:
-        if isinstance(super().scheme_of(matrix), Floats):
-            return Floats()
+        if not isinstance(scheme := super().scheme_of(matrix), MlxScheme):
+            return scheme
         scales = matrix.tensors.get("scales")
-        is_affine = scales is None or scales.dtype != torch.uint8
-        return replace(self.scheme_for(matrix.name), is_affine=is_affine)
+        return replace(scheme, is_affine=scales is None or scales.dtype != torch.uint8)
 
     def lists_as_skipped(self, layer: str) -> bool:
         return self.layers.get(layer) is False
 
-    def standardized(self, tensors: Tensors, model_config: Any) -> Tensors:
+    def standardized(self, tensors: Tensors, model_config: HfConfig) -> Tensors:
         return as_in_transformers(tensors, model_config, self)
 
     def _settings_for(self, layer: str) -> LayerSettings:

@@ -2,11 +2,10 @@
 
 import re
 from collections import defaultdict
-from typing import Any
 
 import torch
 
-from vllm_plugin_lowbit.formats.base import Format, Tensors
+from vllm_plugin_lowbit.formats.base import Format, HfConfig, Tensors
 from vllm_plugin_lowbit.formats.rounding import is_router
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 
@@ -23,7 +22,7 @@ PREFIXES = {
 }
 
 
-def as_in_transformers(tensors: Tensors, model_config: Any, format_: Format) -> Tensors:
+def as_in_transformers(tensors: Tensors, model_config: HfConfig, format_: Format) -> Tensors:
     family, text = model_config.model_type, model_config.get_text_config()
     tensors = ((_renamed(name, family), tensor) for name, tensor in tensors)
     tensors = _with_latent_halves_joined(_with_small_layers_decoded(tensors, text, format_))
@@ -57,13 +56,13 @@ def _restored(name: str, tensor: torch.Tensor, family: str) -> torch.Tensor:
     return restored
 
 
-def _with_small_layers_decoded(tensors: Tensors, text_config: Any, format_: Format) -> Tensors:
+def _with_small_layers_decoded(tensors: Tensors, text: HfConfig, format_: Format) -> Tensors:
     """Those that models multiply by as floats, whatever the format."""
     waiting: dict[str, StoredMatrix] = {}
     for name, tensor in tensors:
         layer, _, suffix = name.rpartition(".")
         is_packed = suffix in format_.suffixes or tensor.dtype == torch.uint32
-        if not (is_packed and (columns := _columns_if_small(layer, text_config))):
+        if not (is_packed and (columns := _columns_if_small(layer, text))):
             yield name, tensor
             continue
         rows = tensor.flatten(0, -2)
@@ -76,11 +75,11 @@ def _with_small_layers_decoded(tensors: Tensors, text_config: Any, format_: Form
         format_.read(matrix)  # Names what is missing.
 
 
-def _columns_if_small(layer: str, text_config: Any) -> int | None:
+def _columns_if_small(layer: str, text: HfConfig) -> int | None:
     if is_router(layer):
-        return text_config.hidden_size
+        return text.hidden_size
     sizes = dict(zip(LATENT_HALVES, ("qk_nope_head_dim", "kv_lora_rank"), strict=True))
-    return getattr(text_config, sizes.get(layer.rpartition(".")[2], ""), None)
+    return getattr(text, sizes.get(layer.rpartition(".")[2], ""), None)
 
 
 def _with_latent_halves_joined(tensors: Tensors) -> Tensors:

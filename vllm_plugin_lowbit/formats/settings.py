@@ -1,7 +1,7 @@
 """A part of a quantization config, in which no key is ignored by accident."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import AliasChoices, BaseModel, PrivateAttr, model_validator
 from pydantic.functional_validators import ModelWrapValidatorHandler
@@ -20,7 +20,7 @@ class Settings(BaseModel):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _sort_keys(cls, given: Any, validate: ModelWrapValidatorHandler) -> Any:
+    def _sort_keys(cls, given: object, validate: ModelWrapValidatorHandler[Self]) -> Self:
         if not isinstance(given, Mapping):
             return validate(given)
         lists = [vars(base) for base in cls.__mro__]
@@ -57,7 +57,7 @@ class Settings(BaseModel):
 
 
 class RefusedKeyError(ValueError):
-    def __init__(self, key: str, value: Any, feature: str) -> None:
+    def __init__(self, key: str, value: object, feature: str) -> None:
         super().__init__(f"lowbit cannot apply {feature}. Use a checkpoint that was made without")
         self.key, self.value = key, value
 

@@ -19,11 +19,7 @@ from vllm_plugin_lowbit.weight import QuantizedWeight
 
 class Filler(Matcher):
     def __init__(
-        self,
-        contents: Contents,
-        dtype: torch.dtype,
-        device: torch.device,
-        activations: Activations,
+        self, contents: Contents, dtype: torch.dtype, device: torch.device, activations: Activations
     ) -> None:
         super().__init__(contents, dtype)
         self._device, self._activations = device, activations
@@ -78,12 +74,8 @@ class Filler(Matcher):
         """Under "all-linear" PEFT would adapt their parameters, in a way that allows no dropout."""
         for block in self.model.modules():
             router = getattr(block, "gate", getattr(block, "router", None))
-            has_packed_experts = isinstance(getattr(block, "experts", None), PackedExpertsLayer)
-            if (
-                has_packed_experts
-                and router is not None
-                and not isinstance(router, torch.nn.Linear)
-            ):
+            is_packed = isinstance(getattr(block, "experts", None), PackedExpertsLayer)
+            if is_packed and router is not None and not isinstance(router, torch.nn.Linear):
                 for name, parameter in list(router.named_parameters(recurse=False)):
                     delattr(router, name)
                     router.register_buffer(name, parameter.data)

@@ -48,7 +48,7 @@ def load_model(
     usual: Any = torch.float32 if device.type == "cpu" else config.dtype or torch.bfloat16
     filler = Filler(contents, dtype or usual, device, activations)
     filler.run()
-    model: Any = filler.model
+    model = filler.model
     model.generation_config = contents.generation or model.generation_config
     if any(isinstance(layer, PackedModule) for layer in model.modules()):
         model.save_pretrained = partial(_save_only_adapters, model)

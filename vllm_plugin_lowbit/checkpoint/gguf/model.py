@@ -61,7 +61,8 @@ class GgufModel(LoneFile):
         self._config = self._make_config()
         self.pooling = self._read_pooling()
         self._ambiguous = ambiguous_field(self.settings)
-        self.unknown_keys = self._check_unread_keys()
+        # Last, since all the above read settings.
+        self.unknown_keys = unread.check_unread(self.file, self.settings)
 
     def read(self) -> Contents:
         config = AutoConfig.for_model(**self.config() | self.token_ids)
@@ -134,12 +135,6 @@ class GgufModel(LoneFile):
             fix = "lowbit cannot rank texts from a GGUF. Use the model's safetensors checkpoint."
             raise self.file.error(f"has {self._stated('pooling')}", fix)
         return POOLINGS[self.settings.pooling]
-
-    def _check_unread_keys(self) -> list[str]:
-        """It comes after all else that reads the settings."""
-        read = {self._prefix + key for key in self.settings.keys_read()}
-        read |= vocabulary.keys_read(self.file) | sampling.keys_read(self.file)
-        return unread.check_unread(self.file, self._prefix, self.settings, read)
 
     def _make_config(self) -> dict[str, Any]:
         settings = self.settings

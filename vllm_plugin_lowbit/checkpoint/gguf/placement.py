@@ -6,7 +6,6 @@ import gguf
 import torch
 
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container, StoredTensor
-from vllm_plugin_lowbit.checkpoint.gguf.fused import FUSED, split_fused
 from vllm_plugin_lowbit.checkpoint.gguf.places import Family, Place
 from vllm_plugin_lowbit.checkpoint.gguf.rope import FACTOR_TENSORS
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
@@ -18,6 +17,13 @@ EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 # Ollama keeps the towers for images and sound, and a head for drafting, in the same file.
 NOT_SERVED = ("v.", "a.", "mm.", "model.vision_tower.", "mtp.")
 OLLAMAS_NAMES = {"ssm_dt": "ssm_dt.bias", "ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale"}
+# Matrices that llama.cpp's converter may store as one, because they read the same input.
+FUSED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+}
 
 
 class Placement:
@@ -62,7 +68,7 @@ class Placement:
             if stored_prefix + theirs in tensors and stored_prefix + usual not in tensors:
                 tensors[stored_prefix + usual] = tensors.pop(stored_prefix + theirs)
         shapes = {part: place.shape(self._settings) for part, place in parts.items()}
-        split_fused(tensors, stored_prefix, shapes)
+        self._split_fused(stored_prefix, shapes)
         for part, place in parts.items():
             stored_name, name = stored_prefix + part, prefix + place.name
             if not place.is_needed:
@@ -74,6 +80,28 @@ class Placement:
             bias = tensors.setdefault(f"{stored_name}.bias", _zeros(shapes[part][:-1]))
             if part not in self._only_zero or not bias.data.any():
                 self._add(f"{stored_name}.bias", place._replace(name=f"{name}.bias"), dimensions=-1)
+
+    def _split_fused(self, prefix: str, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Puts views of the parts that `shapes` lists in place of a whole that fits them."""
+        tensors = self._file.tensors
+        for whole, parts in FUSED.items():
+            if whole in shapes or not shapes.keys() >= set(parts):
+                continue
+            rows = [shapes[part][-2] for part in parts]
+            for ending, dimension in ((".weight", -2), (".bias", -1)):
+                fused = tensors.get(prefix + whole + ending)
+                names = [prefix + part + ending for part in parts]
+                if not fused or len(fused.shape) < -dimension or tensors.keys() & names:
+                    continue
+                if fused.shape[dimension] != sum(rows):
+                    continue
+                del tensors[prefix + whole + ending]
+                unit = fused.data.shape[dimension] // sum(rows)  # A bias is counted in bytes.
+                pieces = fused.data.split([count * unit for count in rows], dimension)
+                for name, count, data in zip(names, rows, pieces, strict=True):
+                    shape = list(fused.shape)
+                    shape[dimension] = count
+                    tensors[name] = fused._replace(data=data, shape=tuple(shape))
 
     def _add(self, stored_name: str, place: Place, dimensions: int | None = None) -> None:
         if stored_name not in self._file.tensors:

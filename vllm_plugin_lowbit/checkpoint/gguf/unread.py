@@ -1,10 +1,10 @@
 """The fate of a key that nothing has read: it is harmless, refused, or named in a warning."""
 
 import re
-from collections.abc import Collection
 
 import numpy as np
 
+from vllm_plugin_lowbit.checkpoint.gguf import sampling, vocabulary
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container
 from vllm_plugin_lowbit.checkpoint.gguf.metadata import under
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
@@ -127,16 +127,18 @@ def check_kind_of_file(file: Container) -> None:
         )
 
 
-def check_unread(file: Container, prefix: str, settings: Settings, read: set[str]) -> list[str]:
+def check_unread(file: Container, settings: Settings) -> list[str]:
     """Refuses a key that would change the result, and returns those whose effect is unknown."""
+    prefix = f"{file.architecture}."
+    read = {prefix + key for key in settings.keys_read()}
+    read |= vocabulary.keys_read(file) | sampling.keys_read(file)
+    harmless = [*HARMLESS, *(re.escape(prefix) + each for each in HARMLESS_IN_A_MODEL)]
     known = _neutral_values(settings, is_gemma=prefix.startswith("gemma"))
     neutral = {prefix + key: values for key, values in known.items()}
     idle: dict[str, tuple] = IDLE | {f"{prefix}attention.sliding_window": (0, settings.context)}
     unknown = []
     for key, value in file.metadata.items():
-        is_harmless = _matches(key, HARMLESS) or (
-            key.startswith(prefix) and _matches(key.removeprefix(prefix), HARMLESS_IN_A_MODEL)
-        )
+        is_harmless = any(re.fullmatch(pattern, key) for pattern in harmless)
         if key in read or is_harmless or value in neutral.get(key, idle.get(key, ())):
             continue
         if key in neutral:
@@ -146,7 +148,3 @@ def check_unread(file: Container, prefix: str, settings: Settings, read: set[str
             )
         unknown.append(key)
     return unknown
-
-
-def _matches(key: str, patterns: Collection[str]) -> bool:
-    return any(re.fullmatch(pattern, key) for pattern in patterns)

@@ -140,11 +140,8 @@ def _mxfp4(exponent: torch.Tensor, codes: torch.Tensor) -> QuantizedWeight:
     return QuantizedWeight(_fields(codes, 4, 16), 4, E2M1, (scales,))
 
 
-def _floats(number: int, name: str) -> "BlockType":
-    dtype = FLOAT_TYPES[name]
-    return BlockType(
-        number, (dtype.itemsize,), lambda data: QuantizedWeight(_aligned(data).view(dtype))
-    )
+def _floats(values: torch.Tensor, name: str) -> QuantizedWeight:
+    return QuantizedWeight(_aligned(values).view(FLOAT_TYPES[name]))
 
 
 class BlockType(NamedTuple):
@@ -155,9 +152,9 @@ class BlockType(NamedTuple):
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 LOSSLESS = {
-    "F32": _floats(0, "F32"),
-    "F16": _floats(1, "F16"),
-    "BF16": _floats(30, "BF16"),
+    "F32": BlockType(0, (4,), lambda data: _floats(data, "F32")),
+    "F16": BlockType(1, (2,), lambda data: _floats(data, "F16")),
+    "BF16": BlockType(30, (2,), lambda data: _floats(data, "BF16")),
     "Q4_0": BlockType(2, (2, 16), _q4_0),
     "Q4_1": BlockType(3, (2, 2, 16), _q4_1),
     "Q5_0": BlockType(6, (2, 4, 16), _q5_0),

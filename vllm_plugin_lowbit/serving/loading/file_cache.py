@@ -29,10 +29,6 @@ def cached_folder(contents: object, write: Callable[[Path], object]) -> str:
     return str(folder)
 
 
-def _files_in(folder: Path) -> list[Path]:
-    return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-
-
 def _listing(folder: Path, names: list[Path]) -> bytes:
     lines = (f"{hashlib.sha256((folder / n).read_bytes()).hexdigest()} {n}\n" for n in names)
     return "".join(lines).encode()
@@ -53,7 +49,7 @@ def _fill(folder: Path, write: Callable[[Path], object]) -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent) as name:
         draft = Path(name)
         write(draft)
-        names = _files_in(draft)
+        names = sorted(path.relative_to(draft) for path in draft.rglob("*") if path.is_file())
         (draft / SEAL).write_bytes(_listing(draft, names))
         for each in (*names, Path(SEAL)):
             (folder / each).parent.mkdir(parents=True, exist_ok=True)

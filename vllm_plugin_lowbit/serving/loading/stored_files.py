@@ -4,7 +4,6 @@ import contextlib
 import fnmatch
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -56,8 +55,8 @@ def find_folder(model: str, revision: str | None, **hub_options: Any) -> ModelFo
         return None if Path(model).is_file() else ModelFolder.find(model)
     if not envs.VLLM_USE_MODELSCOPE:
         with contextlib.suppress(Exception):
-            find = partial(ModelFolder.find, model, revision=revision, **hub_options)
-            return _once((model, revision or "main"), find)
+            key = model, revision or "main"  # As vLLM spells the default later on.
+            return _once(key, lambda: ModelFolder.find(model, revision=revision, **hub_options))
     return None
 
 
