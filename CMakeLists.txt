@@ -27,6 +27,7 @@ pybind11_add_module(_cpu NO_EXTRAS
   csrc/bindings/logit_ops.cpp
   csrc/bindings/module.cpp
   csrc/bindings/plan_builder.cpp
+  csrc/bindings/plan_instructions.cpp
   csrc/bindings/runner/batch_ops.cpp
   csrc/bindings/runner/registry.cpp
   csrc/bindings/runner/sampling_ops.cpp
@@ -38,7 +39,6 @@ pybind11_add_module(_cpu NO_EXTRAS
   csrc/cpu/moe.cpp
   csrc/cpu/nibbles.cpp
   csrc/cpu/pack.cpp
-  csrc/cpu/plan.cpp
   csrc/cpu/sampling.cpp
   csrc/cpu/thread_pool.cpp)
 target_include_directories(_cpu SYSTEM PRIVATE ${TORCH_DIR}/include)

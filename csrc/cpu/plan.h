@@ -1,15 +1,18 @@
-// A model's forward pass as a list of steps, which runs without Python or torch.
+// A forward pass as a list of instructions, which runs without Python or torch.
 //
-// Every value is fp32. One that a whole-batch step reads or writes is kept in the token's row of
+// Every value is fp32. One that whole-batch work reads or writes is kept in the token's row of
 // the arena. The others are temporary: they stay in the cache of the thread that has the token.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <functional>
 #include <span>
 
 #include "cpu/kernel_table.h"
 #include "cpu/row_ops.h"
+#include "cpu/scratch.h"
+#include "cpu/thread_pool.h"
 
 namespace lowbit {
 
@@ -23,49 +26,66 @@ struct PlanBatch {
   Rows arena;
   int64_t tokens;
   std::span<const CacheGroup> groups;
+  Rows probes = {};  // Only while a plan is checked.
   void* activations = nullptr;
   std::atomic<bool> has_bad_index = false;
 
   Rows kept(Place place) const { return {arena.at(0, place.offset), DType::kF32, arena.stride}; }
+
+  // A bad index is read as 0, and noted for the caller to report.
+  int64_t as_index(float value, int64_t count) {
+    if (value >= 0 && value < count) return value;
+    has_bad_index = true;
+    return 0;
+  }
 };
 
 class Plan {
  public:
   // Runs for each token on any thread.
-  using TokenStep = std::function<void(PlanBatch&, const Frame&, int64_t token)>;
-  using BatchStep = std::function<void(PlanBatch&)>;
+  using TokenWork = std::function<void(PlanBatch&, const Frame&, int64_t token)>;
+  using BatchWork = std::function<void(PlanBatch&)>;
 
-  Plan(std::vector<float> constants, int64_t temporary_floats);
+  Plan(std::vector<float> constants, int64_t temporary_floats)
+      : constants_(std::move(constants)), temporary_bytes_(temporary_floats * sizeof(float)) {}
 
-  void add(TokenStep step);
-  void add(BatchStep step);
+  void add(TokenWork work) { open_stage().token_work.push_back(std::move(work)); }
+  void add(BatchWork work) { open_stage().batch_work = std::move(work); }
+  void reserve_activations(int64_t bytes) {
+    activation_bytes_ = std::max(activation_bytes_, bytes);
+  }
 
-  void add_rows(RowInstruction instruction);
-  void add_linear(const PackedWeight& weight, const Rows& bias, bool int8, Place x, Place out);
-  void add_embedding(const PackedWeight& weight, Place id, Place out);
-  void add_lookup(const Rows& table, int64_t rows, int64_t columns, Place index, Place out);
-  // Largest first, and among equals the first.
-  void add_top_k(int count, int k, Place x, Place values, Place indices);
-  void add_cache_write(const PagedCache& cache, int group, Place keys, Place values);
-  // Takes the tensors and the sequences from the batch, and the rest from `settings`.
-  void add_attention(const Attention& settings, int group, Place query, Place out);
-
-  // What follows runs apart from what came before. Returns the number of the finished segment.
-  int end_segment();
+  // What follows runs apart from what came before. Segments are numbered from 0.
+  void end_segment() { segments_.emplace_back(); }
   int segments() const { return segments_.size() - 1; }
 
-  void run(int segment, PlanBatch& batch);
+  void run(int segment, PlanBatch& batch) {
+    thread_local Scratch activations, temporaries;
+    batch.activations = activations.take(activation_bytes_ * batch.tokens);
+    for (const Stage& stage : segments_[segment]) {
+      parallel_for(stage.token_work.empty() ? 0 : batch.tokens, [&](int64_t token) {
+        const Frame frame{{constants_.data(), static_cast<float*>(batch.arena.at(token)),
+                           static_cast<float*>(temporaries.take(temporary_bytes_))}};
+        for (const TokenWork& work : stage.token_work) work(batch, frame, token);
+      });
+      if (batch.has_bad_index) return;
+      if (stage.batch_work) stage.batch_work(batch);
+    }
+  }
 
  private:
   struct Stage {
-    std::vector<TokenStep> token_steps;
-    BatchStep batch_step;
+    std::vector<TokenWork> token_work;
+    BatchWork batch_work;
   };
 
-  Stage& open_stage();
+  Stage& open_stage() {
+    std::vector<Stage>& stages = segments_.back();
+    return stages.empty() || stages.back().batch_work ? stages.emplace_back() : stages.back();
+  }
 
   std::vector<float> constants_;
-  int64_t temporary_floats_;
+  int64_t temporary_bytes_;
   int64_t activation_bytes_ = 0;  // For one token.
   std::vector<std::vector<Stage>> segments_{1};
 };

@@ -10,7 +10,7 @@ namespace lowbit {
 // An operation may read and write this many floats past its last.
 constexpr int kRowSlack = 16;
 
-// The values of both enumerations are repeated in platform/plan/.
+// bindings/plan_builder.cpp names the values of both enumerations for Python.
 enum class Space { kConstants, kKept, kTemporary };
 // clang-format off
 enum class RowOp {

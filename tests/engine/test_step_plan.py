@@ -1,10 +1,13 @@
-"""The step plan in the engine: who gets one, what it saves, and that its bits never vary."""
+"""The step plan in the engine: who gets one, what it saves, its bits, and its faults."""
 
 import sys
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
+from tests.plan.faults import FAULTS
 from tests.support import engine
 from tests.support.engine import as_tensor, generate, in_fork, runner_of
 from tests.support.families import EXPERTS, GEMMA_4_EXPERTS, GEMMA_4_SHARING, GPT_OSS, SMALL_STATE
@@ -32,6 +35,7 @@ FAMILIES = DENSE | {
     "gpt_oss": (None, GPT_OSS),
 }
 STEPS = 6
+FP32_LIMIT = 1e-4
 
 
 def calls_in_a_decode_pass(llm):
@@ -111,34 +115,134 @@ def test_logprobs_have_the_same_bits_however_they_are_reached(outcome):
     assert [way for way, bits in runs.items() if bits.tobytes() != runs["alone"].tobytes()] == []
 
 
-def has_plan(model, **options):
-    llm = engine.start(model, **options)  # Once it is freed, so is its plan.
-    return runner_of(llm).planned is not None
+def worst_error(actual, expected):
+    actual, expected = (x - x.mean(-1, keepdims=True) for x in (actual, expected))
+    errors = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    return np.nan_to_num(errors, nan=np.inf).max()
+
+
+def errors_against_eager(model, faults):
+    """Of a batch of prompts and its decode steps: with the plan as it is, then with each fault."""
+    from vllm_plugin_lowbit import step_plan
+
+    llm = engine.start(model, **engine.EXACT, block_size=16, kv_cache_memory_bytes=32 << 20)
+    runner = runner_of(llm)
+
+    def logprobs():
+        assert llm.reset_prefix_cache()
+        for cache in runner.kv_caches:
+            cache.zero_()
+        return logprobs_of(generate(llm, prompts(), max_tokens=STEPS, logprobs=-1))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner, "_may_have_media", lambda batch: True)  # Such steps run eagerly.
+        expected = logprobs()
+    errors = {"none": worst_error(logprobs(), expected)}
+    for fault in faults:
+        with pytest.MonkeyPatch.context() as patch:
+            fault(patch)
+            patch.setattr(step_plan, "check", lambda *_: None)
+            patch.setattr(runner, "planned", planned_again(runner))
+            errors[fault.__name__] = worst_error(logprobs(), expected)
+    return errors
+
+
+@torch.inference_mode()
+def planned_again(runner):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner.model, "forward", runner.planned.eager)
+        return type(runner.planned)(runner)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_in_fp32_the_plan_is_the_models_own_code_and_a_fault_is_not(tmp_path, family):
+    format_, settings = FAMILIES[family]
+    torch.manual_seed(0)
+    write_model(tmp_path, family, format_, **settings)
+    errors = in_fork(errors_against_eager, tmp_path, FAULTS if family == "qwen3" else [])
+    assert errors.pop("none") < FP32_LIMIT
+    assert [fault for fault, error in errors.items() if error < 100 * FP32_LIMIT] == []
+
+
+def faults_that_pass_at_start_up(model, **options):
+    from vllm_plugin_lowbit.step_plan import UnplannableError
+
+    llm, passed = engine.start(model, **options), []
+    for fault in FAULTS:
+        with pytest.MonkeyPatch.context() as patch:
+            fault(patch)
+            try:
+                planned_again(runner_of(llm))
+                passed.append(fault.__name__)
+            except UnplannableError as reason:
+                if str(reason) != "its plan gave another result than its own code":
+                    raise
+    return passed
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("mode", engine.MODES)
+def test_the_check_at_start_up_catches_each_fault(tmp_path, family, mode):
+    format_, settings = FAMILIES[family]
+    torch.manual_seed(0)
+    write_model(tmp_path, family, format_, **settings)
+    assert in_fork(faults_that_pass_at_start_up, tmp_path, **engine.MODES[mode][0]) == []
+
+
+def start_and_listen(model, **options):
+    """The engine, and the line that it logs about its plan."""
+    with mock.patch("vllm_plugin_lowbit.serving.cpu.runner.logger") as logger:
+        llm = engine.start(model, **options)
+    ((message, *values),) = (call.args for call in logger.method_calls)
+    line = message % tuple(values)
+    assert (runner_of(llm).planned is None) == ("without a step plan" in line)
+    return llm, line
+
+
+def plan_line(model, **options):
+    return start_and_listen(model, **options)[1]
+
+
+SHORT_STEPS = {"enable_lora": True, "max_num_batched_tokens": 8, "max_num_seqs": 2}
 
 
 @pytest.mark.parametrize(
-    ("family", "settings", "options", "expected"),
+    ("family", "settings", "options", "ending"),
     [
-        ("llama", {}, {"enforce_eager": True}, False),
-        ("llama", {}, {"enable_lora": True, "max_num_batched_tokens": 8, "max_num_seqs": 2}, False),
-        ("deepseek_v3", DEEPSEEK, {}, False),
-        ("cohere", {}, {}, True),
+        ("llama", {}, {"enforce_eager": True}, "because --enforce-eager is set."),
+        ("llama", {}, SHORT_STEPS, "because its steps are very short."),
+        ("deepseek_v3", DEEPSEEK, {}, "because it has latent attention."),
+        ("cohere", {}, {}, "It leaves nothing to PyTorch."),
     ],
 )
-def test_who_else_has_a_plan(tmp_path, family, settings, options, expected):
+def test_who_else_has_a_plan(tmp_path, family, settings, options, ending):
     write_model(tmp_path, family, **settings)
-    assert in_fork(has_plan, tmp_path, **options) == expected
+    assert in_fork(plan_line, tmp_path, **options).endswith(ending)
+
+
+def line_with_a_lossy_embedding(model):
+    from vllm.model_executor.models.llama import LlamaForCausalLM
+
+    embed = LlamaForCausalLM.embed_input_ids
+    LlamaForCausalLM.embed_input_ids = lambda self, ids: embed(self, ids) * 1.02
+    return plan_line(model, enable_lora=True, enable_lora_embedding_modules=True)
+
+
+def test_a_model_that_needs_its_ids_is_not_planned_from_embeddings(tmp_path):
+    write_model(tmp_path)
+    line = in_fork(line_with_a_lossy_embedding, tmp_path)
+    assert line.endswith("because it needs more of its token ids than their embeddings.")
 
 
 def logprobs_after_a_failed_plan(model, tokens):
-    from vllm_plugin_lowbit.serving.cpu.planning import planned_forward
+    from vllm_plugin_lowbit import step_plan
 
     def fail(*_):
-        raise RuntimeError("a step cannot be built")
+        raise RuntimeError("an instruction cannot be built")
 
-    planned_forward.Plan = fail
-    llm = engine.start(model, **engine.EXACT)
-    assert runner_of(llm).planned is None
+    step_plan.Plan = fail
+    llm, line = start_and_listen(model, **engine.EXACT)
+    assert line.endswith("without a step plan, which failed: an instruction cannot be built")
     return engine.prefill_logprobs(llm, tokens).numpy()
 
 

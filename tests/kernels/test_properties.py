@@ -222,13 +222,17 @@ def test_spoiled_arguments_never_crash_an_operator_or_leave_a_trace(name, isa):
 
 
 def run_small_plan(op, count, repeats, place, kept, k, columns, ids, table, arena, tokens):
-    plan, first = native.Plan([1.0] * 64, kept, 96), 1  # An address is 4 x offset + space.
+    plan, kinds, arena_at = native.Plan([1.0] * 64, kept, 96), native.KINDS, lambda at: [(1, at)]
     handle = plan.new_handle()
-    plan.lookup([first], [16 * 4 + 2], torch.ops.lowbit_plan.keep(handle, table), columns)
-    plan.rows([place, 0], [16 * 4 + 1], op, [count], [repeats])
-    plan.top_k([16 * 4 + 1], [64 * 4 + 1, 96 * 4 + 1], count, k)
+    table = torch.ops.lowbit_plan.keep(handle, table)
+    plan.add(kinds["lookup"], index=arena_at(0), out=[(2, 16)], table=table, columns=columns)
+    operands = {"left": [(place % 4, place // 4)], "right": [(0, 0)]}  # Each a space and an offset.
+    plan.add(kinds["rows"], op=op, out=arena_at(16), counts=[count], repeats=[repeats], **operands)
+    results = {"values": arena_at(64), "indices": arena_at(96)}
+    plan.add(kinds["top_k"], x=arena_at(16), count=count, k=k, **results)
+    plan.end_segment()
     arena[:, 0] = ids
-    torch.ops.lowbit_plan.run(handle, plan.end_segment(), arena, tokens, [])
+    torch.ops.lowbit_plan.run(handle, 0, arena, tokens, [])
 
 
 def test_spoiled_steps_never_crash_a_plan(isa):

@@ -8,8 +8,7 @@ from torch.nn import functional
 
 from tests.support.weights import integers
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.step_plan.cells import UnplannableError
-from vllm_plugin_lowbit.step_plan.native import Plan
+from vllm_plugin_lowbit.step_plan import Plan, Trial, UnplannableError
 from vllm_plugin_lowbit.step_plan.recording import record
 
 WIDTH, RECORDED_TOKENS = 48, 11
@@ -26,7 +25,7 @@ def inputs(tokens):
 
 @torch.inference_mode()
 def recording_of(function, tokens=RECORDED_TOKENS):
-    return record(lambda *given: [function(*given)], inputs(tokens), tokens, [GAINS, TABLE, STATE])
+    return record(Trial(function, inputs(tokens)), tokens, [GAINS, TABLE, STATE])
 
 
 def assert_plan_agrees(function, tolerance=2e-5):

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from vllm_plugin_lowbit.step_plan.native import _last_tokens, _start_of_tail
+from vllm_plugin_lowbit.step_plan import CacheGroup
+from vllm_plugin_lowbit.step_plan.native import _start_of_tail
+from vllm_plugin_lowbit.step_plan.program import KINDS
 
 
 @pytest.mark.parametrize(
@@ -18,10 +20,12 @@ from vllm_plugin_lowbit.step_plan.native import _last_tokens, _start_of_tail
     ],
 )
 def test_the_tail_starts_once_every_token_has_left_its_state(body, tail):
-    assert _start_of_tail(f"{body} {tail}".split()) == len(body.split())
+    kinds = [KINDS[name] for name in f"{body} {tail}".split()]
+    assert _start_of_tail(kinds) == len(body.split())
 
 
 @pytest.mark.parametrize("wanted", [[1, 4], [2], [2, 3, 4]])
 def test_only_last_tokens_can_be_wanted(wanted):
+    group = CacheGroup(torch.arange(5), torch.tensor([0, 3, 5]), torch.tensor([3, 2]), torch.eye(2))
     with pytest.raises(ValueError, match="the last token of each sequence"):
-        _last_tokens(torch.tensor(wanted), torch.arange(5), torch.tensor([0, 3, 5]))
+        group.last_tokens(torch.tensor(wanted))

@@ -1,4 +1,4 @@
-"""Follows every element of a recorded pass back to the step that computed it.
+"""Follows every element of a recorded pass back to the instruction that computed it.
 
 A tensor's cells are an int64 tensor of its shape. A cell names an address and a token, or holds a
 constant. Views share cells as they share memory, and an operation that only moves elements is

@@ -1,12 +1,12 @@
-"""Adds steps to a program, and gives the cells of what they compute."""
+"""Adds instructions to a program, and gives the cells of what they compute."""
 
 from typing import Any
 
 import torch
 
-from vllm_plugin_lowbit.step_plan.cells import Cells
+from vllm_plugin_lowbit.step_plan.cells import Cells, UnplannableError
 from vllm_plugin_lowbit.step_plan.host import Port
-from vllm_plugin_lowbit.step_plan.program import Op, Program
+from vllm_plugin_lowbit.step_plan.program import KINDS, Op, Program
 
 Tensor = torch.Tensor
 
@@ -21,6 +21,12 @@ class Emitter:
         dimension = self.cells.token_dimension(tensor.shape)
         address = self._address(self.cells.of(tensor).movedim(dimension, 0))
         return address, Port.of(tensor, dimension)
+
+    def probe(self, matrix: Tensor) -> None:
+        """One that is the same at every step gets a width of 0, and no instruction."""
+        self.program.probes.append(width := matrix.shape[1] if self.cells.is_traced(matrix) else 0)
+        if width:
+            self._emit("probe", x=matrix, count=width)
 
     def _map(self, op: Op, *operands: Tensor) -> Tensor:
         operands = torch.broadcast_tensors(*operands)
@@ -38,11 +44,16 @@ class Emitter:
     def _address(self, cells: Tensor) -> int:
         return self.program.contiguous(self.cells.row(cells))
 
-    def _step(self, kind: str, inputs: list[Tensor], counts: list[int], *settings: Any) -> list:
-        """Adds a step on tensors with tokens first, and returns [tokens, count] cells."""
-        for tensor in inputs:
-            self.cells.check_known(tensor)
-        addresses = [self._address(self.cells.of(tensor)) for tensor in inputs]
-        outputs = self.program.add(kind, addresses, counts, *settings)
-        shapes = (torch.Size([self.cells.tokens, count]) for count in counts)
-        return list(map(self.cells.fresh, outputs, shapes))
+    def _emit(self, name: str, **arguments: Any) -> list[Tensor]:
+        """Adds an instruction, and returns [tokens, count] cells for each argument that it writes.
+
+        Give a tensor with tokens first for each one that it reads, and a count for each it writes.
+        """
+        kind = KINDS[name]
+        for each in kind.reads:
+            self.cells.check_known(arguments[each])
+            arguments[each] = [self._address(self.cells.of(arguments[each]))]
+        if any(torch.is_tensor(x) and self.cells.is_traced(x) for x in arguments.values()):
+            raise UnplannableError("it computes a weight or a bias from its input")
+        shapes = [torch.Size([self.cells.tokens, arguments[each]]) for each in kind.writes]
+        return list(map(self.cells.fresh, self.program.add(name, **arguments), shapes))

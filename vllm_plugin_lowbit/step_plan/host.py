@@ -3,10 +3,27 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch.utils._pytree import tree_unflatten
+from torch._ops import OpOverload
+from torch.utils._pytree import TreeSpec, tree_unflatten
+
+
+class CacheGroup(NamedTuple):
+    """What changes from step to step for the layers that share a block table."""
+
+    slots: torch.Tensor
+    query_starts: torch.Tensor
+    lengths: torch.Tensor
+    block_table: torch.Tensor
+
+    def last_tokens(self, wanted: torch.Tensor) -> "CacheGroup":
+        """As it would be in a step that decodes `wanted`."""
+        if wanted.tolist() != (self.query_starts[1:] - 1).tolist():
+            raise ValueError("wanted must hold the last token of each sequence")
+        one_each = torch.arange(len(self.query_starts), dtype=self.query_starts.dtype)
+        return self._replace(slots=self.slots[wanted], query_starts=one_each)
 
 
 @dataclass(frozen=True)
@@ -38,9 +55,9 @@ class Port:
 class HostCall(NamedTuple):
     """A call that PyTorch makes. A Port stands for each argument that comes from the arena."""
 
-    func: Any
+    func: OpOverload
     leaves: list
-    structure: Any
+    structure: TreeSpec
     result: Port
 
     def run(self, arena: torch.Tensor, inputs: Sequence[int], output: int, tokens: int) -> None:

@@ -1,14 +1,20 @@
-"""What a recorded call adds to a program: nothing, steps of our own, or a call to PyTorch."""
+"""What a recorded call adds to a program: nothing, instructions, or a call to PyTorch.
+
+The rule for torch.ops.lowbit.NAME is `_lowbit_NAME`. It gets the operator's arguments by their
+names, and passes on those that the instruction takes as they are.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from vllm_plugin_lowbit import kernels
+from vllm_plugin_lowbit.kernels.operators import shape_of
 from vllm_plugin_lowbit.step_plan.cells import Cells, UnplannableError
-from vllm_plugin_lowbit.step_plan.host import HostCall, Port
+from vllm_plugin_lowbit.step_plan.host import CacheGroup, HostCall, Port
 from vllm_plugin_lowbit.step_plan.torch_rules import TorchRules
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES, QuantizedWeight
 
@@ -18,21 +24,24 @@ MOVES = {"cat", "clone", "concat", "contiguous", "flatten", "repeat", "reshape",
 CASTS = {"to", "_to_copy", "type_as"}
 INTEGERS = (torch.int32, torch.int64)
 MAX_REPACKED = 1 << 22
-MOE_SETTINGS = 12
 COLLECTIVES = {"vllm::all_reduce", "vllm::all_gather"}
 
 
+def by_name(func: OpOverload, args: tuple, kwargs: dict) -> dict[str, Any]:
+    defaults = {each.name: each.default_value for each in func._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
 class Lowering(TorchRules):
-    def __init__(self, cells: Cells, groups: Sequence[Sequence[Tensor]]) -> None:
-        """Each of `groups` is the slots, query starts, lengths and block table of some layers."""
+    def __init__(self, cells: Cells, groups: Sequence[CacheGroup]) -> None:
         super().__init__(cells)
         self._groups = groups
 
-    def lower(self, func: Any, args: tuple, kwargs: dict, result: Any) -> Any:
+    def lower(self, func: OpOverload, args: tuple, kwargs: dict, result: Any) -> Any:
         """The cells of what a call returns or, if it works in place, of its first argument."""
         name = func.overloadpacket.__name__.removesuffix("_")
         if func.namespace == "lowbit" and (rule := getattr(self, f"_lowbit_{name}", None)):
-            return rule(*args, **kwargs)
+            return rule(**by_name(func, args, kwargs))
         if func.namespace == "aten":
             if name in MOVES:
                 return func(*tree_map_only(Tensor, self.cells.of, args), **kwargs)
@@ -56,53 +65,52 @@ class Lowering(TorchRules):
         """A router that vLLM kept for itself is small enough to hold a second time, packed."""
         if x.dim() != 2 or weight.numel() > MAX_REPACKED or self.cells.is_traced(weight):
             return None
-        return self._lowbit_linear(x, *kernels.pack(QuantizedWeight(weight.detach())), bias, False)
+        packed, layout = kernels.pack(QuantizedWeight(weight.detach()))
+        settings = {"packed": packed, "bias": bias, "quantize_activations": False}
+        return self._lowbit_linear(layout, x=x, **settings)[0]
 
-    def _lowbit_linear(self, x: Tensor, packed: Tensor, layout: Any, *settings: Any) -> Any:
-        return self._step("linear", [x], [layout[0]], *self._fixed(packed, layout, *settings))[0]
+    def _lowbit_linear(self, layout: Sequence[int], **rest: Any) -> list[Tensor]:
+        rows, _ = shape_of(layout)
+        return self._emit("linear", out=rows, layout=layout, **rest)
 
-    def _lowbit_embedding(self, ids: Tensor, packed: Tensor, layout: Any, _: Any) -> Tensor:
-        return self._step("embedding", [ids.view(-1)], [layout[1]], packed, layout)[0]
+    def _lowbit_embedding(self, ids: Tensor, layout: Sequence[int], **rest: Any) -> list[Tensor]:
+        _, columns = shape_of(layout)
+        return self._emit("embedding", ids=ids.view(-1), out=columns, layout=layout, **rest)
 
-    def _lowbit_adapter_product(self, x: Tensor, stacked: Tensor, slots: Tensor) -> Tensor:
-        return self._step("adapter_product", [x, slots], [stacked.shape[2]], *self._fixed(stacked))[
-            0
-        ]
+    def _lowbit_adapter_product(self, stacked: Tensor, **rest: Any) -> list[Tensor]:
+        return self._emit("adapter_product", out=stacked.shape[2], stacked=stacked, **rest)
 
-    def _lowbit_moe(self, x: Tensor, weights: Tensor, ids: Tensor, *experts: Any) -> Tensor:
-        sizes = x.shape[1], ids.shape[1]
-        settings = self._fixed(*experts, None)[:MOE_SETTINGS]  # The dispatcher drops a default.
-        return self._step("moe", [x, weights, ids], [x.shape[1]], *sizes, *settings)[0]
+    def _lowbit_moe(self, x: Tensor, topk_ids: Tensor, **rest: Any) -> list[Tensor]:
+        sizes = {"out": x.shape[1], "hidden": x.shape[1], "chosen": topk_ids.shape[1]}
+        return self._emit("moe", x=x, topk_ids=topk_ids, **sizes, **rest)
 
-    def _lowbit_write_cache(
-        self, cache: Tensor, keys: Tensor, values: Tensor | None, slots: Tensor
-    ) -> None:
+    def _lowbit_write_cache(self, keys: Tensor, values: Tensor | None, **rest: Any) -> None:
         if values is None:
             raise UnplannableError("it has latent attention")
-        sizes = keys.shape[2], values.shape[2]
-        self._step("cache_write", [keys, values], [], cache, self._group_with(slots), *sizes)
+        sizes = {"key_size": keys.shape[2], "value_size": values.shape[2]}
+        self._emit("cache_write", keys=keys, values=values, **sizes, **self._with_group(rest))
 
-    def _lowbit_paged_attention(self, out: Tensor, query: Tensor, cache: Tensor, *rest: Any) -> Any:
-        group, sizes = self._group_with(*rest[:3]), (*query.shape[1:], out.shape[2])
-        settings = cache, group, *sizes, *self._fixed(*rest[3:])
-        return self._step("attention", [query], [out[0].numel()], *settings)[0].view(out.shape)
+    def _lowbit_paged_attention(self, out: Tensor, query: Tensor, **rest: Any) -> Tensor:
+        if rest["last_visible"] is not None:
+            raise UnplannableError("its tokens see later ones")
+        _, heads, value_size = out.shape
+        sizes = {"heads": heads, "key_size": query.shape[2], "value_size": value_size}
+        settings = sizes | self._with_group(rest)
+        (cells,) = self._emit("attention", query=query, out=heads * value_size, **settings)
+        return cells.view(out.shape)
 
-    def _lowbit_gated_delta(self, out: Tensor, inputs: Tensor, gates: Tensor, *rest: Any) -> Tensor:
-        settings = self._group_with(*rest[:3]), *self._fixed(*rest[3:])
-        return self._step("gated_delta", [inputs, gates], [out.shape[1]], *settings)[0]
+    def _lowbit_gated_delta(self, out: Tensor, **rest: Any) -> list[Tensor]:
+        return self._emit("gated_delta", out=out.shape[1], **self._with_group(rest))
 
-    def _group_with(self, *tensors: Tensor) -> int:
+    def _with_group(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """A group's tensors change at every step, so an instruction takes its number instead."""
+        own = {name: arguments.pop(name) for name in CacheGroup._fields if name in arguments}
         for number, group in enumerate(self._groups):
-            if all(any(tensor is member for member in group) for tensor in tensors):
-                return number
+            if all(getattr(group, name) is tensor for name, tensor in own.items()):
+                return arguments | {"group": number}
         raise UnplannableError("its attention has a batch of its own")
 
-    def _fixed(self, *settings: Any) -> tuple:
-        if any(isinstance(x, Tensor) and self.cells.is_traced(x) for x in settings):
-            raise UnplannableError("it computes a weight or a bias from its input")
-        return settings
-
-    def _on_host(self, func: Any, args: tuple, kwargs: dict, result: Any) -> Tensor:
+    def _on_host(self, func: OpOverload, args: tuple, kwargs: dict, result: Any) -> Tensor:
         """PyTorch runs the call between two native segments."""
         is_pure = func.namespace == "aten" and not func._schema.is_mutable
         if (
@@ -118,5 +126,5 @@ class Lowering(TorchRules):
                 addresses.append(address)
         dimension = self.cells.token_dimension(result.shape)
         call = HostCall(func, leaves, structure, Port.of(result, dimension))
-        (out,) = self.program.add("host", addresses, [call.result.count], call)
+        (out,) = self.program.add("host", arguments=addresses, out=call.result.count, call=call)
         return self.cells.fresh(out, result.shape, dimension)

@@ -1,20 +1,8 @@
-"""Gives each of a program's values memory, which later values reuse."""
+"""Gives each of a program's values memory, which later values reuse. csrc/cpu/plan.h says where."""
 
 from bisect import bisect_right
-from enum import IntEnum
 
-from vllm_plugin_lowbit.step_plan.program import SLACK, Program
-
-# The others write whole batches. A linear step still reads its inputs token by token.
-TOKEN_STEPS = {"rows", "embedding", "lookup", "adapter_product", "top_k", "cache_write"}
-
-
-class Space(IntEnum):
-    """csrc/cpu/plan.h says what is kept and what is temporary."""
-
-    CONSTANTS = 0
-    KEPT = 1
-    TEMPORARY = 2
+from vllm_plugin_lowbit.step_plan.program import SLACK, Program, Space
 
 
 class Placement:
@@ -27,8 +15,8 @@ class Placement:
         last_use, kept = self._lifetimes(program)
         for value in program.inputs:
             self._take(value, Space.KEPT)
-        for index, step in enumerate(program.steps):
-            for value in step.outputs:
+        for index, instruction in enumerate(program.instructions):
+            for value in instruction.outputs:
                 self._take(value, Space.KEPT if value in kept else Space.TEMPORARY)
             self._live = {value for value in self._live if last_use.get(value, 0) > index}
         # An odd number of cache lines, so that the rows of a batch do not share cache sets.
@@ -45,21 +33,20 @@ class Placement:
         return self._starts[bisect_right(self._starts, address) - 1]
 
     def _lifetimes(self, program: Program) -> tuple[dict[int, int], set[int]]:
-        """The last step that reads each value, and the values that outlive a loop over tokens."""
+        """The last reader of each value, and the values that outlive a loop over tokens."""
         results = set(map(self._value_at, program.outputs))
         last_use: dict[int, int] = {}
         kept, written_in_this_loop = set(results), set[int]()
-        for index, step in enumerate(program.steps):
-            reads = {self._value_at(address) for address in step.inputs if address >= 0}
+        for index, instruction in enumerate(program.instructions):
+            reads = {self._value_at(address) for address in instruction.inputs if address >= 0}
             last_use |= dict.fromkeys(reads, index)
-            reads_by_token = step.kind in TOKEN_STEPS or step.kind == "linear"
-            kept |= reads - written_in_this_loop if reads_by_token else reads
-            if step.kind in TOKEN_STEPS:
-                written_in_this_loop.update(step.outputs)
+            kept |= reads - written_in_this_loop if instruction.kind.reads_by_token else reads
+            if instruction.kind.writes_by_token:
+                written_in_this_loop.update(instruction.outputs)
             else:
-                kept.update(step.outputs)
+                kept.update(instruction.outputs)
                 written_in_this_loop.clear()
-        return last_use | dict.fromkeys(results, len(program.steps)), kept
+        return last_use | dict.fromkeys(results, len(program.instructions)), kept
 
     def _take(self, value: int, space: Space) -> None:
         taken = [(*self._places[other], self._sizes[other]) for other in self._live]

@@ -1,42 +1,49 @@
-"""The steps of a plan, on addresses that are each written once.
+"""The instructions of a plan, on addresses that are each written once.
 
 A row is the addresses that an operand has for any one token. Constants have negative ones.
 """
 
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from vllm_plugin_lowbit.kernels.cpu.library import native
 from vllm_plugin_lowbit.step_plan.cells import constant_values, is_constant
 from vllm_plugin_lowbit.weight import ceil_div
 
-SLACK = 16  # csrc/cpu/row_ops.h explains it, and has the operations in this order.
-Op = IntEnum(
-    "Op",
-    "COPY ADD SUBTRACT MULTIPLY DIVIDE MAXIMUM MINIMUM LESS AT_MOST KEEP TANH SIGMOID SILU GELU "
-    "GELU_TANH RSQRT SQRT EXP LOG COS SIN SUM LARGEST",
-    start=0,
-)
+# csrc/bindings/plan_builder.cpp exports these, and plan_instructions.cpp declares each kind.
+_declared: Any = native
+KINDS, SLACK = _declared.KINDS, _declared.ROW_SLACK
+Kind = _declared.Kind
+Op = _declared.RowOp
+Space = _declared.Space
 
 
-class Step(NamedTuple):
-    kind: str  # A method of the native Plan, or "host".
-    inputs: list[int]
-    outputs: list[int]
-    settings: tuple
+class Instruction(NamedTuple):
+    kind: Kind
+    addresses: dict[str, list[int]]  # Of each argument that it reads or writes.
+    settings: dict[str, Any]  # Its other arguments.
+
+    @property
+    def inputs(self) -> list[int]:
+        return [address for name in self.kind.reads for address in self.addresses[name]]
+
+    @property
+    def outputs(self) -> list[int]:
+        return [address for name in self.kind.writes for address in self.addresses[name]]
 
 
 @dataclass
 class Program:
-    steps: list[Step] = field(default_factory=list)
+    instructions: list[Instruction] = field(default_factory=list)
     sizes: dict[int, int] = field(default_factory=dict)  # Of each value, by its first address.
     constants: list[float] = field(default_factory=list)
     inputs: list[int] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
+    probes: list[int] = field(default_factory=list)  # The width of each.
     _next_address: int = 0
 
     def new_value(self, count: int) -> int:
@@ -45,25 +52,28 @@ class Program:
         self._next_address += self.sizes[address]
         return address
 
-    def add(self, kind: str, inputs: list[int], counts: list[int], *settings: Any) -> list[int]:
-        outputs = [self.new_value(count) for count in counts]
-        self.steps.append(Step(kind, inputs, outputs, settings))
-        return outputs
+    def add(self, name: str, **arguments: Any) -> list[int]:
+        """Takes addresses for what it reads and a count for what it writes, which it returns."""
+        kind = KINDS[name]
+        reads = {each: arguments.pop(each) for each in kind.reads}
+        writes = {each: [self.new_value(arguments.pop(each))] for each in kind.writes}
+        self.instructions.append(Instruction(kind, reads | writes, arguments))
+        return self.instructions[-1].outputs
 
     def compute(self, op: Op, left: np.ndarray, right: np.ndarray | None = None) -> int:
         """The first address of an elementwise result."""
         rows = [self._with_constants_stored(row) for row in (left, right) if row is not None]
         starts, counts, repeats = _runs(rows[0], rows[-1])
-        inputs = np.stack([rows[0][starts], rows[-1][starts]], axis=1).ravel()
-        inputs = np.where(inputs < 0, ~(inputs - _STORED), inputs)
-        return self.add("rows", inputs.tolist(), [len(left)], op, counts, repeats)[0]
+        firsts = np.stack([rows[0][starts], rows[-1][starts]])
+        lefts, rights = np.where(firsts < 0, ~(firsts - _STORED), firsts).tolist()
+        runs = {"left": lefts, "right": rights, "counts": counts, "repeats": repeats}
+        return self.add("rows", op=op, out=len(left), **runs)[0]
 
     def reduce(self, op: Op, row: np.ndarray, length: int) -> int:
         """Gives one result for every `length` values."""
-        starts = range(first := self.contiguous(row), first + len(row), length)
-        inputs = [start for start in starts for _ in ("left", "right")]
-        count = len(starts)
-        return self.add("rows", inputs, [count], op, [length] * count, [0] * count)[0]
+        starts = list(range(first := self.contiguous(row), first + len(row), length))
+        runs = {"counts": [length] * len(starts), "repeats": [0] * len(starts)}
+        return self.add("rows", op=op, left=starts, right=starts, out=len(starts), **runs)[0]
 
     def contiguous(self, row: np.ndarray) -> int:
         """The first address of the row, or of a copy if its values lie apart."""
@@ -84,15 +94,10 @@ class Program:
 
     def matches(self, other: "Program") -> bool:
         mine, theirs = (
-            tree_leaves([[step.settings for step in each.steps], torch.tensor(each.constants)])
+            tree_leaves([each.instructions, each.sizes, each.outputs, torch.tensor(each.constants)])
             for each in (self, other)
         )
-        return (
-            [step[:3] for step in self.steps] == [step[:3] for step in other.steps]
-            and (self.sizes, self.outputs) == (other.sizes, other.outputs)
-            and len(mine) == len(theirs)
-            and all(map(_equal, mine, theirs))
-        )
+        return len(mine) == len(theirs) and all(map(_equal, mine, theirs))
 
 
 # While runs are sought, constants count upwards from here, like other values.

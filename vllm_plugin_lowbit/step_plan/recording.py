@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from vllm_plugin_lowbit.step_plan.cells import Cells, UnplannableError, share_memory
-from vllm_plugin_lowbit.step_plan.host import Port
-from vllm_plugin_lowbit.step_plan.lowering import Lowering
+from vllm_plugin_lowbit.step_plan.host import CacheGroup, Port
+from vllm_plugin_lowbit.step_plan.lowering import Lowering, by_name
 from vllm_plugin_lowbit.step_plan.program import Program
 
 # These read a tensor's shape alone.
@@ -23,6 +23,16 @@ FACTORIES = {"empty_like", "zeros_like", "ones_like", "full_like"} | {
 }
 # These let values out without calling an operator.
 ESCAPES = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.data_ptr}
+# The check of a plan compares the last result of each of these.
+PROBED = {"lowbit::linear", "lowbit::moe", "aten::topk"}
+
+
+class Trial(NamedTuple):
+    """One call of the function to plan. Each input and result has a dimension of tokens."""
+
+    function: Callable[..., torch.Tensor | Sequence[torch.Tensor]]
+    inputs: Sequence[torch.Tensor]
+    groups: Sequence[CacheGroup] = ()  # With a KV cache: one sequence, in blocks that hold nothing.
 
 
 class Recording(NamedTuple):
@@ -34,19 +44,13 @@ class Recording(NamedTuple):
         return self[1:] == other[1:] and self.program.matches(other.program)
 
 
-def record(
-    function: Callable[..., Sequence[torch.Tensor]],
-    inputs: Sequence[torch.Tensor],
-    tokens: int,
-    constants: Iterable[torch.Tensor],
-    groups: Sequence[Sequence[torch.Tensor]] = (),
-) -> Recording:
+def record(trial: Trial, tokens: int, constants: Iterable[torch.Tensor]) -> Recording:
     """The function always runs to its end, since other ranks may be waiting for it."""
-    inputs = [tensor.clone() for tensor in inputs]
-    recorder = _Recorder(Lowering(Cells(tokens, constants), groups))
+    inputs = [tensor.clone() for tensor in trial.inputs]
+    recorder = _Recorder(Lowering(Cells(tokens, constants), trial.groups))
     ports = [recorder.add_input(tensor) for tensor in inputs]
     with _Escapes(recorder), recorder:
-        results = function(*inputs)
+        results = tensors_in(trial.function(*inputs))
     if recorder.failure is not None:
         raise UnplannableError(recorder.failure)
     program = recorder.lowering.program
@@ -55,7 +59,7 @@ def record(
     return Recording(program, ports, [port for _, port in outputs])
 
 
-def _tensors_in(tree: Any) -> list[torch.Tensor]:
+def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
@@ -75,7 +79,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        tensors = _tensors_in((args, kwargs))
+        tensors = tensors_in((args, kwargs))
         is_traced = any(map(self.cells.is_traced, tensors))
         if is_traced and func._schema.is_mutable and self.cells.was_made(tensors[0]):
             self.cells.trace(tensors[0])  # While it still holds its old values.
@@ -90,7 +94,7 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def _follow(self, func: Any, args: tuple, kwargs: dict, result: Any, is_traced: bool) -> None:
-        tensors, results = _tensors_in((args, kwargs)), _tensors_in(result)
+        tensors, results = tensors_in((args, kwargs)), tensors_in(result)
         name, is_ours = func.overloadpacket.__name__, func.namespace == "lowbit"
         if func._schema.is_mutable:
             if not is_ours and ("out" in kwargs or not self.cells.was_made(tensors[0])):
@@ -98,7 +102,8 @@ class _Recorder(TorchDispatchMode):
             results = tensors[:1]
         elif func.namespace == "aten" and _are_views(results, tensors) and name != "lift_fresh":
             return
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        may_draw = torch.Tag.nondeterministic_seeded in func.tags
+        if may_draw and by_name(func, args, kwargs).get("dropout_p") != 0:
             raise UnplannableError(f"it draws random numbers, with {func}")
         if not is_ours and name not in FACTORIES and name != "lift_fresh":
             for tensor in tensors:
@@ -107,8 +112,10 @@ class _Recorder(TorchDispatchMode):
             for tensor in results:
                 self.cells.note_made(tensor)
         elif (lowered := self.lowering.lower(func, args, kwargs, result)) is not None:
-            for tensor, cells in zip(results, _tensors_in(lowered), strict=True):
+            for tensor, cells in zip(results, tensors_in(lowered), strict=True):
                 self.cells.assign(tensor, cells)
+        if func.name() in PROBED:
+            self.lowering.probe(results[-1])
 
 
 def _are_views(results: list[torch.Tensor], arguments: list[torch.Tensor]) -> bool:

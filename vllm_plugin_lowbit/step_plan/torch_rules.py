@@ -1,4 +1,4 @@
-"""torch's arithmetic, logic and look-ups as steps of a program.
+"""torch's arithmetic, logic and look-ups as instructions of a program.
 
 A rule takes the tensors of the recorded call and returns the cells of its results, or None for
 arguments that it does not know.
@@ -103,12 +103,13 @@ class TorchRules(Emitter):
     def _aten_topk(self, x: Tensor, k: int, dim: int = -1, largest: bool = True, *_: Any) -> Any:
         if x.dim() != 2 or not largest or not _is_last(x, [dim]):
             return None
-        return tuple(self._step("top_k", [x], [k, k], x.shape[1], k))
+        return self._emit("top_k", x=x, values=k, indices=k, count=x.shape[1], k=k)
 
     def _aten_index_select(self, table: Tensor, dim: int, index: Tensor) -> Tensor | None:
         if self.cells.is_traced(table) or table.dim() != 2 or dim != 0 or table.stride(1) != 1:
             return None
-        return self._step("lookup", [index], [table.shape[1]], table, table.shape[1])[0]
+        columns = table.shape[1]
+        return self._emit("lookup", index=index, table=table, columns=columns, out=columns)[0]
 
     def _aten_index(self, table: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
         """Multimodal RoPE and some routers look up several rows for each token."""

@@ -1,10 +1,11 @@
 """The platform: vLLM's CPU runner, scheduler and sampler on our operators."""
 
-import logging
 import os
 from typing import TYPE_CHECKING, Any
 
 from vllm.platforms.cpu import CpuPlatform
+
+from vllm_plugin_lowbit.serving.patches.platform_warnings import drop_expected_warnings
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -12,19 +13,7 @@ if TYPE_CHECKING:
 
 AUTO_FIT = -1
 
-# Warnings about what is always so on this platform, by logger.
-EXPECTED = {
-    "vllm.config.vllm": "Inductor compilation was disabled",
-    "torch.utils.cpp_extension": "No CUDA runtime is found",
-}
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    return not str(record.msg).startswith(EXPECTED[record.name])
-
-
-for _name in EXPECTED:
-    logging.getLogger(_name).addFilter(_is_news)
+drop_expected_warnings()
 
 
 # vLLM imports this module while it is itself half imported, so the methods import what they use.

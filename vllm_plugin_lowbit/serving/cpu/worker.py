@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.models.utils import _model_to_pp_missing_layer_names
-from vllm.utils.func_utils import _supports_kw
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -18,11 +16,14 @@ from vllm_plugin_lowbit.formats.rounding import is_in_tower
 from vllm_plugin_lowbit.kernels.cpu.library import native
 from vllm_plugin_lowbit.serving.cpu.cache_budget import GIB, cache_budget, plan_bytes
 from vllm_plugin_lowbit.serving.cpu.runner import LowbitRunner
+from vllm_plugin_lowbit.serving.patches.linear_repacking import keep_linear_layers_plain
+from vllm_plugin_lowbit.serving.patches.missing_layers import forget_missing_layers
 from vllm_plugin_lowbit.serving.patches.runner_ops import define_missing_runner_ops
 from vllm_plugin_lowbit.serving.patches.weight_calls import refuse
 
 
 class LowbitWorker(CPUWorker):
+    model_runner: LowbitRunner  # type: ignore[assignment]
     reload_weights = staticmethod(functools.partial(refuse, "reload_weights"))
     save_sharded_state = staticmethod(functools.partial(refuse, "save_sharded_state"))
     save_tensorized_model = staticmethod(functools.partial(refuse, "save_tensorized_model"))
@@ -34,8 +35,7 @@ class LowbitWorker(CPUWorker):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         define_missing_runner_ops()
-        # With AMX or AVX-512 BF16, vLLM would repack its own layers by operators that it lacks.
-        LinearBase._cpu_skip_gemm_dispatch = True  # type: ignore[attr-defined]
+        keep_linear_layers_plain()
         if self.model_config.is_hybrid:
             importlib.import_module("vllm_plugin_lowbit.serving.cpu.attention.gated_delta")
         native.set_thread_count(max(1, host.usable_cores() // self._ranks_on_this_host()))
@@ -46,26 +46,19 @@ class LowbitWorker(CPUWorker):
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
         set_random_seed(self.model_config.seed)
-        runner: Any = LowbitRunner(self.vllm_config, self.device)
-        self.model_runner = runner
+        self.model_runner = LowbitRunner(self.vllm_config, self.device)
 
     def compile_or_warm_up_model(self) -> Any:
-        runner: Any = self.model_runner
-        runner.make_plan()
-        runner._dummy_run(1)  # So that a model that cannot run at all says so now.
+        self.model_runner.make_plan()
+        self.model_runner._dummy_run(1)  # So that a model that cannot run at all says so now.
         return super().compile_or_warm_up_model()
 
     def shutdown(self) -> None:
         """Frees the weights now. Left to the collector, their cycles would take it several runs."""
-        _supports_kw.cache_clear()  # It remembers the planned forward pass, and so the model.
-        _model_to_pp_missing_layer_names.clear()  # It goes by `id`, which the next model may get.
-        runner: Any = getattr(self, "model_runner", None)
-        model = getattr(runner, "model", torch.nn.Module())
+        forget_missing_layers()
+        model = getattr(getattr(self, "model_runner", None), "model", torch.nn.Module())
         methods = [getattr(layer, "quant_method", None) for layer in model.modules()]
         super().shutdown()
-        if getattr(runner, "planned", None) is not None:
-            runner.planned = None
-            del model.forward
         for method in methods:
             if type(method).__module__.startswith("vllm_plugin_lowbit."):
                 vars(method).clear()

@@ -1,169 +1,144 @@
-"""Puts a step plan in the place of a vLLM model's forward pass."""
+"""A vLLM model's forward pass as a step plan."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
-from vllm.forward_context import get_forward_context
+from vllm.forward_context import ForwardContext, get_forward_context, override_forward_context
 from vllm.sequence import IntermediateTensors
 
 from vllm_plugin_lowbit.kernels.attention import Sequences
-from vllm_plugin_lowbit.step_plan.cells import UnplannableError
-from vllm_plugin_lowbit.step_plan.native import Plan
-from vllm_plugin_lowbit.step_plan.recording import Recording, record
+from vllm_plugin_lowbit.serving.cpu.planning.trial import Runner, fill_trial_blocks, made_up_step
+from vllm_plugin_lowbit.step_plan import (
+    RECORDED_TOKENS,
+    CacheGroup,
+    Trial,
+    UnplannableError,
+    make_plan,
+)
 
-# Two counts show up whatever depends on the count. Few models have a dimension of either size.
-TRIAL_TOKENS = (11, 13)
-# For half of the tokens' hidden states. It is loose because the eager pass rounds to 16 bits.
-MAX_TRIAL_ERROR = 0.2
 # Two inputs are no arguments of the model. Gemma 4 leaves the second in an attribute as it embeds.
 ADAPTER_SLOTS, PER_LAYER = "adapter_slots", "per_layer_embeddings"
-# A model can run without a plan, so none of these keeps it from starting.
-PLAN_FAILURES = (UnplannableError, RuntimeError, MemoryError, OSError)
-
-Trial = Callable[[int], AbstractContextManager[dict[str, Any]]]
 
 
 class PlannedForward:
-    """`trial(tokens)` sets up a step of that size, and yields the model's arguments."""
-
-    def __init__(
-        self, model: Any, trial: Trial, max_tokens: int, adapters: Any, embeds_eagerly: bool
-    ) -> None:
-        self._adapters = adapters  # A LowbitPunicaWrapper under --enable-lora, or None.
-        self._embeds_eagerly = embeds_eagerly
-        self.wanted: torch.Tensor | None = None  # The only tokens whose results the step will read.
-        self.is_suspended = False
-        self._model = model
-        self._eager = model.forward
-        self._layers: list[str] = []  # One of each group that shares a block table.
+    def __init__(self, runner: Runner) -> None:
+        """The runner's KV cache must be unused."""
+        self._model: Any = runner.model
+        self.eager = self._model.forward
+        manager = getattr(self._model, "lora_manager", None)
+        wrappers = [] if manager is None else list(manager.punica_wrapper_mapping.values())
+        _check_plannable(runner, len(wrappers))
+        self._adapters = wrappers[0] if wrappers else None
+        # An embedding that is split or adapted does integer arithmetic, which a plan cannot.
+        adapts = runner.lora_config is not None and runner.lora_config.enable_embedding_modules
+        self._embeds_eagerly = adapts or runner.parallel_config.tensor_parallel_size > 1
         self._result_names: list[str] | None = None
-        # Every rank makes every pass, even after a failure: the others wait for it.
-        outcomes = [self._record(trial, tokens) for tokens in TRIAL_TOKENS]
-        with trial(TRIAL_TOKENS[0]) as arguments:
-            expected = self._flat_results(self._eager(**arguments))
-            embedded = self._flat_results(self._eager(**self._embedded(arguments)))
-            try:
-                if not all(map(torch.equal, embedded, expected)):
-                    raise UnplannableError("it needs more of its token ids than their embeddings")
-                self.plan = Plan(_agreed(*outcomes), max(max_tokens, *TRIAL_TOKENS))
-            except PLAN_FAILURES:
-                self._eager(**arguments)
-                raise
-            _check_close(self._flat_results(self(**arguments)), expected)
+        self._trial_results: dict[int, list[torch.Tensor]] = {}  # By the number of tokens.
+        tokens, from_ids = RECORDED_TOKENS[0], []
+        try:
+            if self._embeds_eagerly:
+                from_ids = self._run_eagerly(*made_up_step(runner, tokens))
+            self.plan = make_plan(partial(self._trial, runner), self._model, runner.max_num_tokens)
+        finally:
+            fill_trial_blocks(runner, 0)
+        if not all(map(torch.equal, from_ids, self._trial_results[tokens])):
+            raise UnplannableError("it needs more of its token ids than their embeddings")
 
-    def __call__(self, **arguments: Any) -> Any:
-        if self.is_suspended or get_forward_context().attn_metadata is None:
-            return self._eager(**arguments)
-        inputs = self._inputs(self._embedded(arguments))
+    def __call__(
+        self, arguments: dict[str, Any], wanted: torch.Tensor | None
+    ) -> torch.Tensor | IntermediateTensors:
+        """`wanted` has the only tokens whose results will be read, or is None for all."""
+        context = get_forward_context()
+        inputs = {} if context.attn_metadata is None else self._inputs(self._embedded(arguments))
         if inputs.keys() != self._input_names:
-            return self._eager(**arguments)
+            return self.eager(**arguments)
         ordered = [inputs[name] for name in self._input_names]
-        results = self.plan.run(ordered, self._groups(), self.wanted)
+        results = self.plan.run(ordered, self._groups(context), wanted)
         if self._result_names is None:
             return results[0]
         return IntermediateTensors(dict(zip(self._result_names, results, strict=True)))
 
-    def _record(self, trial: Trial, tokens: int) -> Recording | Exception:
-        with trial(tokens) as given:
-            arguments = self._embedded(given)
-            inputs = self._inputs(arguments)
-            self._input_names = inputs.keys()
-            self._layers = _one_layer_of_each_group()
+    def _trial(self, runner: Runner, tokens: int) -> Trial:
+        given, context = made_up_step(runner, tokens)
+        arguments = self._embedded(given)
+        inputs = self._inputs(arguments)
+        self._input_names = inputs.keys()
+        self._layers = _one_layer_of_each_group(context)
 
-            def forward(*tensors: torch.Tensor) -> list[torch.Tensor]:
-                named = dict(zip(inputs, tensors, strict=True))
-                with ExitStack() as stand_ins:
-                    if ADAPTER_SLOTS in named:
-                        stand_ins.enter_context(self._adapters.reading(named[ADAPTER_SLOTS]))
-                    if PER_LAYER in named:
-                        own = getattr(self._model, PER_LAYER)
-                        stand_ins.callback(setattr, self._model, PER_LAYER, own)
-                        setattr(self._model, PER_LAYER, named[PER_LAYER])
-                    return self._flat_results(self._eager(**_with_tensors(arguments, named)))
+        def forward(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            named = dict(zip(inputs, tensors, strict=True))
+            with ExitStack() as stand_ins:
+                if self._adapters:
+                    stand_ins.enter_context(self._adapters.reading(named[ADAPTER_SLOTS]))
+                if PER_LAYER in named:
+                    own = getattr(self._model, PER_LAYER)
+                    stand_ins.callback(setattr, self._model, PER_LAYER, own)
+                    setattr(self._model, PER_LAYER, named[PER_LAYER])
+                results = self._run_eagerly(_with_tensors(arguments, named), context)
+            self._trial_results[tokens] = results
+            return results
 
-            try:
-                constants = _tensors_of(self._model)
-                return record(forward, list(inputs.values()), tokens, constants, self._groups())
-            except PLAN_FAILURES as reason:
-                return reason
+        return Trial(forward, list(inputs.values()), self._groups(context))
 
-    def _embedded(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        is_embedded = any(
-            arguments[key] is not None for key in ("inputs_embeds", "intermediate_tensors")
-        )
-        if is_embedded or not self._embeds_eagerly:
-            return arguments
-        return arguments | {"inputs_embeds": self._model.embed_input_ids(arguments["input_ids"])}
-
-    def _inputs(self, arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
-        inputs = _tensors_by_name(arguments)
-        if self._adapters:
-            inputs[ADAPTER_SLOTS] = self._adapters.token_lora_indices
-        if (
-            "inputs_embeds" in inputs
-            and (rows := getattr(self._model, PER_LAYER, None)) is not None
-        ):
-            inputs[PER_LAYER] = rows[: len(inputs["inputs_embeds"])]
-        return inputs
-
-    def _groups(self) -> list[tuple[torch.Tensor, ...]]:
-        context: Any = get_forward_context()
-        batches = (
-            (context.slot_mapping[name], context.attn_metadata[name]) for name in self._layers
-        )
-        return [
-            (slots, each.query_starts, each.lengths, each.block_table) for slots, each in batches
-        ]
-
-    def _flat_results(self, results: Any) -> list[torch.Tensor]:
+    def _run_eagerly(
+        self, arguments: dict[str, Any], context: ForwardContext
+    ) -> list[torch.Tensor]:
+        with override_forward_context(context):
+            results = self.eager(**arguments)
         if not isinstance(results, IntermediateTensors):
             return [results]
         self._result_names = list(results.tensors)
         return list(results.tensors.values())
 
+    def _embedded(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        has_only_ids = arguments["inputs_embeds"] is arguments["intermediate_tensors"] is None
+        if not (self._embeds_eagerly and has_only_ids):
+            return arguments
+        return arguments | {"inputs_embeds": self._model.embed_input_ids(arguments["input_ids"])}
 
-def _tensors_by_name(arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
-    received = arguments["intermediate_tensors"]
-    named = arguments | ({} if received is None else received.tensors)
-    return {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
+    def _inputs(self, arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
+        received = arguments["intermediate_tensors"]
+        named = arguments | ({} if received is None else received.tensors)
+        inputs = {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
+        if self._adapters:
+            inputs[ADAPTER_SLOTS] = self._adapters.token_lora_indices
+        rows = getattr(self._model, PER_LAYER, None) if "inputs_embeds" in inputs else None
+        if rows is not None:
+            inputs[PER_LAYER] = rows[: len(inputs["inputs_embeds"])]
+        return inputs
+
+    def _groups(self, context: Any) -> list[CacheGroup]:
+        return [
+            CacheGroup(context.slot_mapping[name], **vars(context.attn_metadata[name]))
+            for name in self._layers
+        ]
+
+
+def _check_plannable(runner: Runner, adapter_wrappers: int) -> None:
+    longest_step = min(runner.max_model_len, runner.max_num_tokens)
+    obstacles = {
+        "--enforce-eager is set": runner.model_config.enforce_eager,
+        "its towers have adapters of their own": adapter_wrappers > 1,
+        "it is split for data parallel": runner.dp_size > 1,
+        "it has an encoder, or no KV cache": runner.is_encoder_decoder or not runner.kv_caches,
+        "its steps are very short": longest_step < max(RECORDED_TOKENS),
+        "its KV cache is very small": runner.kv_cache_config.num_blocks <= len(runner.attn_groups),
+    }
+    for obstacle, present in obstacles.items():
+        if present:
+            raise UnplannableError(obstacle)
 
 
 def _with_tensors(arguments: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
     given = {name: tensors.get(name, value) for name, value in arguments.items()}
     if (received := arguments["intermediate_tensors"]) is not None:
-        given["intermediate_tensors"] = IntermediateTensors(
-            {n: tensors[n] for n in received.tensors}
-        )
+        stand_ins = {name: tensors[name] for name in received.tensors}
+        given["intermediate_tensors"] = IntermediateTensors(stand_ins)
     return given
 
 
-def _one_layer_of_each_group() -> list[str]:
-    batches: Any = get_forward_context().attn_metadata
-    return list(
-        {id(each): name for name, each in batches.items() if type(each) is Sequences}.values()
-    )
-
-
-def _tensors_of(model: torch.nn.Module) -> Iterator[torch.Tensor]:
-    yield from model.parameters()
-    yield from model.buffers()
-    for module in model.modules():
-        yield from (value for value in vars(module).values() if isinstance(value, torch.Tensor))
-
-
-def _agreed(first: Recording | Exception, second: Recording | Exception) -> Recording:
-    if isinstance(first, Exception):
-        raise first
-    if isinstance(second, Exception) or not first.matches(second):
-        raise UnplannableError("what it computes depends on the number of tokens")
-    return first
-
-
-def _check_close(results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
-    for result, eager in zip(results, expected, strict=True):
-        errors = (result.float() - eager.float()).norm(dim=-1)
-        is_close = errors <= MAX_TRIAL_ERROR * eager.float().norm(dim=-1)
-        if is_close.float().mean() < 0.5:
-            raise UnplannableError("its plan gave another result than its own code")
+def _one_layer_of_each_group(context: Any) -> list[str]:
+    batches = context.attn_metadata.items()
+    return list({id(each): name for name, each in batches if type(each) is Sequences}.values())
