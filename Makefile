@@ -21,8 +21,10 @@ serve: install
 	VLLM_PLUGINS=lowbit $(BIN)/vllm serve "$(MODEL)" --quantization lowbit \
 		--host 127.0.0.1 --port $(PORT) $(ARGS)
 
+# Hundreds of forks import the package, and PYTHONDONTWRITEBYTECODE would have each compile it.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m compileall -q vllm_plugin_lowbit tests
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.dependencies
 	$(BIN)/ruff check .

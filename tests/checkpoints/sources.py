@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support.engine import OWN_CHECKPOINTS
 from tests.support.models import randomize, sized
+from tests.support.references import CHECKPOINTS
 
 SOURCE = tempfile.TemporaryDirectory()  # The tools read the config from there again.
 SMALL = {
@@ -27,9 +27,9 @@ def new_model(family="llama", dtype=torch.float32, **settings):
 
 
 def save_logits(name, logits):
-    (OWN_CHECKPOINTS / name / "reference").mkdir(exist_ok=True)
+    (CHECKPOINTS / name / "reference").mkdir(exist_ok=True)
     reference = {"input_ids": TOKENS, "logits": logits}
-    save_file(reference, OWN_CHECKPOINTS / name / "reference/expected.safetensors")
+    save_file(reference, CHECKPOINTS / name / "reference/expected.safetensors")
 
 
 def save_reference(name, model):

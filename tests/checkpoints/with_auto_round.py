@@ -16,7 +16,7 @@ from auto_round import AutoRound
 from transformers import GPT2Tokenizer
 
 from tests.checkpoints.sources import new_model, save_reference
-from tests.support.engine import OWN_CHECKPOINTS
+from tests.support.references import CHECKPOINTS
 
 BY_LAYER = {
     "model.layers.0.self_attn.k_proj": {"bits": 8},
@@ -41,11 +41,11 @@ def new_tool(settings):
 
 
 def write(name, packing, settings):
-    (OWN_CHECKPOINTS / name).mkdir(exist_ok=True)
+    (CHECKPOINTS / name).mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         new_tool(settings).quantize_and_save(folder, format=packing)
         for file in ("config.json", "model.safetensors"):
-            shutil.copy(next(Path(folder).rglob(file)), OWN_CHECKPOINTS / name)
+            shutil.copy(next(Path(folder).rglob(file)), CHECKPOINTS / name)
         save_reference(name, new_tool(settings).quantize()[0].float())
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from tests.support.engine import OWN_CHECKPOINTS
 from tests.support.families import RECENT
 from tests.support.models import edit_tensors, logits_of, write_model
+from tests.support.references import CHECKPOINTS
 
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "num_attention_heads": 2}
 SMALL_STATE = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
@@ -34,6 +34,15 @@ def make_exact_in_q4_0(tensors, is_transposed):
             kind = gguf.GGMLQuantizationType.Q4_0
             stored = gguf.quantize(rows.contiguous().numpy(), kind)
             rows.copy_(torch.from_numpy(gguf.dequantize(stored, kind)))
+
+
+def round_as_converted(tensors):
+    """Qwen3.5's file holds 1 + norm and -exp(A_log), which the converter computes in fp16."""
+    for name, tensor in tensors.items():
+        if name.endswith("A_log"):
+            tensors[name] = tensor.exp().float().log()
+        elif name.endswith("norm.weight") and "linear_attn" not in name:
+            tensors[name] = (tensor + 1).float() - 1
 
 
 def convert(folder, target):
@@ -79,10 +88,12 @@ def write(llama, name, source):
     torch.manual_seed(0)
     tokens = write_model(source, family, **settings)["input_ids"]
     edit_tensors(source, lambda tensors: make_exact_in_q4_0(tensors, family == "gpt_oss"))
-    file = OWN_CHECKPOINTS / f"gguf-{name}" / "model.gguf"
+    file = CHECKPOINTS / f"gguf-{name}" / "model.gguf"
     file.with_name("reference").mkdir(parents=True, exist_ok=True)
     convert(source, source / "wide.gguf")
     quantize(llama, source / "wide.gguf", file)
+    if "qwen" in name:
+        edit_tensors(source, round_as_converted)
     logits = {"logits": logits_of(source, tokens), "llama_cpp_logits": run(llama, file, tokens)}
     save_file({"input_ids": tokens, **logits}, file.parent / "reference/expected.safetensors")
 

@@ -15,7 +15,7 @@ from llmcompressor.modifiers.quantization import QuantizationModifier
 from transformers import GPT2Tokenizer
 
 from tests.checkpoints.sources import TOKENS, new_model, save_reference
-from tests.support.engine import OWN_CHECKPOINTS
+from tests.support.references import CHECKPOINTS
 
 INT8 = {"num_bits": 8, "type": "int", "strategy": "tensor"}
 STATIC = {"weights": INT8, "input_activations": INT8 | {"symmetric": False}, "targets": ["Linear"]}
@@ -34,7 +34,7 @@ def write(name, settings):
     for layer in weights_only.modules():
         if hasattr(layer, "quantization_scheme"):
             layer.quantization_scheme.input_activations = None
-    model.save_pretrained(OWN_CHECKPOINTS / name, save_compressed=True)
+    model.save_pretrained(CHECKPOINTS / name, save_compressed=True)
     save_reference(name, weights_only)
 
 

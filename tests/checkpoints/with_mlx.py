@@ -14,8 +14,8 @@ import torch
 from mlx_lm import utils
 
 from tests.checkpoints.sources import SOURCE, TOKENS, new_model, save_logits
-from tests.support.engine import OWN_CHECKPOINTS
 from tests.support.models import DEEPSEEK
+from tests.support.references import CHECKPOINTS
 
 EVERY_KIND = itertools.cycle(
     [{"bits": bits, "group_size": 32} for bits in (2, 3, 5, 6, 8)]
@@ -54,7 +54,7 @@ MODELS = {
 
 def write(name, family, settings, predicate):
     new_model(family, torch.bfloat16, **settings)
-    file, folder = Path(SOURCE.name, "config.json"), OWN_CHECKPOINTS / name
+    file, folder = Path(SOURCE.name, "config.json"), CHECKPOINTS / name
     config = json.loads(file.read_text())
     older_keys = dict(config["rope_parameters"])  # mlx-lm needs them.
     del older_keys["rope_type"]

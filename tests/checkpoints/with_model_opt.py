@@ -14,7 +14,7 @@ from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 from safetensors.torch import load_file
 
 from tests.checkpoints.sources import TOKENS, new_model, save_reference
-from tests.support.engine import OWN_CHECKPOINTS
+from tests.support.references import CHECKPOINTS
 
 BLOCKS = {-1: 32, -2: 32}
 MIXED = copy.deepcopy(mtq.NVFP4_DEFAULT_CFG)
@@ -37,9 +37,9 @@ MODELS = {
 
 def write(name, settings):
     model = mtq.quantize(new_model(), settings, lambda model: model(TOKENS[None]))
-    export_hf_checkpoint(model, export_dir=OWN_CHECKPOINTS / name)
-    (OWN_CHECKPOINTS / name / "generation_config.json").unlink(missing_ok=True)
-    stored, weights_only = load_file(OWN_CHECKPOINTS / name / "model.safetensors"), new_model()
+    export_hf_checkpoint(model, export_dir=CHECKPOINTS / name)
+    (CHECKPOINTS / name / "generation_config.json").unlink(missing_ok=True)
+    stored, weights_only = load_file(CHECKPOINTS / name / "model.safetensors"), new_model()
     for key, weight in weights_only.state_dict().items():
         codes, scale = stored[key], stored.get(f"{key}_scale")
         if codes.dtype == torch.uint8:

@@ -14,7 +14,6 @@ from tests.support.gguf_files import write_gguf
 from tests.support.vision_models import write_vision_model
 
 LORA = engine.EXACT | {"enable_lora": True, "max_model_len": 64}
-LIMIT = engine.MODES["exact"][1]
 CONFIG = "adapter_config.json"
 K, DOWN = "model.layers.0.self_attn.k_proj", "model.layers.1.mlp.down_proj"
 EMBEDDING, HEAD = "model.embed_tokens.base_layer.weight", "lm_head.base_layer.weight"
@@ -34,7 +33,7 @@ def outcomes(model, folders, tokens, **options):
 
 def assert_served(outcome, logits):
     assert not isinstance(outcome, str), outcome
-    assert engine.error(torch.from_numpy(outcome), logits[-1:]) < LIMIT
+    engine.assert_close(outcome, logits[-1:])
 
 
 def changing(name, change):

@@ -6,9 +6,10 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import engine
 from tests.support.adapters import next_logprobs, request_for, write_adapter
-from tests.support.engine import MODES, as_tensor, error, in_fork, shared_checkpoint
+from tests.support.engine import MODES, as_tensor, assert_close, error, in_fork
 from tests.support.families import EXPERTS
-from tests.support.models import AWQ, write_model
+from tests.support.models import AWQ, BLOCK_FP8, DEEPSEEK, write_model
+from tests.support.references import reference_checkpoint
 
 LORA = {"enable_lora": True, "max_loras": 2, "max_model_len": 64}
 
@@ -33,9 +34,8 @@ def serve_together_and_alone(model, folders, tokens, **options):
             llm.llm_engine.engine_core.shutdown()
 
 
-def assert_served_as_trained(name, tmp_path, mode="exact", ranks=(16, 3), **options):
+def assert_served_as_trained(model, reference, tmp_path, mode="exact", ranks=(16, 3), **options):
     """Returns whether the model had a step plan."""
-    model, reference = shared_checkpoint(name)
     tokens, folders = reference["input_ids"], [tmp_path / str(rank) for rank in ranks]
     expected = [reference["logits"]] + [
         write_adapter(model, folder, tokens, r=rank)
@@ -47,7 +47,7 @@ def assert_served_as_trained(name, tmp_path, mode="exact", ranks=(16, 3), **opti
     )
     assert min(error(adapted, expected[0]) for adapted in expected[1:]) > 2 * limit
     for batched, single, logits in zip(together, alone, expected, strict=True):
-        assert error(torch.from_numpy(batched[: len(tokens)]), logits) < limit
+        assert_close(batched[: len(tokens)], logits, mode)
         torch.testing.assert_close(batched, single, rtol=0, atol=0 if has_plan else 1e-4)
     return has_plan
 
@@ -55,30 +55,35 @@ def assert_served_as_trained(name, tmp_path, mode="exact", ranks=(16, 3), **opti
 @pytest.mark.parametrize(
     "name",
     [
-        "awq-qwen2-g64",
         "awq-qwen3moe-g128",
-        "awq-mixtral-g64",
         "ct-w4a16-asym-g128",
-        "fp8-block-qwen3",
+        "fp8-block-qwen3-odd-blocks",
         "gguf-gemma4",
         "gguf-gemma4-moe",
         "gguf-gpt-oss",
-        "gguf-q4_k_m",
+        "gguf-q3_k_m",
         "gguf-qwen3.5",
         "gptq-4bit-g64-descact",
-        "torchao018-e4m3",
+        "torchao015-e5m2",
     ],
 )
 def test_the_base_and_two_adapters_in_one_batch_inside_the_plan(name, tmp_path):
-    assert assert_served_as_trained(name, tmp_path)
+    assert assert_served_as_trained(*reference_checkpoint(name), tmp_path)
+
+
+def test_mixtrals_own_names(tmp_path):
+    reference = write_model(tmp_path, "mixtral", AWQ, num_local_experts=4)
+    assert assert_served_as_trained(tmp_path, reference, tmp_path)
 
 
 def test_default_options_and_more_adapters_than_slots(tmp_path):
-    assert assert_served_as_trained("gguf-q4_0", tmp_path, "default", ranks=(1, 2, 4))
+    model, reference = reference_checkpoint("gguf-q3_k_m")
+    assert assert_served_as_trained(model, reference, tmp_path, "default", ranks=(1, 2, 4))
 
 
 def test_latent_attention_without_a_plan(tmp_path):
-    assert not assert_served_as_trained("fp8-block-deepseek-v3", tmp_path)
+    reference = write_model(tmp_path, "deepseek_v3", BLOCK_FP8, **DEEPSEEK)
+    assert not assert_served_as_trained(tmp_path, reference, tmp_path)
 
 
 def with_and_without(model, folder, tokens):
@@ -88,12 +93,12 @@ def with_and_without(model, folder, tokens):
 
 
 def test_an_adapter_on_a_packed_head_and_embedding(tmp_path):
-    model, reference = shared_checkpoint("gguf-q4_0")
+    model, reference = reference_checkpoint("gguf-q3_k_m")
     tokens = reference["input_ids"]
     adapted = write_adapter(model, tmp_path, tokens, target_modules=["lm_head", "embed_tokens"])
     served = in_fork(with_and_without, model, tmp_path, tokens.tolist())
     for logprobs, logits in zip(served, (adapted, reference["logits"]), strict=True):
-        assert error(torch.from_numpy(logprobs), logits[-1:]) < MODES["exact"][1]
+        assert_close(logprobs, logits[-1:])
 
 
 @pytest.mark.parametrize(
@@ -101,11 +106,11 @@ def test_an_adapter_on_a_packed_head_and_embedding(tmp_path):
     [
         ("gptq-4bit-g64-descact", "tensor_parallel_size"),
         ("awq-qwen3moe-g128", "tensor_parallel_size"),
-        ("awq-qwen2-g64", "pipeline_parallel_size"),
+        ("gptq-4bit-g64-descact", "pipeline_parallel_size"),
     ],
 )
 def test_two_ranks(name, split, tmp_path):
-    assert assert_served_as_trained(name, tmp_path, **{split: 2})
+    assert assert_served_as_trained(*reference_checkpoint(name), tmp_path, **{split: 2})
 
 
 def messages_on_loading(model, folders):

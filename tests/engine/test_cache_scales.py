@@ -4,8 +4,8 @@ import logging
 
 import torch
 
-from tests.engine.test_fp8_cache import with_rounded_cache
-from tests.support.engine import assert_agrees, in_fork, measure_errors
+from tests.engine.test_fp8_cache import WORST_WITH_TIES, with_rounded_cache
+from tests.support.engine import assert_agrees, assert_close, in_fork, prefill_and_decode
 from tests.support.loading import assert_loads
 from tests.support.models import edit_config, edit_tensors, write_model
 from tests.support.writers import compressed_config
@@ -30,19 +30,20 @@ def test_an_fp8_cache_uses_the_largest_scale_of_a_head(tmp_path):
     tokens = write_model(tmp_path)["input_ids"]
     rounded = with_rounded_cache(tmp_path, tokens, torch.float8_e4m3fn, (0.03, 0.07))
     add_scales(tmp_path)
-    assert_agrees(tmp_path, rounded, "exact", kv_cache_dtype="fp8")
+    assert_agrees(tmp_path, rounded, "exact", worst=WORST_WITH_TIES, kv_cache_dtype="fp8")
 
 
-def errors_and_log(folder, tokens, logits):
+def logprobs_and_log(folder, tokens):
     lines = []  # By a filter, since the engine replaces the handlers.
     logging.getLogger("vllm.lowbit").addFilter(lambda record: lines.append(record.getMessage()))
-    return measure_errors(folder, tokens.tolist(), logits, dtype="float32"), "\n".join(lines)
+    return prefill_and_decode(folder, tokens.tolist(), dtype="float32"), "\n".join(lines)
 
 
 def test_unused_scales_and_unknown_keys_are_named_once(tmp_path):
     reference = write_model(tmp_path)
     add_scales(tmp_path, twist=3)
-    errors, log = in_fork(errors_and_log, tmp_path, reference["input_ids"], reference["logits"])
-    assert max(errors) < 0.005
+    (prefill, decoded, again), log = in_fork(logprobs_and_log, tmp_path, reference["input_ids"])
+    assert_close(prefill, reference["logits"])
+    assert_close(decoded, again)
     assert log.count("k_scale and v_scale are unused") == log.count("does not read 'twist'") == 1
     assert_loads(tmp_path, reference)

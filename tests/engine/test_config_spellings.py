@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support import engine
-from tests.support.engine import MODES, assert_agrees, in_fork
+from tests.support.engine import assert_agrees, in_fork
 from tests.support.loading import assert_loads
 from tests.support.models import AWQ, edit_config, sized, write_model
 
@@ -20,18 +20,18 @@ MINISTRAL_ROPE = {
 }
 
 
-def error_and_host_calls(folder, reference, **options):
+def logprobs_and_host_calls(folder, reference, **options):
     llm = engine.start(folder, dtype="float32", lowbit={"activations": "float"}, **options)
     logprobs = engine.prefill_logprobs(llm, reference["input_ids"].tolist())
     planned = engine.runner_of(llm).planned
-    return engine.error(logprobs, reference["logits"]), planned.plan.host_calls
+    return logprobs.numpy(), planned.plan.host_calls
 
 
 def test_ministrals_temperature_in_a_whole_step_plan_and_mlxs_key(tmp_path):
     reference = write_model(tmp_path, "ministral3", AWQ, rope_parameters=MINISTRAL_ROPE)
     edit_config(tmp_path, quantization_config=None, quantization=AWQ[0])
-    error, host_calls = in_fork(error_and_host_calls, tmp_path, reference, quantization=None)
-    assert error < MODES["exact"][1]
+    logprobs, host_calls = in_fork(logprobs_and_host_calls, tmp_path, reference, quantization=None)
+    engine.assert_close(logprobs, reference["logits"])
     assert host_calls == []
     assert_loads(tmp_path, reference)
 

@@ -81,8 +81,8 @@ def test_latent_attention_with_chunks_and_a_cached_prefix(tmp_path):
     chunked, last, cached_tokens, widths = in_fork(
         latent_runs, tmp_path, reference["input_ids"].tolist()
     )
-    assert engine.error(torch.from_numpy(chunked), reference["logits"]) < 0.005
-    assert engine.error(torch.from_numpy(last), reference["logits"][-1:]) < 0.005
+    engine.assert_close(chunked, reference["logits"])
+    engine.assert_close(last, reference["logits"][-1:])
     assert cached_tokens == 16
     assert widths == {DEEPSEEK["kv_lora_rank"] + DEEPSEEK["qk_rope_head_dim"]}
 

@@ -7,9 +7,14 @@ import pytest
 import torch
 
 from tests.support import engine
-from tests.support.engine import assert_agrees, in_fork, refusal, shared_checkpoint
+from tests.support.engine import assert_agrees, in_fork, refusal
 from tests.support.families import GEMMA_4_SHARING, LINEAR_ATTENTION
 from tests.support.models import AWQ, DEEPSEEK, edit_config, edit_tensors, logits_of, write_model
+from tests.support.references import reference_checkpoint
+
+# A key or value within fp32's noise of the midpoint of two FP8 codes may go to either, and so
+# move by about a tenth. One such tie costs a later position 0.001. Processors differ in which do.
+WORST_WITH_TIES = 0.02
 
 
 def with_rounded_cache(folder, tokens, dtype, scales=(1, 1)):
@@ -38,7 +43,9 @@ def test_without_scales(tmp_path, family, settings, name, dtype):
     exact = write_model(tmp_path, family, **settings)
     rounded = with_rounded_cache(tmp_path, exact["input_ids"], dtype)
     assert engine.error(rounded["logits"], exact["logits"]) > 0.005
-    assert_agrees(tmp_path, rounded, "exact", {"weights": "keep"}, kv_cache_dtype=name)
+    assert_agrees(
+        tmp_path, rounded, "exact", {"weights": "keep"}, worst=WORST_WITH_TIES, kv_cache_dtype=name
+    )
 
 
 @pytest.mark.parametrize("is_eager", [False, True])
@@ -52,7 +59,7 @@ def test_a_checkpoints_scales_are_used(tmp_path, is_eager):
     }
     edit_tensors(tmp_path, lambda tensors: tensors.update(stored))
     options = {"kv_cache_dtype": "fp8", "enforce_eager": is_eager}
-    assert_agrees(tmp_path, rounded, "exact", {"weights": "keep"}, **options)
+    assert_agrees(tmp_path, rounded, "exact", {"weights": "keep"}, worst=WORST_WITH_TIES, **options)
 
 
 def blocks_and_host_calls(folder, **options):
@@ -74,7 +81,7 @@ def test_latent_attention_refuses_it_and_takes_the_cache_that_it_suggests(tmp_pa
 
 
 def test_a_modelopt_checkpoint_chooses_it_unless_the_user_says_otherwise(tmp_path):
-    folder = shutil.copytree(shared_checkpoint("modelopt-fp8")[0], tmp_path / "model")
+    folder = shutil.copytree(reference_checkpoint("modelopt-fp8")[0], tmp_path / "model")
     edit_config(folder, quantization_config=None)
     settings = json.loads((folder / "hf_quant_config.json").read_text())
     settings["quantization"]["kv_cache_quant_algo"] = "FP8"

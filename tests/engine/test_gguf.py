@@ -15,11 +15,12 @@ from tests.support.engine import (
     EXACT,
     as_tensor,
     assert_agrees,
+    assert_close,
     error,
     in_fork,
     load_model,
-    measure_errors,
     model_context,
+    prefill_and_decode,
     refusal,
     start,
 )
@@ -98,8 +99,9 @@ def test_an_adapter_on_q_and_k_meets_the_rows_in_transformers_order(tmp_path, fa
     adapted, base = in_fork(
         logprobs_with_and_without, tmp_path / "m.gguf", tmp_path, tokens.tolist()
     )
-    assert error(adapted, merged(tokens[None]).logits[0].detach()) < 0.005
-    assert error(base, reference["logits"]) < 0.005 < 0.1 < error(adapted, base)
+    assert_close(adapted, merged(tokens[None]).logits[0].detach())
+    assert_close(base, reference["logits"])
+    assert error(adapted, base) > 0.1
 
 
 def packed_bytes(file):
@@ -197,7 +199,7 @@ def hub(tmp_path):
         server.shutdown()
 
 
-def serve_from(address, name, cache, reference, is_offline=False):
+def assert_served_from(address, name, cache, reference, is_offline=False):
     import huggingface_hub
 
     huggingface_hub.constants.HF_HUB_OFFLINE = is_offline
@@ -206,8 +208,10 @@ def serve_from(address, name, cache, reference, is_offline=False):
     huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE = (
         address + "/{repo_id}/resolve/{revision}/{filename}"
     )
-    tokens, logits = reference["input_ids"].tolist(), reference["logits"]
-    return measure_errors(name, tokens, logits, download_dir=str(cache), **EXACT)
+    tokens = reference["input_ids"].tolist()
+    prefill, decoded, again = prefill_and_decode(name, tokens, download_dir=str(cache), **EXACT)
+    assert_close(prefill, reference["logits"])
+    assert_close(decoded, again)
 
 
 def test_a_hub_name_with_a_tag_fetches_just_those_parts(tmp_path, hub):
@@ -216,13 +220,9 @@ def test_a_hub_name_with_a_tag_fetches_just_those_parts(tmp_path, hub):
     parts = {f"Q4_K_M/{part.name}": part.read_bytes() for part in tmp_path.glob("*.gguf")}
     others = ["Tiny-Q4_K_S.gguf", "Tiny-IQ4_K_M.gguf", "mtp-Tiny-Q4_K_M.gguf", "README.md"]
     files |= parts | dict.fromkeys(others, b"no")
-    assert (
-        max(in_fork(serve_from, address, "owner/repo:q4_k_m", tmp_path / "cache", reference))
-        < 0.005
-    )
+    in_fork(assert_served_from, address, "owner/repo:q4_k_m", tmp_path / "cache", reference)
     assert sorted(fetched) == sorted(parts)
     assert len(parts) == 2
-    offline = in_fork(serve_from, address, "owner/repo:Q4_K_M", tmp_path / "cache", reference, True)
-    assert max(offline) < 0.005
+    in_fork(assert_served_from, address, "owner/repo:Q4_K_M", tmp_path / "cache", reference, True)
     with pytest.raises(ValueError, match=r"0 GGUF models that end in 'Q8_0'.*Tiny-Q4_K_S"):
-        in_fork(serve_from, address, "owner/repo:Q8_0", tmp_path / "cache", reference)
+        in_fork(assert_served_from, address, "owner/repo:Q8_0", tmp_path / "cache", reference)

@@ -1,17 +1,35 @@
 """A real chat model as one GGUF file, alone in a folder, over HTTP."""
 
+import contextlib
+
 import pytest
 
 from tests.support.chat_model import write_chat_model
 from tests.support.server import serve
+from tests.support.tiny_server import forked_server
 
 
-@pytest.mark.parametrize("kind", ["Q4_0", pytest.param("Q8_0", marks=pytest.mark.slow)])
-def test_it_answers_and_stops_at_the_end_of_its_turn(tmp_path, kind):
+@contextlib.contextmanager
+def forked(file, _):
+    with forked_server(file) as server:
+        yield server.client(), server.log
+
+
+@contextlib.contextmanager
+def by_the_command(file, log):
+    with serve(file, log) as client:
+        yield client, log
+
+
+@pytest.mark.parametrize(
+    ("kind", "served"),
+    [("Q4_0", forked), pytest.param("Q8_0", by_the_command, marks=pytest.mark.slow)],
+)
+def test_it_answers_and_stops_at_the_end_of_its_turn(tmp_path, kind, served):
     file = tmp_path / "alone" / "model.gguf"
     original = write_chat_model(file, kind)
     messages = [{"role": "user", "content": "What is the capital of France? Café ☕ 巴黎"}]
-    with serve(file, tmp_path / "log") as client:
+    with served(file, tmp_path / "log") as (client, log_file):
         answer = client.chat.completions.create(
             model=str(file),
             messages=messages,
@@ -19,7 +37,7 @@ def test_it_answers_and_stops_at_the_end_of_its_turn(tmp_path, kind):
             max_tokens=200,
             extra_body={"return_token_ids": True},
         )
-        log = (tmp_path / "log").read_text()
+        log = log_file.read_text()
     assert "Paris" in answer.choices[0].message.content
     assert answer.choices[0].finish_reason == "stop"
     assert (

@@ -123,15 +123,10 @@ def test_rounding_on_load(tmp_path, weights, least, most):
     reference = write_model(tmp_path)
     options = {"activations": "float"} | ({"weights": weights} if weights else {})
     tokens = reference["input_ids"].tolist()
-    errors = in_fork(
-        engine.measure_errors,
-        tmp_path,
-        tokens,
-        reference["logits"],
-        dtype="float32",
-        lowbit=options,
+    logprobs, *_ = in_fork(
+        engine.prefill_and_decode, tmp_path, tokens, dtype="float32", lowbit=options
     )
-    assert least < errors[0] < most
+    assert least < engine.error(logprobs, reference["logits"]) < most
 
 
 @pytest.fixture(scope="module")

@@ -5,34 +5,14 @@ import shutil
 import pytest
 
 from tests.support.bitsandbytes_files import NF4
-from tests.support.engine import assert_agrees, in_fork, load_model, shared_checkpoint
+from tests.support.engine import assert_agrees, in_fork, load_model
 from tests.support.loading import assert_loads
 from tests.support.models import edit_config, is_projection, write_model
-from vllm_plugin_lowbit.cli import main
-
-# Written by the real tools, and how the engine runs each.
-RUNS = {
-    "auto-round-gptq": {},
-    "auto-round-exact": None,
-    "auto-round-awq": None,
-    "modelopt-mixed-blocks": None,
-    "mlx-mixed": {"tensor_parallel_size": 2},
-    "mlx-qwen3-next": {},
-    "mlx-deepseek": {},
-}
-
-
-@pytest.mark.parametrize("name", RUNS)
-def test_what_the_real_tools_wrote(name):
-    folder, reference = shared_checkpoint(name)
-    assert_loads(folder, reference)
-    assert main(["inspect", str(folder)]) == 0
-    if RUNS[name] is not None:
-        assert_agrees(folder, reference, "exact", quantization=None, **RUNS[name])
+from tests.support.references import reference_checkpoint
 
 
 def test_mixed_precision_from_a_config_in_a_file_of_its_own(tmp_path):
-    original, reference = shared_checkpoint("modelopt-mixed-blocks")
+    original, reference = reference_checkpoint("modelopt-mixed-blocks")
     folder = shutil.copytree(original, tmp_path / "model")
     edit_config(folder, quantization_config=None)
     assert_loads(folder, reference)
@@ -65,4 +45,4 @@ def made_up_schemes(folder):
     ],
 )
 def test_dummy_weights_follow_each_layers_settings(name, schemes):
-    assert in_fork(made_up_schemes, shared_checkpoint(name)[0]) == schemes
+    assert in_fork(made_up_schemes, reference_checkpoint(name)[0]) == schemes

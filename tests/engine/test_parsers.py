@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.families import LINEAR_ATTENTION
 from tests.support.models import edit_tensors, write_model
-from tests.support.server import serve
+from tests.support.tiny_server import forked_server
 from tests.support.vision_models import byte_tokenizer
 
 REASONING = "They ask about Oslo."
@@ -40,8 +40,8 @@ def client(tmp_path_factory):
 
     edit_tensors(folder, teach)
     flags = "--reasoning-parser qwen3 --enable-auto-tool-choice --tool-call-parser qwen3_coder"
-    with serve(folder, folder / "log", "--served-model-name=scripted", *flags.split()) as client:
-        yield client
+    with forked_server(folder, "--served-model-name=scripted", *flags.split()) as server:
+        yield server.client()
 
 
 def test_a_whole_answer(client):

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from tests.support import engine
-from tests.support.engine import assert_agrees, dummy_logprobs, in_fork, refusal, shared_checkpoint
+from tests.support.engine import assert_agrees, dummy_logprobs, in_fork, refusal
 from tests.support.families import GPT_OSS, RECENT
 from tests.support.loading import assert_loads
 from tests.support.models import COMPRESSED, edit_config, edit_tensors, logits_of, write_model
+from tests.support.references import reference_checkpoint
 
 every_family = pytest.mark.parametrize("name", RECENT)
 
@@ -30,11 +31,9 @@ def test_int4(tmp_path, name):
 
 @every_family
 def test_a_file_from_llama_cpps_own_converter(name):
-    file, reference = shared_checkpoint(f"gguf-{name}")
+    file, reference = reference_checkpoint(f"gguf-{name}")
     assert engine.error(reference["llama_cpp_logits"], reference["logits"]) < 0.04
-    assert_agrees(file, reference, "exact")
     assert_agrees(file, reference | {"logits": reference["llama_cpp_logits"]}, "default")
-    assert_loads(file, reference)
 
 
 def write_mxfp4(folder):

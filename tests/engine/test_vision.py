@@ -1,7 +1,6 @@
 """Vision-language checkpoints: text inside the step plan, and images through vLLM's encoder."""
 
 import pytest
-import torch
 
 from tests.support import engine
 from tests.support.adapters import write_adapter
@@ -29,7 +28,7 @@ def prompt_logprobs(folder, prompts, **options):
     ("family", "mode"), [*((name, "exact") for name in FAMILIES), ("qwen3.5", "default")]
 )
 def test_text_and_an_image(tmp_path, family, mode):
-    cases, (options, limit) = write_vision_model(tmp_path, family), MODES[mode]
+    cases, options = write_vision_model(tmp_path, family), MODES[mode][0]
     if mode == "exact":
         options = options | {"lowbit": options["lowbit"] | {"weights": "keep"}}
     results, host_calls = in_fork(prompt_logprobs, tmp_path, [p for p, _ in cases], **options)
@@ -37,8 +36,8 @@ def test_text_and_an_image(tmp_path, family, mode):
     for (tokens, logprobs), (_, reference) in zip(results, cases, strict=True):
         assert tokens == reference["input_ids"].tolist()
         for start in (0, -12):  # Mostly the image, and then the text after it.
-            ours, theirs = torch.from_numpy(logprobs)[start:], reference["logits"][:-1][start:]
-            assert engine.error(ours, theirs) < limit
+            ours, theirs = logprobs[start:], reference["logits"][:-1][start:]
+            engine.assert_close(ours, theirs, mode)
     assert_loads(tmp_path, cases[0][1])
 
 
@@ -57,5 +56,5 @@ def test_an_adapter_on_all_linear_layers_serves_without_the_tower(tmp_path, fami
     reference = write_vision_model(tmp_path, family)[0][1]
     adapted = write_adapter(tmp_path, tmp_path / "adapter", reference["input_ids"])
     served = in_fork(logprobs_with_adapter, tmp_path, reference["input_ids"].tolist())
-    assert engine.error(torch.from_numpy(served), adapted) < 0.005
+    engine.assert_close(served, adapted)
     assert engine.error(reference["logits"], adapted) > 0.02

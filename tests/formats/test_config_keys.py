@@ -7,8 +7,8 @@ import warnings
 import pytest
 
 from tests.support.bitsandbytes_files import CONFIG as BITSANDBYTES
-from tests.support.engine import CHECKPOINTS, OWN_CHECKPOINTS
 from tests.support.models import AWQ, write_model
+from tests.support.references import CHECKPOINTS
 from tests.support.writers import (
     awq_config,
     compressed_config,
@@ -66,7 +66,7 @@ def test_the_second_of_two_spellings_is_named_if_it_disagrees():
 
 
 def test_what_the_quantizers_wrote_needs_no_warning():
-    for file in (*CHECKPOINTS.glob("*/config.json"), *OWN_CHECKPOINTS.glob("*/config.json")):
+    for file in CHECKPOINTS.glob("*/config.json"):
         if config := json.loads(file.read_text()).get("quantization_config"):
             assert format_from_config(config).note is None
 

@@ -5,9 +5,10 @@ import math
 import pytest
 import torch
 
-from tests.support.engine import OWN_CHECKPOINTS, error
+from tests.support.engine import error
 from tests.support.gguf_families import FAMILIES
 from tests.support.gguf_files import write_edited, write_gguf
+from tests.support.references import CHECKPOINTS
 from vllm_plugin_lowbit import hf
 from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
 from vllm_plugin_lowbit.checkpoint.gguf.sampling import sampling_defaults
@@ -24,9 +25,7 @@ def opened(tmp_path):
     return lambda *args, **kwargs: GgufModel(write_edited(tmp_path / "m.gguf", *args, **kwargs))
 
 
-@pytest.mark.parametrize(
-    "file", sorted(OWN_CHECKPOINTS.glob("*/*.gguf")), ids=lambda f: f.parts[-2]
-)
+@pytest.mark.parametrize("file", sorted(CHECKPOINTS.glob("*/*.gguf")), ids=lambda f: f.parts[-2])
 def test_files_from_llama_cpps_converter_give_no_warning(file):
     assert GgufModel(file).warning() is None
 

@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from tests.support.engine import MODES, assert_agrees, error, shared_checkpoint
+from tests.support.engine import MODES, assert_agrees, error
 from tests.support.families import OLDER
 from tests.support.models import DEEPSEEK_V32, write_model
-from tests.support.references import NAMES, SPLITS
+from tests.support.references import FOLDERS, SPLITS, reference_checkpoint
 from tests.support.server import serve
 
 GPUS = torch.cuda.device_count()
@@ -20,11 +20,14 @@ OPTIONS = {
     "kv_cache_memory_bytes": 64 << 20,
     "enforce_eager": GPUS == 0,  # The step plan knows only the CPU's kernels.
 }
+# These are there for their families, not for their formats.
+FAMILIES = ("gguf-gemma4", "gguf-gpt-oss", "gguf-qwen3.5", "mlx-deepseek", "mlx-qwen3-next")
+NAMES = [name for name in FOLDERS if not name.startswith(FAMILIES)]
 HAS_LATENT_ATTENTION = ("ct-w4a16-g32-kimi-moe", "fp8-block-deepseek-v3")  # Not in fp32 on a GPU.
 
 
 def assert_checkpoint_agrees(name, mode, **options):
-    (model, reference), limit = shared_checkpoint(name), MODES[mode][1]
+    (model, reference), limit = reference_checkpoint(name), MODES[mode][1]
     # FP8 activations have an error of their own. A GGUF's `logits_act` is llama.cpp's.
     if mode == "default" and "logits_act" in reference and not name.startswith("gguf"):
         limit = 1.5 * error(reference["logits_act"], reference["logits"])
@@ -51,10 +54,9 @@ def test_other_families(tmp_path, case):
 
 
 @pytest.mark.skipif(GPUS < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("split", SPLITS)
-def test_two_ranks(split):
-    name, options = SPLITS[split]
-    assert_checkpoint_agrees(name, "default", **options)
+@pytest.mark.parametrize(("name", "split"), SPLITS)
+def test_two_ranks(name, split):
+    assert_checkpoint_agrees(name, "default", **split)
 
 
 @pytest.mark.skipif(GPUS == 0, reason="needs a GPU")

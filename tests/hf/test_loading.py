@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support import writers
-from tests.support.engine import MODES, shared_checkpoint
+from tests.support.engine import MODES
 from tests.support.families import OLDER, WIDE_EXPERTS
 from tests.support.gguf_families import FAMILIES as GGUF_FAMILIES
 from tests.support.gguf_files import write_gguf
@@ -25,7 +25,7 @@ from tests.support.models import (
     stack_experts,
     write_model,
 )
-from tests.support.references import NAMES, UNUSUAL
+from tests.support.references import EXTRAS, NAMES, reference_checkpoint
 from tests.support.weights import integers
 from vllm_plugin_lowbit import hf
 from vllm_plugin_lowbit.formats import CheckpointError
@@ -35,9 +35,9 @@ Q = "model.layers.0.self_attn.q_proj"
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", NAMES + UNUSUAL)
+@pytest.mark.parametrize("name", NAMES + EXTRAS)
 def test_reference_checkpoints(name, mode):
-    model = assert_loads(*shared_checkpoint(name), mode)
+    model = assert_loads(*reference_checkpoint(name), mode)
     assert model.dtype == torch.float32
     is_packed = any(isinstance(layer, PackedModule) for layer in model.modules())
     assert is_packed == (not name.startswith("plain"))

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support.engine import error, shared_checkpoint
+from tests.support.engine import error
+from tests.support.references import extras, reference_checkpoint
 from tests.support.torchao_files import save_torchao
 from vllm_plugin_lowbit import hf
 from vllm_plugin_lowbit.checkpoint.torchao import TorchaoFile
@@ -47,10 +48,11 @@ def save(tmp_path, original):
 
 
 @pytest.mark.parametrize(
-    "name", ["torchao015-e4m3", "torchao015-e4m3-noprefix", "torchao015-e5m2", "torchao018-e4m3"]
+    "name",
+    ["torchao015-e5m2", *extras("torchao015-e4m3", "torchao015-e4m3-noprefix", "torchao018-e4m3")],
 )
 def test_files_of_old_and_new_releases_load_without_torchao(name):
-    file, reference = shared_checkpoint(name)
+    file, reference = reference_checkpoint(name)
     config = AutoConfig.from_pretrained(file.parent)
     model = load(file, lambda: AutoModelForCausalLM.from_config(config, dtype=torch.float32))
     assert importlib.util.find_spec("torchao") is None

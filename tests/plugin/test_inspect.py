@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from tests.support import engine
-from tests.support.engine import in_fork, refusal, shared_checkpoint
+from tests.support.engine import in_fork, refusal
 from tests.support.families import OLDER, RECENT
 from tests.support.models import AWQ, DEEPSEEK, edit_config, edit_tensors, write_model
-from tests.support.references import NAMES, UNUSUAL
+from tests.support.references import EXTRAS, NAMES, reference_checkpoint
 from vllm_plugin_lowbit import host
 from vllm_plugin_lowbit.cli import main
 
@@ -30,9 +30,9 @@ def report(capsys):
     return report
 
 
-@pytest.mark.parametrize("name", NAMES + UNUSUAL)
+@pytest.mark.parametrize("name", NAMES + EXTRAS)
 def test_reference_checkpoints(report, name):
-    groups = report(shared_checkpoint(name)[0])["layer_groups"]
+    groups = report(reference_checkpoint(name)[0])["layer_groups"]
     assert any("CPU kernel" in group["kernel"] for group in groups)
 
 

@@ -6,18 +6,12 @@ import multiprocessing
 import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
-import pytest
 import torch
-from safetensors.torch import load_file
-
-CHECKPOINTS = Path(__file__).resolve().parents[3] / "shared" / "checkpoints"
-CASES = CHECKPOINTS.with_name("cases")
-OWN_CHECKPOINTS = Path(__file__).resolve().parents[1] / "checkpoints"
 
 EXACT = {"dtype": "float32", "lowbit": {"activations": "float"}}
-MODES = {"exact": (EXACT, 0.005), "default": ({}, 0.04)}
+MODES = {"exact": (EXACT, 0.005), "default": ({}, 0.04)}  # With limits on the median.
+WORST = 1e-4  # The limit on every position, in exact mode.
 
 PRELOAD = "tests.support.preload"
 # CUDA does not survive a fork.
@@ -94,48 +88,49 @@ def prefill_logprobs(llm, tokens):
     return as_tensor(output.prompt_logprobs[1:])
 
 
+def errors_by_position(actual, expected):
+    """The relative L2 error of each position's centred logits."""
+    actual, expected = (
+        x - x.mean(-1, keepdim=True) for x in map(torch.as_tensor, (actual, expected))
+    )
+    return (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+
+
 def error(actual, expected):
-    """The median over positions of the relative L2 error of centred logits."""
-    actual, expected = (x - x.mean(-1, keepdim=True) for x in (actual, expected))
-    return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
+    """At the median position."""
+    return float(errors_by_position(actual, expected).median())
 
 
-def measure_errors(model, tokens, logits, **options):
-    """Of a prefill against `logits`, and of decode steps against a prefill of the same tokens."""
+def assert_close(actual, expected, mode="exact", limit=None, worst=WORST):
+    """`limit` replaces the mode's limit on the median."""
+    errors = errors_by_position(actual, expected)
+    assert errors.median() < (limit or MODES[mode][1]), errors
+    if mode == "exact":  # A fault at a window's or a block's edge touches few positions.
+        assert errors.max() < worst, errors
+
+
+def prefill_and_decode(model, tokens, **options):
+    """The logprobs of a prefill, of decode steps, and of a prefill of what those steps chose."""
     llm = start(model, **options)
     try:
         (output,) = generate(llm, [tokens[:9]], max_tokens=12, logprobs=-1)
         decoded = output.outputs[0]
         again = prefill_logprobs(llm, [*tokens[:9], *decoded.token_ids[:-1]])[8:]
-        prefill = prefill_logprobs(llm, tokens)
-        return error(prefill, logits), error(as_tensor(decoded.logprobs), again)
+        runs = prefill_logprobs(llm, tokens), as_tensor(decoded.logprobs), again
+        return [each.numpy() for each in runs]
     finally:
         if llm.llm_engine.vllm_config.parallel_config.world_size > 1:
             llm.llm_engine.engine_core.shutdown()
 
 
-def assert_agrees(model, reference, mode, lowbit=None, limit=None, **options):
-    settings, limit = MODES[mode][0], limit or MODES[mode][1]
+def assert_agrees(model, reference, mode, lowbit=None, limit=None, worst=WORST, **options):
+    """A prefill must give the reference's logits, and decode steps those of a prefill."""
+    settings = MODES[mode][0]
     settings = settings | options | {"lowbit": settings.get("lowbit", {}) | (lowbit or {})}
-    tokens, logits = reference["input_ids"].tolist(), reference["logits"]
-    prefill, decode = in_fork(measure_errors, model, tokens, logits, **settings)
-    assert prefill < limit
-    assert decode < limit
-
-
-def shared_checkpoint(name):
-    """What to serve, which is a file if there is one or else the folder, and its reference."""
-    places = (root / name for root in (OWN_CHECKPOINTS, CHECKPOINTS, CASES))
-    if (folder := next(filter(Path.is_dir, places), None)) is None:
-        pytest.skip(f"the reference checkpoint {name} is not in ../shared")
-    model = next(
-        (file for file in folder.glob("model.*") if file.suffix in (".gguf", ".pt")), folder
-    )
-    return model, load_file(folder / "reference/expected.safetensors")
-
-
-def assert_shared_agrees(name, mode, **options):
-    assert_agrees(*shared_checkpoint(name), mode, **options)
+    tokens = reference["input_ids"].tolist()
+    prefill, decoded, again = in_fork(prefill_and_decode, model, tokens, **settings)
+    assert_close(prefill, reference["logits"], mode, limit, worst)
+    assert_close(decoded, again, mode, limit, worst)
 
 
 def refusal(model, **options):

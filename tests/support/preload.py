@@ -1,4 +1,4 @@
-"""What the fork server imports once, so that each engine test need not."""
+"""What the fork server does once, so that each engine test need not."""
 
 import gc
 import importlib
@@ -6,21 +6,38 @@ import os
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
-import vllm.compilation.backends
-import vllm.entrypoints.cli.serve
-import vllm.entrypoints.llm
-import vllm.model_executor.models.deepseek_v2
-import vllm.model_executor.models.gemma4
-import vllm.model_executor.models.gpt_oss
-import vllm.model_executor.models.transformers
-import vllm.models.qwen3_5
-import vllm.v1.engine.core
+import vllm
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-import vllm_plugin_lowbit.serving.cpu.worker
-import vllm_plugin_lowbit.serving.methods  # noqa: F401
+FAMILIES = ("gemma3", "gemma4", "gpt_oss", "llama", "qwen2", "qwen3", "qwen3_5", "qwen3_moe")
+MODULES = [
+    "vllm.compilation.backends",
+    "vllm.entrypoints.cli.serve",
+    "vllm.entrypoints.llm",
+    "vllm.model_executor.models.deepseek_v2",
+    "vllm.model_executor.models.gemma4",
+    "vllm.model_executor.models.gpt_oss",
+    "vllm.model_executor.models.transformers",
+    "vllm.models.qwen3_5",
+    "vllm.v1.engine.core",
+    "vllm_plugin_lowbit.checkpoint.gguf.model",
+    "vllm_plugin_lowbit.checkpoint.opening",
+    "vllm_plugin_lowbit.cli",
+    "vllm_plugin_lowbit.hf",
+    "vllm_plugin_lowbit.kernels.cpu.backend",
+    "vllm_plugin_lowbit.serving.cpu.worker",
+    "vllm_plugin_lowbit.serving.methods",
+    "pytest",  # A fork imports the module of the test that it runs.
+    *(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES),
+]
+for name in MODULES:
+    importlib.import_module(name)
 
 vllm.plugins.load_general_plugins()
 vllm.model_executor.layers.quantization.get_quantization_config("lowbit")  # Imports them all.
+# Only the first call of each is slow.
+vllm.logger.configure_logging(vllm.config.LoggingConfig())
+get_checkpoint_conversion_mapping("llama")
 # Each of these would start another Python, which imports vLLM again for half a minute.
 vllm.model_executor.models.registry._run_in_subprocess = lambda inspect_model: inspect_model()
 vllm.utils.system_utils.cuda_is_in_bad_fork = lambda: False  # An import only asked for a GPU.

@@ -1,4 +1,4 @@
-"""vLLM's server on a tiny random chat model, forked from a process that has vLLM imported."""
+"""vLLM's server, forked from a process that has vLLM imported, and a tiny chat model for it."""
 
 import contextlib
 import importlib
@@ -13,6 +13,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import httpx
+import openai
 import psutil
 
 from tests.support import engine
@@ -66,17 +67,25 @@ class Server:
         self.process.join()
         return self.process.exitcode
 
+    def client(self):
+        address = f"{self.http.base_url}/v1"
+        return openai.OpenAI(base_url=address, api_key="none", max_retries=0)
+
     def files_left(self):
         return [file for file in self.temporary.rglob("*") if not file.is_dir()]
 
 
+def tiny_server(model, *flags, **options):
+    small = ["--served-model-name", "tiny", "--enforce-eager", "--max-num-seqs", "32"]
+    return forked_server(model, *small, *flags, **options)
+
+
 @contextlib.contextmanager
-def tiny_server(model, *flags, prepare=None, servers=1, **environment):
+def forked_server(model, *flags, prepare=None, servers=1, **environment):
     """`prepare` is called in the server's process before it starts."""
     port = free_port()
-    arguments = [str(model), "--quantization", "lowbit", "--served-model-name", "tiny"]
-    arguments += ["--host", "127.0.0.1", "--port", str(port), "--enforce-eager", *flags]
-    arguments += ["--api-server-count", str(servers), "--max-num-seqs", "32"]
+    arguments = [str(model), "--quantization", "lowbit", "--api-server-count", str(servers)]
+    arguments += ["--host", "127.0.0.1", "--port", str(port), *flags]
     with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
         log, temporary = Path(folder, "log"), Path(folder, "tmp")
         log.touch()

@@ -7,6 +7,7 @@ import pytest
 
 from tests import emulator
 from tests.support.building import ROOT
+from tests.support.references import FOLDERS
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +40,8 @@ def test_gpu_check_under_sanitizers_without_vllm_or_the_cpu_library(tmp_path):
 
 
 def test_gpu_smoke_on_one_checkpoint_for_each_kernel():
-    names = ["awq-qwen3moe-g128", "gptq-4bit-g64-descact", "ct-fp8-static", "fp8-block-deepseek-v3"]
+    blocks = "fp8-block-deepseek-v3"  # An extra, which has experts too.
+    blocks = blocks if blocks in FOLDERS else "fp8-block-qwen3-odd-blocks"
+    names = ["awq-qwen3moe-g128", "gptq-4bit-g64-descact", "ct-fp8-static", blocks]
     cases = [f"tests/gpu_smoke/test_engine.py::test_defaults[{name}]" for name in names]
     assert "4 passed" in run("plain", "-m", "pytest", "-q", *cases)
