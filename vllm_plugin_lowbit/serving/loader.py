@@ -19,7 +19,7 @@ from vllm_plugin_lowbit.serving.loading.ledger import Ledger
 from vllm_plugin_lowbit.serving.loading.placeholder import remember_name
 from vllm_plugin_lowbit.serving.loading.stored_files import opening_once
 from vllm_plugin_lowbit.serving.loading.tied_head import TiedHead
-from vllm_plugin_lowbit.serving.patches.dtype_warnings import without_dtype_warnings
+from vllm_plugin_lowbit.serving.patches.log_lines import OTHER_DTYPE
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES
 
 logger = init_logger("vllm.lowbit")
@@ -84,7 +84,7 @@ class StrictLoader(FileLoader):
             ledger.enter(head.seeing(tensors)), model
         )
         try:
-            with without_dtype_warnings(), self._naming_the_tensor(), ledger.watching(model):
+            with OTHER_DTYPE.dropped(), self._naming_the_tensor(), ledger.watching(model):
                 super().load_weights(model, model_config)
         finally:
             self._watch = iter

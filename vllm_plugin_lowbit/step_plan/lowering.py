@@ -56,7 +56,7 @@ class Lowering(TorchRules):
         return self._on_host(func, args, kwargs, result)
 
     def _cast(self, x: Tensor, result: Tensor) -> Tensor:
-        """The plan keeps fp32 throughout, which also holds every id and position exactly."""
+        """Between instructions every value is fp32, which holds every id and position exactly."""
         if result.dtype not in FLOAT_DTYPES + (() if x.is_floating_point() else INTEGERS):
             raise UnplannableError(f"it converts {x.dtype} to {result.dtype}")
         return self.cells.of(x)

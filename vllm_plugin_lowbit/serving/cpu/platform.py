@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.platforms.cpu import CpuPlatform
 
-from vllm_plugin_lowbit.serving.patches.platform_warnings import drop_expected_warnings
+from vllm_plugin_lowbit.serving.patches import log_lines
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
 AUTO_FIT = -1
 
-drop_expected_warnings()
+log_lines.NO_INDUCTOR.drop()
+log_lines.NO_CUDA.drop()
 
 
 # vLLM imports this module while it is itself half imported, so the methods import what they use.

@@ -5,7 +5,6 @@ error of a request that the engine refuses, and returns an empty answer. Neither
 can go once vLLM passes a client's errors on from the engine.
 """
 
-import logging
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
@@ -16,24 +15,19 @@ from vllm.v1.engine.llm_engine import LLMEngine
 
 from vllm_plugin_lowbit.serving.adapters.admission import REFUSED, RefusedAdapterError
 from vllm_plugin_lowbit.serving.ownership import runs_ours
+from vllm_plugin_lowbit.serving.patches.log_lines import STALE_ADAPTER
 from vllm_plugin_lowbit.serving.patching import patch
-
-STALE_CACHE_WARNING = "Reloaded LoRA adapter '%s' in place from the same path"
 
 
 @patch(serving.OpenAIServingModels, where=runs_ours)
 async def load_lora_adapter(stock: Callable, *args: Any, **kwargs: Any) -> Any:
-    serving.logger.addFilter(_is_still_true)
+    STALE_ADAPTER.drop()
     response = await stock(*args, **kwargs)
     error = getattr(response, "error", None)
     if error and error.code == HTTPStatus.INTERNAL_SERVER_ERROR and REFUSED in error.message:
         message = error.message[error.message.index(REFUSED) :]
         return serving.create_error_response(message, param="lora_path")
     return response
-
-
-def _is_still_true(record: logging.LogRecord) -> bool:
-    return not str(record.msg).startswith(STALE_CACHE_WARNING)
 
 
 @patch(LLMEngine, where=runs_ours)

@@ -1,4 +1,8 @@
-"""Where the KV cache lives."""
+"""Puts the KV cache on huge pages. Only our CPU runner installs it.
+
+vLLM makes the cache with `torch.zeros`, and takes only a context to do so in. An allocator that a
+platform could choose would let this go.
+"""
 
 from typing import Any
 

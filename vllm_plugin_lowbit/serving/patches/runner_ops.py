@@ -1,4 +1,7 @@
-"""The operators that vLLM expects in `torch.ops._C` on a CPU, which its CUDA wheel lacks."""
+"""The operators that vLLM expects in `torch.ops._C` on a CPU, which its CUDA wheel lacks.
+
+Its runner calls them by name. This can go when that wheel has them, or asks the platform for them.
+"""
 
 from typing import Any
 

@@ -1,0 +1,39 @@
+"""Drops the warnings that are untrue under lowbit, or say only what is always so.
+
+No setting turns off a single warning. Each can go when vLLM or torch stops giving it in that case.
+"""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Line(NamedTuple):
+    logger: str
+    start: str
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith(self.start)
+
+    def drop(self) -> None:
+        logging.getLogger(self.logger).addFilter(self)
+
+    @contextlib.contextmanager
+    def dropped(self) -> Iterator[None]:
+        self.drop()
+        try:
+            yield
+        finally:
+            logging.getLogger(self.logger).removeFilter(self)
+
+
+# Our CPU platform compiles nothing, and needs no CUDA.
+NO_INDUCTOR = Line("vllm.config.vllm", "Inductor compilation was disabled")
+NO_CUDA = Line("torch.utils.cpp_extension", "No CUDA runtime is found")
+# A placeholder takes any dtype.
+OTHER_DTYPE = Line("vllm.model_executor.models.utils", "Attempted to load weight %s with dtype")
+# The prefix cache is keyed by an adapter's weights, so it is never stale.
+STALE_ADAPTER = Line(
+    "vllm.entrypoints.openai.models.serving", "Reloaded LoRA adapter '%s' in place from the same"
+)
