@@ -41,11 +41,7 @@ def find_lone_file(
         return download(name["repository"], name["tag"], revision, token, cache)
     if not path.exists() and path.suffix in FILE_SUFFIXES:
         raise CheckpointError(f"{path} does not exist.")
-    if (
-        path.is_dir()
-        and not (path / "config.json").exists()
-        and (files := sorted(path.glob("*.gguf")))
-    ):
+    if not (path / "config.json").exists() and (files := sorted(path.glob("*.gguf"))):
         raise CheckpointError(
             f"{path} has no config.json. To use a GGUF, name the file: {files[0]}"
         )

@@ -111,6 +111,11 @@ class Container:
     def error(self, problem: str, fix: str = DAMAGED_OR_NEW) -> CheckpointError:
         return CheckpointError(f"{self.path} {problem}. {fix}")
 
+    def under(self, prefix: str) -> dict[str, Any]:
+        """The keys that begin with `prefix`, without it."""
+        keys = (key for key in self.metadata if key.startswith(prefix))
+        return {key.removeprefix(prefix): self.metadata[key] for key in keys}
+
     def _check_part(self, file: Path, reader: _Reader, number: int) -> None:
         found, count = (
             _value_of(reader.fields[key]) if key in reader.fields else 0

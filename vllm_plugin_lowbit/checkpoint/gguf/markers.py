@@ -1,7 +1,6 @@
 """Which tokens are markers and which end an answer. Files often give either wrongly."""
 
 import re
-from collections.abc import Collection
 
 from gguf import TokenType
 
@@ -28,7 +27,7 @@ MAYBE_A_MARKER = re.compile(r"<(?!0x)[^\s<>]*[A-Za-z][^\s<>]*>|\[/?[A-Z_]{3,}\]|
 
 
 def mended_types(
-    tokens: list[str], types: list[int], merges: list[str], named: Collection[int], templates: str
+    tokens: list[str], types: list[int], merges: list[str], named: set[int | None], templates: str
 ) -> list[int]:
     """`types`, with markers made of the ordinary tokens that can only be meant as such.
 

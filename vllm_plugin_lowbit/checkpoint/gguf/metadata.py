@@ -7,15 +7,6 @@ from pydantic import AliasChoices, BaseModel, PrivateAttr, ValidationError
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container
 
 
-def under(prefix: str, file: Container) -> dict[str, Any]:
-    """The file's keys that begin with `prefix`, without it."""
-    return {
-        key.removeprefix(prefix): value
-        for key, value in file.metadata.items()
-        if key.startswith(prefix)
-    }
-
-
 class Keys(BaseModel):
     """A field's alias is its key, less the prefix that the group shares."""
 
@@ -24,7 +15,7 @@ class Keys(BaseModel):
     @classmethod
     def parse(cls, file: Container, prefix: str) -> Self:
         try:
-            return cls.model_validate(under(prefix, file))
+            return cls.model_validate(file.under(prefix))
         except ValidationError as error:
             first = error.errors()[0]
             key = f"{prefix}{first['loc'][0]}"

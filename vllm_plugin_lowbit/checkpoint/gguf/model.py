@@ -138,7 +138,7 @@ class GgufModel(LoneFile):
 
     def _make_config(self) -> dict[str, Any]:
         settings = self.settings
-        common = {
+        common: dict[str, Any] = {
             "model_type": self.family.model_type,
             "dtype": "bfloat16",
             "vocab_size": settings.vocabulary,

@@ -6,7 +6,7 @@ import gguf
 import torch
 
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container, StoredTensor
-from vllm_plugin_lowbit.checkpoint.gguf.places import Family, Place
+from vllm_plugin_lowbit.checkpoint.gguf.places import Biases, Family, Place
 from vllm_plugin_lowbit.checkpoint.gguf.rope import FACTOR_TENSORS
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
 from vllm_plugin_lowbit.formats.base import Tensors
@@ -32,9 +32,12 @@ class Placement:
     def __init__(self, file: Container, family: Family, settings: Settings) -> None:
         self._file, self._family, self._settings = file, family, settings
         self.places: dict[str, Place] = {}  # With transformers' whole names, in the model's order.
-        self.switches: dict[str, bool] = {}  # The config's keys for biases.
         self._skipped = set(FACTOR_TENSORS)
-        self._biased, self._only_zero = self._choose_biases(family)
+        chosen = _biases_in(file, family)
+        self._biased = {part for each in chosen for part in each.parts}
+        self._only_zero = {part for each in chosen for part in each.only_zero}
+        # The config's keys for biases.
+        self.switches = {each.switch: each in chosen for each in family.biases if each.switch}
 
         table = (settings.vocabulary, settings.hidden)
         self._add(EMBEDDING, Place("model.embed_tokens.weight", lambda _: table))
@@ -46,21 +49,6 @@ class Placement:
         if HEAD in file.tensors:
             self._add(HEAD, Place("lm_head.weight", lambda _: table))
         self._check_all_placed()
-
-    def _choose_biases(self, family: Family) -> tuple[set[str], set[str]]:
-        """The parts that get one in every layer, and those of them where it must be zero."""
-        stored = {
-            part
-            for name in self._file.tensors
-            if name.startswith("blk.") and name.endswith(".bias")
-            for part in FUSED.get(name.split(".")[-2], name.split(".")[-2:-1])
-        }
-        chosen = [each for each in family.biases if not each.switch or stored & set(each.parts)]
-        self.switches = {each.switch: each in chosen for each in family.biases if each.switch}
-        return (
-            {part for each in chosen for part in each.parts},
-            {part for each in chosen for part in each.only_zero},
-        )
 
     def _add_all(self, stored_prefix: str, prefix: str, parts: Mapping[str, Place]) -> None:
         tensors = self._file.tensors
@@ -166,6 +154,17 @@ class Placement:
             -1, self._settings.head_size // 2, 2, stored.data.numel() // stored.shape[0]
         )
         return stored._replace(data=rows.transpose(1, 2).reshape(stored.data.shape))
+
+
+def _biases_in(file: Container, family: Family) -> list[Biases]:
+    """Those that every layer gets: the family always has them, or the file stores one of them."""
+    stored = {
+        part
+        for name in file.tensors
+        if name.startswith("blk.") and name.endswith(".bias")
+        for part in FUSED.get(name.split(".")[-2], name.split(".")[-2:-1])
+    }
+    return [each for each in family.biases if not each.switch or stored & set(each.parts)]
 
 
 def _zeros(shape: tuple[int, ...]) -> StoredTensor:

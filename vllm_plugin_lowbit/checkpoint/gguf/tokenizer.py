@@ -56,13 +56,8 @@ def build_tokenizer(file: Container, settings: Settings) -> PreTrainedTokenizerF
     )
 
 
-def _adds_bos(vocabulary: Vocabulary) -> bool:
-    by_default = vocabulary.model == "llama" or vocabulary.pre in splitting.LIKE_LLAMA_3
-    return by_default if vocabulary.adds_bos is None else vocabulary.adds_bos
-
-
 def _completed(template: str, vocabulary: Vocabulary) -> str:
-    if _adds_bos(vocabulary) and (bos := vocabulary.token(vocabulary.bos)):
+    if vocabulary.adds_bos and (bos := vocabulary.token(vocabulary.bos)):
         template = templates.with_one_bos(template, bos)
     for name, index in (("bos_token", vocabulary.bos), ("eos_token", vocabulary.eos)):
         # An ordinary token has no such name in the tokenizer.
@@ -84,14 +79,10 @@ def _merges_of(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, s
 
 
 def _normalizers(vocabulary: Vocabulary) -> list[normalizers.Normalizer]:
-    composes = vocabulary.composes
     steps = [
         (vocabulary.strips_accents, normalizers.NFD()),
         (vocabulary.strips_accents, normalizers.StripAccents()),
-        (
-            vocabulary.pre in splitting.NORMALIZED if composes is None else composes,
-            normalizers.NFC(),
-        ),
+        (vocabulary.composes, normalizers.NFC()),
         (vocabulary.lowers, normalizers.Lowercase()),
     ]
     return [step for is_wanted, step in steps if is_wanted]
@@ -165,7 +156,7 @@ def _add_markers(backend: Tokenizer, vocabulary: Vocabulary, architecture: str) 
     backend.add_tokens(added)
 
     wanted = {
-        "bos": (_adds_bos(vocabulary), vocabulary.bos),
+        "bos": (vocabulary.adds_bos, vocabulary.bos),
         "eos": (vocabulary.adds_eos, vocabulary.eos),
     }
     markers = [

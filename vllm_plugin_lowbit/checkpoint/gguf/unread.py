@@ -6,7 +6,6 @@ import numpy as np
 
 from vllm_plugin_lowbit.checkpoint.gguf import sampling, vocabulary
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container
-from vllm_plugin_lowbit.checkpoint.gguf.metadata import under
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
 
 # These patterns follow the architecture's name and a dot.
@@ -119,7 +118,7 @@ def check_kind_of_file(file: Container) -> None:
     if (kind := file.metadata.get("general.type", "model")) != "model":
         fix = "Name the model's own file. An adapter must be in PEFT's format."
         raise file.error(f"has general.type = {kind!r:.100}, and so is not a model", fix)
-    if rotation := under(ROTATED_WEIGHTS, file):
+    if rotation := file.under(ROTATED_WEIGHTS):
         raise file.error(
             f"has {ROTATED_WEIGHTS + next(iter(rotation))!r:.100}, so its weights expect inputs "
             "that a Hadamard transform has rotated",

@@ -6,10 +6,10 @@ from typing import Any, Literal
 from gguf import TokenType
 from pydantic import Field, NonNegativeInt
 
-from vllm_plugin_lowbit.checkpoint.gguf import markers, templates
+from vllm_plugin_lowbit.checkpoint.gguf import markers, splitting, templates
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container
 from vllm_plugin_lowbit.checkpoint.gguf.families import gemma3
-from vllm_plugin_lowbit.checkpoint.gguf.metadata import Keys, under
+from vllm_plugin_lowbit.checkpoint.gguf.metadata import Keys
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
 
 PREFIX = "tokenizer."
@@ -42,12 +42,11 @@ class Markers(Keys):
             self.unknown, self.bos, self.eos = (
                 i if at is None else at for i, at in enumerate(given)
             )
-        named = {self.unknown, self.padding, self.bos, *self._named_ends()}
         self.types = markers.mended_types(
             self.tokens,
             self.types or [TokenType.NORMAL] * len(self.tokens),
             self.merges if self.model == "gpt2" else [],
-            {index for index in named if index is not None},
+            {self.unknown, self.padding, self.bos, *self._named_ends()},
             "\n".join(chat_templates.values()),
         )
 
@@ -119,7 +118,7 @@ def chat_templates(file: Container, settings: Settings) -> dict[str, str]:
 
 def _implied_template(file: Container, settings: Settings) -> str | None:
     """For the chat models that are known to come without one."""
-    if file.architecture == "gemma3" and gemma3.is_from_ollama(under("gemma3.", file)):
+    if file.architecture == "gemma3" and gemma3.is_from_ollama(file.under("gemma3.")):
         return "gemma"
     tokens = file.metadata.get("tokenizer.ggml.tokens")
     if _pre_of(file) not in ("tekken", "pixtral") or not isinstance(tokens, list):
@@ -132,7 +131,7 @@ def _implied_template(file: Container, settings: Settings) -> str | None:
 
 
 def _pre_of(file: Container) -> str:
-    keys = under("tokenizer.ggml.", file)
+    keys = file.under("tokenizer.ggml.")
     if (pre := keys.get("pre") or "default") != "default" or keys.get("model") != "gpt2":
         return pre
     if file.architecture.startswith("qwen"):
@@ -156,6 +155,11 @@ def read_vocabulary(file: Container, settings: Settings) -> Vocabulary:
         vocabulary.model = "gemma4"
     if vocabulary.model == "gemma4":  # As llama.cpp does, whatever the file says.
         vocabulary.adds_bos = True
+    if vocabulary.adds_bos is None:
+        is_like_llama_3 = vocabulary.pre in splitting.LIKE_LLAMA_3
+        vocabulary.adds_bos = vocabulary.model == "llama" or is_like_llama_3
+    if vocabulary.composes is None:
+        vocabulary.composes = vocabulary.pre in splitting.NORMALIZED
     if vocabulary.adds_space is None:
         vocabulary.adds_space = not file.architecture.startswith("gemma")
     if not vocabulary.adds_space:
