@@ -8,7 +8,6 @@ from vllm_plugin_lowbit.formats.awq import Awq
 from vllm_plugin_lowbit.formats.base import Format, Unquantized
 from vllm_plugin_lowbit.formats.bitsandbytes import BitsAndBytes
 from vllm_plugin_lowbit.formats.compressed_tensors import CompressedTensors
-from vllm_plugin_lowbit.formats.configs import parse_config
 from vllm_plugin_lowbit.formats.fp8 import Fp8
 from vllm_plugin_lowbit.formats.gguf.format import Gguf
 from vllm_plugin_lowbit.formats.gpt_oss import Mxfp4
@@ -33,7 +32,7 @@ def format_from_config(config: Mapping[str, Any], source: str = "config.json") -
             f"quant_method in {source} is {config.get('quant_method')!r}, but lowbit reads "
             f"{', '.join(FORMATS)}. Use a checkpoint in one of those formats."
         )
-    return parse_config(FORMATS[method], FORMATS[method].flattened(config), source)
+    return FORMATS[method].parse(config, source)
 
 
 def _implied_method(config: Mapping[str, Any]) -> str | None:

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 import torch
+from pydantic import ValidationError
 
 from vllm_plugin_lowbit.formats.rounding import is_ordinary
-from vllm_plugin_lowbit.formats.settings import ROTATIONS, Settings
+from vllm_plugin_lowbit.formats.settings import ROTATIONS, RefusedKeyError, Settings
 from vllm_plugin_lowbit.formats.stored import CheckpointError, StoredMatrix
 from vllm_plugin_lowbit.options import Weights
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES, QuantizedWeight
@@ -55,6 +56,22 @@ class Format(Settings, ABC):
     packs_embeddings: ClassVar[bool] = False  # Even in models that expect no format to.
     may_lack_towers: ClassVar[bool] = False  # Though the config describes a model with them.
     keeps_fp32: ClassVar[bool] = False  # Rather than narrowing it to the model's dtype.
+
+    @classmethod
+    def parse(cls, config: Mapping[str, Any], source: str) -> Self:
+        try:
+            return cls.model_validate(cls.flattened(config))
+        except ValidationError as error:
+            first = error.errors()[0]
+        place, value = first["loc"], first["input"]
+        if isinstance(refusal := first.get("ctx", {}).get("error"), RefusedKeyError):
+            place, value = (*place, refusal.key), refusal.value
+        key = ".".join(map(str, place))
+        found = "is missing" if first["type"] == "missing" else f"is {value!r:.200}"
+        reason = first["msg"].removeprefix("Value error, ")
+        if not key:
+            raise CheckpointError(f"In the quantization config of {source}, {reason}.")
+        raise CheckpointError(f"{key} in the quantization config of {source} {found}: {reason}.")
 
     @classmethod
     def flattened(cls, config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -146,10 +163,7 @@ class Unquantized(Format):
     """A checkpoint with no quantization config."""
 
     quant_method = "none"
-
-    @property
-    def stores_floats(self) -> bool:
-        return True
+    stores_floats: ClassVar = True
 
     def scheme_for(self, layer: str) -> Scheme:
         raise CheckpointError(

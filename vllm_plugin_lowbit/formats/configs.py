@@ -1,36 +1,16 @@
-"""Checking a quantization config, and matching its lists of layers."""
+"""What quantization configs have in common: lists of layers, and a group size."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import regex
-from pydantic import AfterValidator, BaseModel, ValidationError
+from pydantic import AfterValidator
 
-from vllm_plugin_lowbit.formats.settings import RefusedKeyError
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
-Config = TypeVar("Config", bound=BaseModel)
 Entry = TypeVar("Entry")
 # Writers, transformers and vLLM nest a model's layers in these in different ways.
 WRAPPERS = regex.compile(r"^((language_)?model\.)+")
-
-
-def parse_config(model: type[Config], config: Mapping[str, Any], source: str) -> Config:
-    try:
-        return model.model_validate(config)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place, value = first["loc"], first["input"]
-        if isinstance(refusal := first.get("ctx", {}).get("error"), RefusedKeyError):
-            place, value = (*place, refusal.key), refusal.value
-        key = ".".join(map(str, place))
-        found = "is missing" if first["type"] == "missing" else f"is {value!r:.200}"
-        reason = first["msg"].removeprefix("Value error, ")
-        if not key:
-            raise CheckpointError(f"In the quantization config of {source}, {reason}.") from None
-        raise CheckpointError(
-            f"{key} in the quantization config of {source} {found}: {reason}."
-        ) from None
 
 
 def is_listed(layer: str, names: list[str] | None) -> bool:

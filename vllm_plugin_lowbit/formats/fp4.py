@@ -21,14 +21,12 @@ class Fp4Scheme(Scheme):
 
     codes_suffix: ClassVar = "weight_packed"
     global_suffix: ClassVar = "weight_global_scale"
+    global_scale_divides: ClassVar = True
     optional = ("input_global_scale",)  # Activations are never rounded to four bits.
 
     @property
     def required(self) -> tuple[str, ...]:
         return (self.codes_suffix, "weight_scale", *[self.global_suffix] * self.has_global_scale)
-
-    def global_factor(self, stored: float) -> float:
-        return 1 / stored
 
     @property
     def scale_dtypes(self) -> tuple[torch.dtype, ...]:
@@ -46,7 +44,8 @@ class Fp4Scheme(Scheme):
         torch.bitwise_and(pairs, 15, out=codes[..., 0])
         torch.bitwise_right_shift(pairs, 4, out=codes[..., 1])
         stored = matrix.scalar(self.global_suffix) if self.has_global_scale else 1.0
-        return self._weight(codes.flatten(1)[:, :columns], scales, self.global_factor(stored))
+        factor = 1 / stored if self.global_scale_divides else stored
+        return self._weight(codes.flatten(1)[:, :columns], scales, factor)
 
     def changes_nothing(self, matrix: StoredMatrix, suffix: str) -> bool:
         return True

@@ -97,7 +97,8 @@ class Mlx(Format, LayerSettings):
         return {key: config[key] for key in config if key not in layers} | {"layers": layers}
 
     def scheme_for(self, layer: str) -> MlxScheme:
-        own = self._settings_for(layer)
+        listed = self.layers.get(layer)
+        own = listed if isinstance(listed, LayerSettings) else self
         return MlxScheme(own.bits, own.group_size, symmetric=True, is_affine=own.mode == "affine")
 
     def scheme_of(self, matrix: StoredMatrix) -> Scheme:
@@ -111,7 +112,3 @@ class Mlx(Format, LayerSettings):
 
     def standardized(self, tensors: Tensors, model_config: HfConfig) -> Tensors:
         return as_in_transformers(tensors, model_config, self)
-
-    def _settings_for(self, layer: str) -> LayerSettings:
-        own = self.layers.get(layer)
-        return own if isinstance(own, LayerSettings) else self

@@ -32,10 +32,8 @@ SMOOTHING = {
 class ModelOptFp4(Fp4Scheme):
     codes_suffix = "weight"
     global_suffix = "weight_scale_2"
+    global_scale_divides = False
     optional = ("input_scale",)
-
-    def global_factor(self, stored: float) -> float:
-        return stored
 
 
 class WeightOnlyFp8(Fp8Scheme):
