@@ -2,8 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from vllm_plugin_lowbit import installation
@@ -68,12 +67,9 @@ def _device(title: str, name: str, fix: str) -> Iterator[Check]:
         return
     yield Check(f"{title}: {description}")
     for kernel, trial in trials_for(device).items():
-        yield _try(f"{kernel} on {name}", partial(trial, device), fix)
-
-
-def _try(kernel: str, trial: Callable[[], None], fix: str) -> Check:
-    try:
-        trial()
-    except Exception as error:  # A driver or a compiler may raise anything.
-        return Check(f"{kernel} is right", f"{kernel} failed ({error!s:.300}). {fix}")
-    return Check(f"{kernel} is right")
+        what, problem = f"{kernel} on {name}", None
+        try:
+            trial(device)
+        except Exception as error:  # A driver or a compiler may raise anything.
+            problem = f"{what} failed ({error!s:.300}). {fix}"
+        yield Check(f"{what} is right", problem)

@@ -41,7 +41,7 @@ class Matcher(ABC):
                 if hasattr(model.base_model, name):
                     setattr(model.base_model, name, None)
         self._sources = {
-            _owner(target): _owner(source)
+            target.removesuffix(".weight"): source.rpartition(".")[0]
             for target, source in model.all_tied_weights_keys.items()
             if target.endswith(".weight")
         }
@@ -79,9 +79,7 @@ class Matcher(ABC):
             own, shared = (self._stored.of_matrix(name) for name in (target, source))
             if own and not shared:
                 self._stored.tensors[source].update(own)
-            elif own and not (
-                own.keys() == shared.keys() and all(_equal(own[key], shared[key]) for key in own)
-            ):
+            elif own and not _are_same(own, shared):
                 del self._sources[target]
                 self._untie()
                 continue
@@ -160,9 +158,7 @@ def _own(layer: Module) -> dict[str, torch.Tensor]:
     return {name: each for name, each in named if name not in layer._non_persistent_buffers_set}
 
 
-def _owner(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.dtype == b.dtype and torch.equal(a, b)
+def _are_same(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]) -> bool:
+    return ours.keys() == theirs.keys() and all(
+        ours[key].dtype == theirs[key].dtype and torch.equal(ours[key], theirs[key]) for key in ours
+    )

@@ -159,8 +159,5 @@ def view(
 ) -> torch.Tensor:
     """One section, in its own dtype or with its last dimension cast to `dtype`."""
     section, start = sections_of(layout)[name], getattr(offsets_of(layout), name)
-    return (
-        data[start : start + section.size]
-        .view(dtype or section.dtype)
-        .view(*section.shape[:-1], -1)
-    )
+    own_bytes = data[start : start + section.size]
+    return own_bytes.view(dtype or section.dtype).view(*section.shape[:-1], -1)

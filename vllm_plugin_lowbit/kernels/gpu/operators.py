@@ -4,17 +4,19 @@ Nothing here reads a tensor's values on the host, so all of it can be captured i
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from vllm_plugin_lowbit.kernels.gpu import nibbles, table, tiling
+from vllm_plugin_lowbit.kernels.gpu import table, tiling
+from vllm_plugin_lowbit.kernels.gpu.device import gpu_of
 from vllm_plugin_lowbit.kernels.gpu.layout import Layout, offsets_of, parse_layouts
 from vllm_plugin_lowbit.kernels.gpu.routes import Group, Routes
 from vllm_plugin_lowbit.kernels.gpu.triton_kernels import dequantization, mixture, routing
 from vllm_plugin_lowbit.kernels.nonlinearities import NONLINEARITIES
 from vllm_plugin_lowbit.kernels.operators import ExpertLayer, PackedExperts, shape_of
-from vllm_plugin_lowbit.weight import FLOAT_DTYPES
+from vllm_plugin_lowbit.weight import FLOAT_DTYPES, ceil_div
 
 
 def linear(
@@ -112,6 +114,34 @@ def _project(
     return out if biases is None else out.add_(biases[routes.ids.clamp(0, len(biases) - 1)])
 
 
+def dequant_int4(
+    qweight: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, signed: bool
+) -> torch.Tensor:
+    are_stacks = qweight.dim() == scales.dim() == 3
+    _require(are_stacks, "qweight must be [E, N, K / 2] and scales [E, N, groups]")
+    (experts, rows, pairs), groups = qweight.shape, scales.shape[2]
+    if gpu_of(qweight.device).has_library:
+        out = scales.new_empty((experts, rows, 2 * pairs))
+        torch.ops.lowbit.cuda_dequantize_plain.default(
+            out.flatten(0, 1), qweight, scales, zeros, signed
+        )
+        return out
+    # Without the library nothing has checked the arguments. The views check some of them.
+    fits = scales.shape[:2] == (experts, rows) and groups > 0
+    _require(fits, f"scales must be [{experts}, {rows}, groups]")
+    _require(zeros is None or not signed, "signed codes have no zero point, so zeros must be None")
+    codes = _halves(qweight ^ 0x88 if signed else qweight, 2)  # Two's complement, plus 8.
+    values = codes.view(experts, rows, groups, 2 * pairs // groups).float()
+    zeros = None if zeros is None else zeros.view(experts, ceil_div(rows, 2), groups, 1)
+    values -= 8 if zeros is None else _halves(zeros, 1)[:, :rows]
+    return values.mul_(scales[..., None]).to(scales.dtype).flatten(2)
+
+
+def _halves(pairs: torch.Tensor, dim: int) -> torch.Tensor:
+    _require(pairs.dtype == torch.uint8, "qweight and zeros must be uint8")
+    return torch.stack([pairs & 15, pairs >> 4], dim + 1).flatten(dim, dim + 1)
+
+
 def _layout_of(packed: torch.Tensor, fields: Sequence[int]) -> Layout:
     (layout,) = parse_layouts(fields)
     size = offsets_of(layout).end
@@ -146,7 +176,7 @@ OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
     "dequantize": dequantize,
     "embedding": embedding,
     "moe": moe,
-    "dequant_int4": nibbles.dequant_int4,
+    "dequant_int4": dequant_int4,
 }
 
 
@@ -154,16 +184,13 @@ def implement(dispatch_key: str) -> torch.library.Library:
     """The implementations last as long as the result."""
     library = torch.library.Library("lowbit", "IMPL")
     for name, operator in OPERATORS.items():
-        library.impl(name, _on_its_device(operator), dispatch_key)
+        library.impl(name, partial(_on_its_device, operator), dispatch_key)
     return library
 
 
-def _on_its_device(operator: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    def run(*arguments: Any) -> torch.Tensor:
-        devices = {value.device for value in arguments if isinstance(value, torch.Tensor)}
-        _require(len(devices) == 1, "all tensors must be on one GPU")
-        # Triton launches on the current device. Autograd must not follow what runs inside.
-        with torch.cuda.device_of(arguments[0]), torch.no_grad():
-            return operator(*arguments)
-
-    return run
+def _on_its_device(operator: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
+    devices = {value.device for value in arguments if isinstance(value, torch.Tensor)}
+    _require(len(devices) == 1, "all tensors must be on one GPU")
+    # Triton launches on the current device. Autograd must not follow what runs inside.
+    with torch.cuda.device_of(arguments[0]), torch.no_grad():
+        return operator(*arguments)

@@ -30,15 +30,15 @@ logger = init_logger("vllm.lowbit")
 
 def fit_adapter(manager: LoRAModelManager, adapter: LoRAModel) -> str | None:
     """Renames its layers to the model's. Returns a tower's layer that it changes to no effect."""
-    places = {name: (layer, outputs) for name, layer, outputs in _places(manager)}
+    places = {name: (inputs, outputs) for name, inputs, outputs in _places(manager)}
     for name in list(adapter.loras):
         _check_factors(name, adapter.loras[name])
         if name not in places:
             _rename(manager, adapter, name, places)
     used = set()
-    for name, (layer, outputs) in places.items():
+    for name, (inputs, outputs) in places.items():
         if weights := manager._get_lora_layer_weights(adapter, name):
-            _check_shapes(weights, _inputs(layer), outputs)
+            _check_shapes(weights, inputs, outputs)
             used.add(id(weights))
     unused = {
         name: weights
@@ -84,42 +84,33 @@ def _rename(
             return
 
 
-def _places(manager: LoRAModelManager) -> Iterator[tuple[str, Any, set[int]]]:
-    """Each name that takes an adapter, its layer, and the numbers of outputs that it may have."""
+def _places(manager: LoRAModelManager) -> Iterator[tuple[str, int, set[int]]]:
+    """Each name that takes an adapter, its inputs, and the numbers of outputs that it may have."""
     for name, wrapper in manager.modules.items():
-        layer = wrapper if _is_head(wrapper) else wrapper.base_layer
-        sizes, parts = _output_sizes(layer), manager.packed_modules.get(name, [name])
+        inputs, sizes = _sizes_of(wrapper)
+        parts = manager.packed_modules.get(name, [name])
         # One name may cover several of the layer's slices, as Qwen3.5's in_proj_qkv does.
         spare = len(sizes) - len(parts)
         for index, part in enumerate(parts):
             starts = range(index, index + spare + 1) if index else [0]
             stops = range(index + 1, index + spare + 2) if index + 1 < len(parts) else [len(sizes)]
-            yield part, layer, {sum(sizes[a:b]) for a in starts for b in stops if a < b}
+            yield part, inputs, {sum(sizes[a:b]) for a in starts for b in stops if a < b}
 
 
-def _inputs(layer: Any) -> int:
-    """Of the whole layer, over all ranks."""
-    if isinstance(layer, LinearBase):
-        return layer.input_size
-    if _is_head(layer):
-        return layer.hidden_size
-    return layer.org_vocab_size if hasattr(layer, "org_vocab_size") else layer.in_features
-
-
-def _output_sizes(layer: Any) -> list[int]:
+def _sizes_of(wrapper: Any) -> tuple[int, list[int]]:
+    """The inputs, and the outputs of each slice, of the whole layer over all ranks."""
+    if isinstance(wrapper, LogitsProcessorWithLoRA):
+        return wrapper.hidden_size, [wrapper.vocab_size]
+    layer = wrapper.base_layer
     if isinstance(layer, QKVParallelLinear):
         heads = layer.total_num_kv_heads
         queries = layer.total_num_heads * layer.head_size
-        return [queries, heads * layer.head_size, heads * layer.v_head_size]
+        return layer.input_size, [queries, heads * layer.head_size, heads * layer.v_head_size]
     if isinstance(layer, LinearBase):
-        return list(getattr(layer, "output_sizes", [layer.output_size]))
-    if _is_head(layer):
-        return [layer.vocab_size]
-    return [layer.embedding_dim if hasattr(layer, "embedding_dim") else layer.out_features]
-
-
-def _is_head(layer: torch.nn.Module) -> bool:
-    return isinstance(layer, LogitsProcessorWithLoRA)
+        return layer.input_size, list(getattr(layer, "output_sizes", [layer.output_size]))
+    if hasattr(layer, "org_vocab_size"):
+        return layer.org_vocab_size, [layer.embedding_dim]
+    return layer.in_features, [layer.out_features]
 
 
 def _check_factors(name: str, weights: LoRALayerWeights) -> None:
