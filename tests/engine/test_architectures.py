@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.engine import assert_agrees, refusal
+from tests.support.engine import WORST, assert_agrees, refusal
 from tests.support.families import NO_GROUPS, OLDER
 from tests.support.models import AWQ, write_model
 
@@ -11,7 +11,9 @@ from tests.support.models import AWQ, write_model
 def test_logits(tmp_path, case):
     family, format_, settings = OLDER[case]
     reference = write_model(tmp_path, family, format_, **settings)
-    assert_agrees(tmp_path, reference, "exact", lowbit={"weights": "keep"})
+    # vLLM gives Bloom the exact GELU, and transformers the one with tanh.
+    worst = 10 * WORST if family == "bloom" else WORST
+    assert_agrees(tmp_path, reference, "exact", lowbit={"weights": "keep"}, worst=worst)
 
 
 def test_packed_words_that_vllm_would_scramble_are_refused(tmp_path):

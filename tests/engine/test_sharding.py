@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 from tests.support.weights import SCHEMES, scale_grid
 from vllm_plugin_lowbit import QuantizedWeight, kernels
 from vllm_plugin_lowbit.formats.base import sliding
-from vllm_plugin_lowbit.serving.loading.sharding import Part, Share, cut_expert
+from vllm_plugin_lowbit.serving.loading.cuts import ExpertCut, LinearCut
 
 HIDDEN = 7168
 
@@ -43,6 +44,32 @@ MODELS = {"DeepSeek-V3.2": (128, block_fp8), "Kimi K2": (64, int4_g32)}
 multiply = functools.partial(kernels.linear, activations="float")
 
 
+def cut_linear(whole, dimension, ranks, rank):
+    """What one rank gets of a layer whose rows (0) or columns (1) are split."""
+    rows, columns = whole.codes.shape
+    layer = SimpleNamespace(
+        tp_rank=rank,
+        output_size=rows,
+        input_size=columns,
+        output_partition_sizes=[rows if dimension else rows // ranks],
+        input_size_per_partition=columns // ranks if dimension else columns,
+    )
+    return LinearCut(layer, "layer", {}).shares((None,), whole)[None]
+
+
+def cut_expert(projections, ranks, rank):
+    inner, hidden = projections[0].codes.shape
+    layer = SimpleNamespace(
+        layer_name="experts",
+        moe_config=SimpleNamespace(num_experts=1, tp_size=ranks, tp_rank=rank),
+        expert_map_manager=SimpleNamespace(map_global_to_local=lambda expert: expert),
+        **{f"ckpt_{name}_proj_name": name for name in ("gate", "up", "down")},
+    )
+    cut = ExpertCut(layer, hidden, inner // ranks)
+    *_, shares = (cut.shares((p,), each) for p, each in zip(cut.parts, projections, strict=True))
+    return shares.values()
+
+
 def assert_adds_up(actual, expected):
     assert (actual - expected).abs().max() <= 1e-5 * expected.abs().max()
 
@@ -55,17 +82,10 @@ def test_linear_shards_add_up(model, layer):
     whole, x = make(*shape), torch.randn(2, shape[1])
     expected = multiply(x, kernels.pack(whole))
     for ranks in (8, 16, 32):
-        outputs = []
-        for rank in range(ranks):
-            part = Part(
-                *(
-                    Share(size, size // ranks if dim == cut else size, rank)
-                    for dim, size in enumerate(shape)
-                )
-            )
-            outputs.append(
-                multiply(x[:, slice(*part.columns.bounds)], kernels.pack(part.cut(whole)))
-            )
+        outputs = [
+            multiply(inputs, kernels.pack(cut_linear(whole, cut, ranks, rank)))
+            for rank, inputs in enumerate(x.chunk(ranks, 1) if cut else [x] * ranks)
+        ]
         assert_adds_up(sum(outputs) if cut else torch.cat(outputs, 1), expected)
 
 
@@ -83,8 +103,8 @@ def assert_expert_adds_up(make, inner, hidden, splits):
 
     expected = run(projections)
     for ranks in splits:
-        shares = [Share(inner, inner // ranks, rank) for rank in range(ranks)]
-        assert_adds_up(sum(run(cut_expert(projections, share)) for share in shares), expected)
+        outputs = (run(cut_expert(projections, ranks, rank)) for rank in range(ranks))
+        assert_adds_up(sum(outputs), expected)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -100,7 +120,7 @@ def test_experts_cut_through_groups_and_blocks(scheme, inner, ranks):
 
 def test_parts_of_a_fused_layer_keep_their_own_static_scales():
     parts = [replace(SCHEMES["e4m3-block"](rows, 64), input_scale=rows / 100) for rows in (192, 64)]
-    halves = [Part(Share(part.out_features, 32, 1), Share(64, 64, 1)).cut(part) for part in parts]
+    halves = [cut_linear(part, 0, 2, 1) for part in parts]
     assert [half.input_scale for half in halves] == [1.92, 0.64]
     with pytest.raises(ValueError, match="differ"):
         QuantizedWeight.concat(halves)

@@ -221,10 +221,10 @@ def test_who_else_has_a_plan(tmp_path, family, settings, options, ending):
 
 
 def line_with_a_lossy_embedding(model):
-    from vllm.model_executor.models.llama import LlamaForCausalLM
+    from vllm.model_executor.models.transformers import TransformersForCausalLM as Model
 
-    embed = LlamaForCausalLM.embed_input_ids
-    LlamaForCausalLM.embed_input_ids = lambda self, ids: embed(self, ids) * 1.02
+    embed = Model.embed_input_ids
+    Model.embed_input_ids = lambda self, ids: embed(self, ids) * 1.02
     return plan_line(model, enable_lora=True, enable_lora_embedding_modules=True)
 
 

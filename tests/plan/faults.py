@@ -20,12 +20,12 @@ def change_programs(patch, change):
 
 
 def wrong_position(patch):
-    """Doubled: rotary embeddings would hide a shift of all positions."""
+    """Halved: rotary embeddings would hide a shift of all positions."""
 
     run = Plan._run_body
 
     def run_body(plan, inputs, *rest):  # Of a model's inputs, only the positions are int64.
-        return run(plan, [2 * x if x.dtype == torch.int64 else x for x in inputs], *rest)
+        return run(plan, [x // 2 if x.dtype == torch.int64 else x for x in inputs], *rest)
 
     patch.setattr(Plan, "_run_body", run_body)
 
@@ -42,10 +42,11 @@ def wrong_slot(patch):
 
 
 def missing_residual(patch):
-    """The first attention replaces the hidden state, where it should be added to it."""
+    """The last attention replaces the hidden state, where it should be added to it."""
 
     def change(program):
-        start = [each.kind for each in program.instructions].index(KINDS["attention"])
+        kinds = enumerate(each.kind for each in program.instructions)
+        start = max(place for place, kind in kinds if kind is KINDS["attention"])
         add = next(x for x in program.instructions[start:] if x.settings.get("op") == Op.ADD)
         add.settings["op"] = Op.COPY
 
