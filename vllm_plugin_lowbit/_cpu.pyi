@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Any
 
 CODES: dict[str, int]
 SCALE_TYPES: dict[str, int]
@@ -18,7 +19,10 @@ def header_bytes(layout: Sequence[int], /) -> int: ...
 def runner_op_names() -> list[str]: ...
 def define_runner_op(name: str, /) -> None: ...
 
-class Plan:
-    def __init__(self, constants: Sequence[float], kept: int, temporary: int, /) -> None: ...
-    def new_handle(self) -> int: ...
-    def end_segment(self) -> int: ...
+# The step plan's. C++ alone lists their members, so that each is declared once.
+Kind = Any
+RowOp = Any
+Space = Any
+Plan = Any
+KINDS: dict[str, Kind]
+ROW_SLACK: int

@@ -8,6 +8,12 @@ Activations = Literal["auto", "float"]
 Weights = Literal["int8", "int4", "fp8", "keep"]
 
 
+def may_quantize(activations: Activations) -> bool:
+    if activations not in ("auto", "float"):
+        raise ValueError(f"activations is {activations!r}. Choose from {get_args(Activations)}.")
+    return activations == "auto"
+
+
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 

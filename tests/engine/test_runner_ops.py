@@ -101,7 +101,9 @@ def sample_arguments():
 
 @pytest.mark.parametrize("name", native.runner_op_names())
 def test_opcheck(name):
-    torch.library.opcheck(getattr(ops, name).default, sample_arguments()[name])
+    """Of the schema alone: the worker turns compilation off, so nothing traces these."""
+    operator, arguments = getattr(ops, name).default, sample_arguments()[name]
+    torch.library.opcheck(operator, arguments, test_utils="test_schema")
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,11 @@ import torch
 from tests.support.experts import FUNCTIONS, HIDDEN, by_loop, expert, routes, stacks_of
 from tests.support.weights import SCHEMES, integers
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.kernels.cpu import backward
+from vllm_plugin_lowbit.kernels.cpu import backend
 
 
 def test_a_large_weight_is_taken_in_parts(monkeypatch):
-    monkeypatch.setattr(backward, "ELEMENTS_AT_ONCE", 32 * 64)
+    monkeypatch.setattr(backend, "ELEMENTS_AT_ONCE", 32 * 64)
     weight, grad = integers(100, 64, shuffled=True), torch.randn(100, 7).T
     result = torch.ops.lowbit.linear_grad_input(grad, *kernels.pack(weight))
     torch.testing.assert_close(result, grad @ weight.dequantize(), rtol=1e-5, atol=1e-4)

@@ -6,13 +6,8 @@ from typing import Any
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.models.auto import modeling_auto
 
+from vllm_plugin_lowbit.checkpoint import text_files
 from vllm_plugin_lowbit.checkpoint.folder import ModelFolder
-from vllm_plugin_lowbit.checkpoint.text_files import (
-    GENERATION,
-    MODEL_FILES,
-    check_text_files,
-    read_json,
-)
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
 # transformers' own key, then that of older compressed-tensors exports, then MLX's.
@@ -23,9 +18,9 @@ SUPPRESSED = "lowbit_suppressed_tokens"  # Our own key, for the tokens that a GG
 
 def read_configs(folder: ModelFolder) -> tuple[PreTrainedConfig, GenerationConfig | None]:
     folder.check_has_config()
-    check_text_files(folder.path, MODEL_FILES)
+    text_files.check_text_files(folder.path, text_files.MODEL_FILES)
     file = folder.path / "config.json"
-    settings = read_json(file)
+    settings = text_files.read_json(file)
     try:
         if settings.get("model_type") == "kimi_k2":  # DeepSeek-V3's name, which transformers lacks.
             config = AutoConfig.for_model(**settings | {"model_type": "deepseek_v3"})
@@ -38,7 +33,7 @@ def read_configs(folder: ModelFolder) -> tuple[PreTrainedConfig, GenerationConfi
         raise CheckpointError(
             f"model_type in {file} is {config.model_type!r}, which is no causal language model."
         )
-    has_generation = (folder.path / GENERATION).exists()
+    has_generation = (folder.path / text_files.GENERATION).exists()
     return config, GenerationConfig.from_pretrained(folder.path) if has_generation else None
 
 

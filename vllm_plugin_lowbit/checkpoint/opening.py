@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from vllm_plugin_lowbit.checkpoint import kinds
-from vllm_plugin_lowbit.checkpoint.files import starts_with
+from vllm_plugin_lowbit.checkpoint.weight_files import starts_with
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
 HUB_NAME = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+):(?P<tag>[\w./-]+)")

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, ValidationError
 
-from vllm_plugin_lowbit.checkpoint.files import check_not_a_pointer
+from vllm_plugin_lowbit.checkpoint.weight_files import check_not_a_pointer
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
 GENERATION = "generation_config.json"

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vllm_plugin_lowbit.checkpoint.files import check_not_a_pointer
+from vllm_plugin_lowbit.checkpoint.weight_files import check_not_a_pointer
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
 TENSORS = (

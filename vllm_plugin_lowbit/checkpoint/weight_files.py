@@ -7,7 +7,6 @@ from typing import TypeVar
 import torch
 from safetensors import SafetensorError, safe_open
 
-from vllm_plugin_lowbit.checkpoint.files import check_not_a_pointer, starts_with
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
 Stored = TypeVar("Stored")
@@ -59,3 +58,15 @@ def _load_pickled(file: Path, device: str) -> dict[str, torch.Tensor]:
     if not isinstance(found, dict) or not all(map(torch.is_tensor, found.values())):
         raise CheckpointError(f"{file} holds something other than tensors by name. {fix}")
     return found
+
+
+def starts_with(file: Path, start: bytes) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(len(start)) == start
+
+
+def check_not_a_pointer(file: Path) -> None:
+    if starts_with(file, b"version https://git-lfs"):
+        raise CheckpointError(
+            f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` there."
+        )

@@ -5,15 +5,11 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import torch
+from torch import Tensor
 
+from vllm_plugin_lowbit.formats import settings
 from vllm_plugin_lowbit.formats.base import Format, Scheme, noise, sliding
 from vllm_plugin_lowbit.formats.configs import is_listed
-from vllm_plugin_lowbit.formats.settings import (
-    AUTO_ROUND_NOTES,
-    EORA,
-    TRANSFORMERS_NOTES,
-    TWO_LEVELS,
-)
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div
 
@@ -24,8 +20,10 @@ WORDS_PER_PASS = 1 << 16  # Keeps the int32 temporaries in the cache.
 class Calibrated(Format):
     """AWQ's config and GPTQ's, which the same tools write."""
 
-    harmless = f"{AUTO_ROUND_NOTES} {TRANSFORMERS_NOTES} modules_in_block_to_quantize"
-    refused: ClassVar = EORA | TWO_LEVELS
+    harmless = (
+        f"{settings.AUTO_ROUND_NOTES} {settings.TRANSFORMERS_NOTES} modules_in_block_to_quantize"
+    )
+    refused: ClassVar = settings.EORA | settings.TWO_LEVELS
 
     pack_dtype: Literal["int32"] = "int32"
     modules_to_not_convert: list[str] | None = None
@@ -58,11 +56,7 @@ class IntegerScheme(Scheme):
         return ceil_div(fields * self.bits, WORD_BITS)
 
     def weight(
-        self,
-        codes: torch.Tensor,
-        scales: torch.Tensor,
-        zeros: torch.Tensor | None,
-        permutation: torch.Tensor | None = None,
+        self, codes: Tensor, scales: Tensor, zeros: Tensor | None, permutation: Tensor | None = None
     ) -> QuantizedWeight:
         """Takes codes in input order, and [rows, groups] scales and zero points."""
         group = self.group_columns(codes.shape[1])
@@ -77,7 +71,7 @@ class IntegerScheme(Scheme):
             permutation=permutation,
         )
 
-    def act_order(self, matrix: StoredMatrix, suffix: str) -> torch.Tensor | None:
+    def act_order(self, matrix: StoredMatrix, suffix: str) -> Tensor | None:
         """The columns sorted by the group that `suffix` gives each, or None if they are so."""
         if suffix not in matrix.tensors:
             return None
@@ -101,8 +95,8 @@ class IntegerScheme(Scheme):
 
 
 def unpack_fields(
-    words: torch.Tensor, bits: int, dim: int, count: int, order: Sequence[int] | None = None
-) -> torch.Tensor:
+    words: Tensor, bits: int, dim: int, count: int, order: Sequence[int] | None = None
+) -> Tensor:
     """The first `count` fields, as uint8, of a matrix of words packed along `dim`, low bits first.
 
     Fields of 3, 5, 6 or 7 bits run on from one word into the next. `order` gives the place of

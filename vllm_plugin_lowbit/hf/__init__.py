@@ -1,5 +1,6 @@
 """Packed weights in ordinary PyTorch models. This needs no vLLM."""
 
+# ruff: noqa: F401  (it gathers the public names)
 from typing import TYPE_CHECKING
 
 from vllm_plugin_lowbit.hf.linear import PackedLinear
@@ -8,14 +9,6 @@ from vllm_plugin_lowbit.hf.torchao import load_torchao_fp8_static_model
 
 if TYPE_CHECKING:
     from peft import LoraConfig
-
-__all__ = [
-    "PackedLinear",
-    "load_model",
-    "load_tokenizer",
-    "load_torchao_fp8_static_model",
-    "register_fast_lora",
-]
 
 
 def register_fast_lora(config: "LoraConfig") -> "LoraConfig":

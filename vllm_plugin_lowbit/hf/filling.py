@@ -13,7 +13,7 @@ from vllm_plugin_lowbit.hf.embedding import PackedEmbedding
 from vllm_plugin_lowbit.hf.experts import PackedExpertsLayer, shapes_of
 from vllm_plugin_lowbit.hf.linear import PackedLinear
 from vllm_plugin_lowbit.hf.matching import Expert, Matcher
-from vllm_plugin_lowbit.kernels.dense import Activations
+from vllm_plugin_lowbit.options import Activations
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
 

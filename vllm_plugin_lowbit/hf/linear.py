@@ -4,7 +4,7 @@ import torch
 
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.hf.packed_module import PackedMatrix
-from vllm_plugin_lowbit.kernels.dense import Activations
+from vllm_plugin_lowbit.options import Activations
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
 

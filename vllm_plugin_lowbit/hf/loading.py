@@ -13,7 +13,7 @@ import torch
 
 from vllm_plugin_lowbit.hf.packed_module import PackedModule
 from vllm_plugin_lowbit.kernels.backends import device_or_default
-from vllm_plugin_lowbit.kernels.dense import Activations, may_quantize
+from vllm_plugin_lowbit.options import Activations, may_quantize
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES
 
 if TYPE_CHECKING:

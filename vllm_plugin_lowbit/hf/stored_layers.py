@@ -4,14 +4,8 @@ import re
 from collections import defaultdict
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    apply_converters,
-    apply_renamings,
-)
 
 from vllm_plugin_lowbit.checkpoint.kinds import Contents
 from vllm_plugin_lowbit.checkpoint.tensor_names import NOT_NEEDED, unneeded_tensors
@@ -31,8 +25,12 @@ class StoredLayers:
         self._model, self._format = model, contents.format
         self._stored_names: dict[str, str] = {}  # Those that a quantization config's rules use.
         mapping = get_model_conversion_mapping(model)
-        renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
-        converters = [each for each in mapping if isinstance(each, WeightConverter)]
+        renamings = [
+            each for each in mapping if isinstance(each, core_model_loading.WeightRenaming)
+        ]
+        converters = [
+            each for each in mapping if isinstance(each, core_model_loading.WeightConverter)
+        ]
         inner, outer = (dict(each.named_children()) for each in (model.base_model, model))
         stored = [(name, contents.tensors.pop(name)) for name in list(contents.tensors)]
         contents.tensors.update(self._format.standardized(stored, model.config))
@@ -41,8 +39,11 @@ class StoredLayers:
             for stacked in list(contents.tensors):
                 contents.tensors.update(split_experts(stacked, contents.tensors.pop(stacked)))
         for stored_name in list(contents.tensors):
-            name = apply_renamings(stored_name, renamings)
-            if ".experts." not in name and apply_converters(name, converters)[1] is not None:
+            name = core_model_loading.apply_renamings(stored_name, renamings)
+            if (
+                ".experts." not in name
+                and core_model_loading.apply_converters(name, converters)[1] is not None
+            ):
                 raise NotImplementedError(
                     f"transformers rearranges {stored_name} as it loads {type(model).__name__}, "
                     "which lowbit cannot do."

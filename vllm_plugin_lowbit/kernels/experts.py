@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 
 from vllm_plugin_lowbit.kernels import backends
-from vllm_plugin_lowbit.kernels.dense import Activations, may_quantize, with_unit_stride
+from vllm_plugin_lowbit.kernels.dense import with_unit_stride
 from vllm_plugin_lowbit.kernels.nonlinearities import NONLINEARITIES, Nonlinearity
 from vllm_plugin_lowbit.kernels.operators import ExpertLayer, PackedExperts
 from vllm_plugin_lowbit.kernels.packed import PackedWeight
+from vllm_plugin_lowbit.options import Activations, may_quantize
 
 
 def stack(experts: Sequence[PackedWeight | None]) -> PackedExperts:

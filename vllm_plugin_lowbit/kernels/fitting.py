@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div
 
@@ -19,11 +20,11 @@ class Columns(NamedTuple):
     """What each packed column holds."""
 
     group_size: int
-    codes: torch.Tensor  # A column of the weight's codes, or PADDING.
-    inputs: torch.Tensor | None  # The input that it multiplies, unless that is its own index.
+    codes: Tensor  # A column of the weight's codes, or PADDING.
+    inputs: Tensor | None  # The input that it multiplies, unless that is its own index.
 
     @property
-    def of_groups(self) -> torch.Tensor:
+    def of_groups(self) -> Tensor:
         """A column of codes in each group. One that is all padding borrows column 0's scales."""
         return self.codes[:: self.group_size].clamp(min=0)
 
@@ -45,14 +46,14 @@ def place_columns(weight: QuantizedWeight, multiple: int, sizes: Sequence[int] =
     return Columns(size, placed, _input_columns(weight, placed))
 
 
-def _cost(group_size: int, run_lengths: torch.Tensor) -> int:
+def _cost(group_size: int, run_lengths: Tensor) -> int:
     """Weighs the padding of a long group against the bytes and the time of more scales."""
     group_cost_in_columns = 8
     padding = int((-run_lengths[:-1] % group_size).sum())
     return padding + group_cost_in_columns * int((-(-run_lengths // group_size)).sum())
 
 
-def _input_columns(weight: QuantizedWeight, code_columns: torch.Tensor) -> torch.Tensor | None:
+def _input_columns(weight: QuantizedWeight, code_columns: Tensor) -> Tensor | None:
     if weight.permutation is not None:
         inputs = weight.permutation.int()[code_columns]
         return inputs.masked_fill_(code_columns == PADDING, PADDING)
@@ -60,9 +61,7 @@ def _input_columns(weight: QuantizedWeight, code_columns: torch.Tensor) -> torch
     return None if code_columns[last] == last else code_columns
 
 
-def zero_points(
-    weight: QuantizedWeight, rows: torch.Tensor, columns: Columns
-) -> torch.Tensor | None:
+def zero_points(weight: QuantizedWeight, rows: Tensor, columns: Columns) -> Tensor | None:
     """[rows, groups], unless one zero point serves the whole weight."""
     return weight.zero.at(rows, columns.of_groups) if isinstance(weight.zero, Grid) else None
 
@@ -70,16 +69,16 @@ def zero_points(
 class Factors(NamedTuple):
     """[rows, groups] grids, or None, by which a value is `(code - zero) * scales + minimums`."""
 
-    scales: torch.Tensor | None
-    minimums: torch.Tensor | None = None
+    scales: Tensor | None
+    minimums: Tensor | None = None
     # With two levels, the above are int8, and these fp16 multiply them: for the scales, then for
     # any minimums. Scales in uint8 hold the minimums in their high nibbles.
-    outer: tuple[torch.Tensor, ...] = ()
-    row_scales: torch.Tensor | None = None
+    outer: tuple[Tensor, ...] = ()
+    row_scales: Tensor | None = None
 
 
 def two_levels(
-    weight: QuantizedWeight, rows: torch.Tensor, columns: Columns, outer_columns: int
+    weight: QuantizedWeight, rows: Tensor, columns: Columns, outer_columns: int
 ) -> Factors | None:
     """Keeps K-quants' small scales small, unless a cut has moved their blocks off the kernel's."""
 
@@ -100,11 +99,7 @@ def two_levels(
 
 
 def one_level(
-    weight: QuantizedWeight,
-    rows: torch.Tensor,
-    columns: Columns,
-    dtypes: Collection,
-    by_row: bool = True,
+    weight: QuantizedWeight, rows: Tensor, columns: Columns, dtypes: Collection, by_row: bool = True
 ) -> Factors:
     """A lone level keeps its dtype if that is one of `dtypes`, and several are multiplied in fp32.
 
@@ -122,8 +117,8 @@ def one_level(
 
 
 def _product_of(
-    levels: Sequence[Grid], rows: torch.Tensor, columns: torch.Tensor, dtypes: Collection
-) -> torch.Tensor | None:
+    levels: Sequence[Grid], rows: Tensor, columns: Tensor, dtypes: Collection
+) -> Tensor | None:
     values = [grid.at(rows, columns) for grid in levels]
     if len(values) == 1 and values[0].dtype in dtypes:
         return _without_e4m3_nan(values[0])
@@ -133,10 +128,10 @@ def _product_of(
 class Values(NamedTuple):
     """How the kernels turn a code into `unit` times an integer or a float."""
 
-    codes: torch.Tensor
+    codes: Tensor
     bits: int = 8  # Of the integers, after any table.
     zero: int = 0
-    table: torch.Tensor | None = None  # Of bytes where they are exact, and otherwise of floats.
+    table: Tensor | None = None  # Of bytes where they are exact, and otherwise of floats.
     unit: float = 1.0
 
 
@@ -156,7 +151,7 @@ def describe_values(weight: QuantizedWeight) -> Values:
     return Values(weight.codes, max(2, span.bit_length()), zero, table, 1 / denominator)
 
 
-def _without_e4m3_nan(values: torch.Tensor) -> torch.Tensor:
+def _without_e4m3_nan(values: Tensor) -> Tensor:
     """The kernels' fast e4m3 decoding has no NaN, so values that hold one are widened."""
     if values.dtype != torch.float8_e4m3fn:
         return values

@@ -70,20 +70,17 @@ def _dequantize(packed: torch.Tensor, layout: Sequence[int], dtype: torch.dtype)
 def _embedding(
     ids: torch.Tensor, packed: torch.Tensor, layout: Sequence[int], dtype: torch.dtype
 ) -> torch.Tensor:
-    _, inputs = shape_of(layout)
-    return packed.new_empty((ids.numel(), inputs), dtype=dtype)
+    return packed.new_empty((ids.numel(), shape_of(layout)[1]), dtype=dtype)
 
 
 @torch.library.register_fake("lowbit::linear")
 def _linear(x: torch.Tensor, data: torch.Tensor, layout: Sequence[int], *_: object) -> torch.Tensor:
-    rows, _inputs = shape_of(layout)
-    return x.new_empty((x.shape[0], rows))
+    return x.new_empty((x.shape[0], shape_of(layout)[0]))
 
 
 @torch.library.register_fake("lowbit::linear_grad_input")
 def _grad_input(grad: torch.Tensor, packed: torch.Tensor, layout: Sequence[int]) -> torch.Tensor:
-    _, inputs = shape_of(layout)
-    return grad.new_empty((grad.shape[0], inputs))
+    return grad.new_empty((grad.shape[0], shape_of(layout)[1]))
 
 
 @torch.library.register_fake("lowbit::moe")

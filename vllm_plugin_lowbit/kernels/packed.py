@@ -1,4 +1,4 @@
-"""A weight in the layout of one device."""
+"""A weight in the layout of one device: making it, and trying its kernels."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 
 from vllm_plugin_lowbit.kernels import backends
-from vllm_plugin_lowbit.kernels.operators import shape_of
+from vllm_plugin_lowbit.kernels.operators import PackedExperts, shape_of
+from vllm_plugin_lowbit.options import Activations, may_quantize
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
 
@@ -18,13 +19,11 @@ class PackedWeight(NamedTuple):
 
     @property
     def out_features(self) -> int:
-        rows, _ = shape_of(self.layout)
-        return rows
+        return shape_of(self.layout)[0]
 
     @property
     def in_features(self) -> int:
-        _, inputs = shape_of(self.layout)
-        return inputs
+        return shape_of(self.layout)[1]
 
 
 def pack(weight: QuantizedWeight, device: torch.device | str | None = None) -> PackedWeight:
@@ -45,3 +44,18 @@ def join(parts: Sequence[PackedWeight]) -> list[PackedWeight]:
         else:
             runs.append([part])
     return [PackedWeight(*backend.append(run)) if len(run) > 1 else run[0] for run in runs]
+
+
+def self_check(
+    weight: PackedWeight | PackedExperts, dtype: torch.dtype, *, activations: Activations = "auto"
+) -> set[str]:
+    """Returns the names of the kernels that will multiply `weight` and inputs of `dtype`.
+
+    On a GPU, each is first compared with the dequantized product, once for each layout. One that
+    fails is logged and never used for that layout again. If none is left, this raises.
+    """
+    backend = backends.backend_for(weight.data.device)
+    with torch.device("cpu"):
+        if isinstance(weight, PackedExperts):
+            return backend.check_experts(weight, dtype, may_quantize(activations))
+        return backend.check_dense(weight, dtype, may_quantize(activations))

@@ -35,7 +35,7 @@ class LowbitConfig(QuantizationConfig):
         self.format = format_ or Unquantized()
         self.options = options or Options()
         self.uses_cache_scales = False
-        self._model_config: PreTrainedConfig | None = None
+        self._model_config: Any = None  # transformers', once vLLM has read it.
 
     def get_name(self) -> Any:
         return NAME

@@ -38,14 +38,14 @@ class StrictLoader(FileLoader):
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> torch.nn.Module:
         from vllm_plugin_lowbit.serving.layers.embedding import share_equal_heads
-        from vllm_plugin_lowbit.serving.summary import summarize
+        from vllm_plugin_lowbit.serving.methods import summarize
 
         model = super().load_model(vllm_config, model_config, prefix)
         if model_config.word_embeddings_untied_by_checkpoint:
             share_equal_heads(model)
         if isinstance(lowbit := vllm_config.quant_config, LowbitConfig):
             device = torch.device(vllm_config.device_config.device_type)
-            logger.info_once("%s", summarize(model, lowbit, device), scope="global")
+            logger.info_once("%s", summarize(model, lowbit.format, device), scope="global")
         return model
 
     def create_model(

@@ -1,5 +1,6 @@
-"""Which of our methods serves which of vLLM's layers."""
+"""Which of our methods serves which of vLLM's layers, and the log line that sums them up."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -8,6 +9,9 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from vllm_plugin_lowbit.formats import Format
+from vllm_plugin_lowbit.kernels import backends
+from vllm_plugin_lowbit.serving.layers.base import PackedMethod
 from vllm_plugin_lowbit.serving.layers.embedding import LowbitEmbeddingMethod
 from vllm_plugin_lowbit.serving.layers.experts import LowbitMoEMethod
 from vllm_plugin_lowbit.serving.layers.linear import LowbitLinearMethod
@@ -31,3 +35,13 @@ def method_for(
     if isinstance(layer, RoutedExperts):
         return LowbitMoEMethod(settings, layer.moe_config)
     return None
+
+
+def summarize(model: torch.nn.Module, format_: Format, device: torch.device) -> str:
+    methods = {getattr(module, "quant_method", None) for module in model.modules()}
+    ours = [method for method in methods if isinstance(method, PackedMethod)]
+    schemes = sum((method.loader.schemes for method in ours), Counter[str]())
+    matrices = ", ".join(f"{count} x {scheme}" for scheme, count in schemes.most_common())
+    kernels = ", ".join(sorted({name for method in ours for name in method.kernel_names}))
+    machine = backends.backend_for(device).describe(device)
+    return f"lowbit: format {format_.quant_method} ({matrices}); {kernels}; {machine}"

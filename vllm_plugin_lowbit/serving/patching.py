@@ -1,9 +1,9 @@
 """How a file in `patches/` replaces one of vLLM's functions."""
 
 import functools
+import importlib
 import inspect
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, NamedTuple
 
 
@@ -35,8 +35,9 @@ def patch(owner: object, where: Callable[[Any], bool] | None = None) -> Callable
     return functools.partial(Patch, owner, where)
 
 
-def install(*modules: ModuleType) -> None:
-    for module in modules:
-        for each in vars(module).values():
+def install(*files: str) -> None:
+    """Imports them only now, since each imports a part of vLLM that other processes never need."""
+    for file in files:
+        for each in vars(importlib.import_module(f"{__package__}.patches.{file}")).values():
             if isinstance(each, Patch):
                 each.install()

@@ -10,40 +10,25 @@ from vllm_plugin_lowbit.serving.patching import install
 def patch_any_process(config: VllmConfig) -> None:
     if config.model_config is not None:
         keep_one_host_on_loopback(config)
-    if not is_ours(config.model_config):
-        return
-    from vllm_plugin_lowbit.serving.patches import weight_calls
-
-    install(weight_calls)
-    if config.lora_config is not None:
-        from vllm_plugin_lowbit.serving.patches import (
-            adapter_admission,
-            adapter_errors,
-            lora_manager,
-        )
-
-        install(adapter_admission, adapter_errors, lora_manager)
+    if is_ours(config.model_config):
+        install("weight_calls")
+        if config.lora_config is not None:
+            install("adapter_admission", "adapter_errors", "lora_manager")
 
 
 def patch_front_end() -> None:
     """For the process that takes requests, whether by `LLM` or by HTTP."""
-    from vllm_plugin_lowbit.serving.patches import (
-        child_processes,
-        grammar_dead_end,
-        request_check,
-        template_deadline,
-        temporary_files,
-    )
+    from vllm_plugin_lowbit.serving.patches import child_processes, temporary_files
 
-    install(request_check, grammar_dead_end, template_deadline)
+    install("request_check", "grammar_dead_end", "template_deadline")
     temporary_files.own_temporary_files()
     child_processes.tie_children_to_this_process()
 
 
 def patch_server(config: VllmConfig) -> None:
-    from vllm_plugin_lowbit.serving.patches import child_processes, http_middleware, server_exit
+    from vllm_plugin_lowbit.serving.patches import child_processes
 
-    install(http_middleware, server_exit)
+    install("http_middleware", "server_exit")
     parallel = config.parallel_config
     if parallel._api_process_count > 1 and parallel._api_process_rank >= 0:  # One of several.
         child_processes.end_with_parent()

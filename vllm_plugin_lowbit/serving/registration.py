@@ -16,15 +16,8 @@ from vllm_plugin_lowbit.serving.loading.files import use_strict_loader
 from vllm_plugin_lowbit.serving.loading.memory_check import check_room
 from vllm_plugin_lowbit.serving.loading.single_file import redirect_single_file
 from vllm_plugin_lowbit.serving.ownership import will_be_ours
-from vllm_plugin_lowbit.serving.patches import (
-    model_config,
-    offline_hub_names,
-    other_front_ends,
-    short_refusals,
-    stored_head,
-)
-from vllm_plugin_lowbit.serving.patches.engine_args import around_engine_config
-from vllm_plugin_lowbit.serving.patches.process_start import in_each_process
+from vllm_plugin_lowbit.serving.patches import short_refusals
+from vllm_plugin_lowbit.serving.patches.engine_args import around_engine_config, in_each_process
 from vllm_plugin_lowbit.serving.patches.temporary_files import mark_temporary_files
 from vllm_plugin_lowbit.serving.patching import install
 
@@ -35,7 +28,7 @@ def register_with_vllm() -> None:
     register_model_loader(NAME)(StrictLoader)
     around_engine_config(_find_the_model, _complete_the_config)
     in_each_process(process_patches.patch_any_process)
-    install(model_config, stored_head, offline_hub_names, other_front_ends)
+    install("model_config", "stored_head", "offline_hub_names", "other_front_ends")
     short_refusals.pass_on_causes()
     mark_temporary_files()
 

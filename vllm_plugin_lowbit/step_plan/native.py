@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -24,7 +23,7 @@ class Plan:
         self._placement = placement = Placement(program)
         width = placement.floats[Space.KEPT]
         self._arena = allocate(max_tokens * width * 4).view(torch.float32).view(-1, width)
-        self._native: Any = native.Plan(
+        self._native = native.Plan(
             program.constants + [0.0] * SLACK, width, placement.floats[Space.TEMPORARY]
         )
         self._handle = self._native.new_handle()

@@ -15,11 +15,10 @@ from vllm_plugin_lowbit.step_plan.cells import constant_values, is_constant
 from vllm_plugin_lowbit.weight import ceil_div
 
 # csrc/bindings/plan_builder.cpp exports these, and plan_instructions.cpp declares each kind.
-_declared: Any = native
-KINDS, SLACK = _declared.KINDS, _declared.ROW_SLACK
-Kind = _declared.Kind
-Op = _declared.RowOp
-Space = _declared.Space
+KINDS, SLACK = native.KINDS, native.ROW_SLACK
+Kind = native.Kind
+Op = native.RowOp
+Space = native.Space
 
 
 class Instruction(NamedTuple):

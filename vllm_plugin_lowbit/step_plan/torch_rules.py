@@ -18,7 +18,7 @@ Tensor = torch.Tensor
 Operand = Tensor | float
 
 FUNCTIONS = {
-    name: Op[name.upper()]
+    name: getattr(Op, name.upper())
     for name in ("tanh", "sigmoid", "silu", "rsqrt", "sqrt", "exp", "log", "cos", "sin")
 }
 ARITHMETIC = {"add": Op.ADD, "sub": Op.SUBTRACT, "mul": Op.MULTIPLY, "div": Op.DIVIDE}

@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 import torch
 
-from vllm_plugin_lowbit.checkpoint.files import check_not_a_pointer
+from vllm_plugin_lowbit.checkpoint.weight_files import check_not_a_pointer
 from vllm_plugin_lowbit.formats.gguf.blocks import can_decode
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 

@@ -1,6 +1,7 @@
 """Products on FP8 tensor cores, which round the activations to e4m3 too."""
 
 import torch
+from torch import Tensor
 
 from vllm_plugin_lowbit.kernels.gpu import tiling
 from vllm_plugin_lowbit.kernels.gpu.device import gpu_of
@@ -15,7 +16,7 @@ from vllm_plugin_lowbit.weight import ceil_div
 TOKEN_MULTIPLE = 4  # As in csrc/cuda/fp8/block_fp8.h.
 
 
-def quantize_blocks(x: torch.Tensor, columns: int) -> tuple[torch.Tensor, torch.Tensor]:
+def quantize_blocks(x: Tensor, columns: int) -> tuple[Tensor, Tensor]:
     """Codes as bytes, padded with zeros, and [blocks, tokens] scales."""
     tokens = ceil_div(len(x), TOKEN_MULTIPLE) * TOKEN_MULTIPLE
     codes = x.new_empty((tokens, columns), dtype=torch.uint8)
@@ -24,9 +25,7 @@ def quantize_blocks(x: torch.Tensor, columns: int) -> tuple[torch.Tensor, torch.
     return codes, scales
 
 
-def block_product(
-    x: torch.Tensor, data: torch.Tensor, layout: Layout, bias: torch.Tensor | None
-) -> torch.Tensor:
+def block_product(x: Tensor, data: Tensor, layout: Layout, bias: Tensor | None) -> Tensor:
     codes, scales = quantize_blocks(aligned_columns(x, data, layout), layout.columns)
     out = x.new_empty(len(codes), layout.padded_rows)
     torch.ops.lowbit.cuda_block_fp8.default(
@@ -41,9 +40,7 @@ def block_product(
     return _unpadded(out[: len(x)], layout, bias)
 
 
-def row_scaled_product(
-    x: torch.Tensor, data: torch.Tensor, layout: Layout, bias: torch.Tensor | None
-) -> torch.Tensor:
+def row_scaled_product(x: Tensor, data: Tensor, layout: Layout, bias: Tensor | None) -> Tensor:
     """A scale for the whole tensor goes by rows too: the parts of a fused layer keep their own."""
     static = view(data, layout, "input_scale") if layout.has_input_scale else None
     codes, scales = quantize_tokens(in_packed_columns(x, data, layout), layout.columns, static)
@@ -52,7 +49,7 @@ def row_scaled_product(
     return _unpadded(out, layout, bias)
 
 
-def _unpadded(out: torch.Tensor, layout: Layout, bias: torch.Tensor | None) -> torch.Tensor:
+def _unpadded(out: Tensor, layout: Layout, bias: Tensor | None) -> Tensor:
     if layout.padded_rows != layout.rows:
         real = out.narrow(1, layout.first_row, layout.rows)
         out = real.clone(memory_format=torch.contiguous_format)

@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from vllm_plugin_lowbit.kernels.gpu import tiling
 from vllm_plugin_lowbit.kernels.gpu.device import gpu_of
@@ -41,15 +42,13 @@ def fields_of(layout: Layout) -> Int4Fields:
     return Int4Fields(*sizes, *types, *sections)
 
 
-def packed_columns(data: torch.Tensor, layout: Layout, dtype: torch.dtype) -> torch.Tensor:
+def packed_columns(data: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
     out = data.new_empty((layout.rows, layout.columns), dtype=dtype)
     torch.ops.lowbit.cuda_dequantize_packed.default(out, data, fields_of(layout))
     return out
 
 
-def product(
-    x: torch.Tensor, data: torch.Tensor, layout: Layout, bias: torch.Tensor | None
-) -> torch.Tensor:
+def product(x: Tensor, data: Tensor, layout: Layout, bias: Tensor | None) -> Tensor:
     out = x.new_empty(len(x), layout.rows)
     tile = tiling.tile_tokens(len(x), TILE_TOKENS)
     partials = _partials(out, layout, ceil_div(len(x), tile), tile)
@@ -58,9 +57,7 @@ def product(
     return out
 
 
-def grouped_product(
-    out: torch.Tensor, x: torch.Tensor, data: torch.Tensor, layout: Layout, group: Group
-) -> None:
+def grouped_product(out: Tensor, x: Tensor, data: Tensor, layout: Layout, group: Group) -> None:
     _, slots, experts = group.routes
     torch.ops.lowbit.cuda_w4a16_grouped.default(
         out,
@@ -75,7 +72,7 @@ def grouped_product(
     )
 
 
-def _partials(out: torch.Tensor, layout: Layout, tiles: int, tile: int) -> torch.Tensor | None:
+def _partials(out: Tensor, layout: Layout, tiles: int, tile: int) -> Tensor | None:
     blocks = tiles * ceil_div(layout.rows, BLOCK_ROWS)
     splits = tiling.split_count(gpu_of(out.device), blocks, tile, layout.columns)
     shape = (splits, len(out), layout.padded_rows)

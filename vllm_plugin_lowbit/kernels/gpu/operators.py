@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from vllm_plugin_lowbit.kernels.gpu import table, tiling
 from vllm_plugin_lowbit.kernels.gpu.device import gpu_of
@@ -20,12 +21,12 @@ from vllm_plugin_lowbit.weight import FLOAT_DTYPES, ceil_div
 
 
 def linear(
-    x: torch.Tensor,
-    packed: torch.Tensor,
+    x: Tensor,
+    packed: Tensor,
     fields: Sequence[int],
-    bias: torch.Tensor | None,
+    bias: Tensor | None,
     quantize_activations: bool,
-) -> torch.Tensor:
+) -> Tensor:
     layout = _layout_of(packed, fields)
     _check_inputs(x, layout.inputs)
     if bias is not None:
@@ -39,29 +40,25 @@ def linear(
     return table.choose(case, len(x)).run(x, packed, layout, bias)
 
 
-def linear_grad_input(
-    grad: torch.Tensor, packed: torch.Tensor, fields: Sequence[int]
-) -> torch.Tensor:
+def linear_grad_input(grad: Tensor, packed: Tensor, fields: Sequence[int]) -> Tensor:
     rows, inputs = shape_of(fields)
     _require(grad.shape[1:] == (rows,), f"grad must be a matrix of {rows} columns")
     out = grad.new_empty(len(grad), inputs)  # With `out`, autocast leaves the dtype alone.
     return torch.mm(grad, dequantize(packed, fields, grad.dtype), out=out)
 
 
-def dequantize(packed: torch.Tensor, fields: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def dequantize(packed: Tensor, fields: Sequence[int], dtype: torch.dtype) -> Tensor:
     _require_float(dtype, "dtype")
     return dequantization.input_columns(packed, _layout_of(packed, fields), dtype)
 
 
-def embedding(
-    ids: torch.Tensor, packed: torch.Tensor, fields: Sequence[int], dtype: torch.dtype
-) -> torch.Tensor:
+def embedding(ids: Tensor, packed: Tensor, fields: Sequence[int], dtype: torch.dtype) -> Tensor:
     _require_float(dtype, "dtype")
     _require(ids.dtype == torch.int64 and ids.is_contiguous(), "ids must be contiguous int64")
     return dequantization.input_columns(packed, _layout_of(packed, fields), dtype, ids.view(-1))
 
 
-def moe(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, *rest: object) -> torch.Tensor:
+def moe(x: Tensor, weights: Tensor, ids: Tensor, *rest: object) -> Tensor:
     gate, up, down, nonlinearity, _, biases = layer = ExpertLayer.of(rest)
     experts, (inner, hidden) = len(up.table), shape_of(up.layouts)
     _check_inputs(x, hidden)
@@ -89,12 +86,12 @@ def moe(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, *rest: object
 
 
 def _project(
-    x: torch.Tensor,
+    x: Tensor,
     routes: Routes,
     experts_and_rows: tuple[int, int],
-    biases: torch.Tensor | None,
+    biases: Tensor | None,
     stack: PackedExperts,
-) -> torch.Tensor:
+) -> Tensor:
     """A row for each route. Those of absent experts stay unwritten."""
     (experts, rows), data = experts_and_rows, stack.data
     out = x.new_empty(len(routes.ids), rows)
@@ -114,9 +111,7 @@ def _project(
     return out if biases is None else out.add_(biases[routes.ids.clamp(0, len(biases) - 1)])
 
 
-def dequant_int4(
-    qweight: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, signed: bool
-) -> torch.Tensor:
+def dequant_int4(qweight: Tensor, scales: Tensor, zeros: Tensor | None, signed: bool) -> Tensor:
     are_stacks = qweight.dim() == scales.dim() == 3
     _require(are_stacks, "qweight must be [E, N, K / 2] and scales [E, N, groups]")
     (experts, rows, pairs), groups = qweight.shape, scales.shape[2]
@@ -137,12 +132,12 @@ def dequant_int4(
     return values.mul_(scales[..., None]).to(scales.dtype).flatten(2)
 
 
-def _halves(pairs: torch.Tensor, dim: int) -> torch.Tensor:
+def _halves(pairs: Tensor, dim: int) -> Tensor:
     _require(pairs.dtype == torch.uint8, "qweight and zeros must be uint8")
     return torch.stack([pairs & 15, pairs >> 4], dim + 1).flatten(dim, dim + 1)
 
 
-def _layout_of(packed: torch.Tensor, fields: Sequence[int]) -> Layout:
+def _layout_of(packed: Tensor, fields: Sequence[int]) -> Layout:
     (layout,) = parse_layouts(fields)
     size = offsets_of(layout).end
     _require(
@@ -151,11 +146,11 @@ def _layout_of(packed: torch.Tensor, fields: Sequence[int]) -> Layout:
     return layout
 
 
-def _is_array(tensor: torch.Tensor, dtype: torch.dtype, dimensions: int) -> bool:
+def _is_array(tensor: Tensor, dtype: torch.dtype, dimensions: int) -> bool:
     return (tensor.dtype, tensor.dim()) == (dtype, dimensions) and tensor.is_contiguous()
 
 
-def _check_inputs(x: torch.Tensor, columns: int) -> None:
+def _check_inputs(x: Tensor, columns: int) -> None:
     _require(x.shape[1:] == (columns,), f"x must be a matrix of {columns} columns")
     _require(x.stride(1) == 1 or columns == 1, "x must be contiguous in its last dimension")
     _require_float(x.dtype, "x")
@@ -170,7 +165,7 @@ def _require(holds: bool, message: str) -> None:
         raise RuntimeError(message)  # As the CPU's operators do.
 
 
-OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
+OPERATORS: dict[str, Callable[..., Tensor]] = {
     "linear": linear,
     "linear_grad_input": linear_grad_input,
     "dequantize": dequantize,
@@ -188,8 +183,8 @@ def implement(dispatch_key: str) -> torch.library.Library:
     return library
 
 
-def _on_its_device(operator: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
-    devices = {value.device for value in arguments if isinstance(value, torch.Tensor)}
+def _on_its_device(operator: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    devices = {value.device for value in arguments if isinstance(value, Tensor)}
     _require(len(devices) == 1, "all tensors must be on one GPU")
     # Triton launches on the current device. Autograd must not follow what runs inside.
     with torch.cuda.device_of(arguments[0]), torch.no_grad():

@@ -8,8 +8,15 @@ import torch
 from vllm_plugin_lowbit.kernels import fitting
 from vllm_plugin_lowbit.kernels.gpu import layout as layouts
 from vllm_plugin_lowbit.kernels.gpu.device import gpu_of
-from vllm_plugin_lowbit.kernels.gpu.layout import FLOAT_TYPES, FP8_BLOCK, Layout, Packed, view
-from vllm_plugin_lowbit.kernels.gpu.planes import PLANES, write_plane
+from vllm_plugin_lowbit.kernels.gpu.layout import (
+    FLOAT_TYPES,
+    FP8_BLOCK,
+    PLANES,
+    Layout,
+    Packed,
+    view,
+    write_plane,
+)
 from vllm_plugin_lowbit.kernels.gpu.self_check import repack_works
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES, Grid, QuantizedWeight, ceil_div
 

@@ -2,8 +2,14 @@
 
 import torch
 
-from vllm_plugin_lowbit.kernels.gpu.layout import INNER_PAIR, PANEL_ROWS, Layout, sections_of, view
-from vllm_plugin_lowbit.kernels.gpu.planes import read_plane
+from vllm_plugin_lowbit.kernels.gpu.layout import (
+    INNER_PAIR,
+    PANEL_ROWS,
+    Layout,
+    read_plane,
+    sections_of,
+    view,
+)
 
 
 def read_panel(data: torch.Tensor, layout: Layout, panel: int) -> tuple[torch.Tensor, torch.Tensor]:

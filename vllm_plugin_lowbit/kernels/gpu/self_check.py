@@ -9,11 +9,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from vllm_plugin_lowbit.kernels.gpu import table, tiling
 from vllm_plugin_lowbit.kernels.gpu.device import gpu_of, logger
-from vllm_plugin_lowbit.kernels.gpu.layout import PANEL_ROWS, Layout, Packed, parse_layouts, view
-from vllm_plugin_lowbit.kernels.gpu.planes import write_plane
+from vllm_plugin_lowbit.kernels.gpu.layout import (
+    PANEL_ROWS,
+    Layout,
+    Packed,
+    parse_layouts,
+    view,
+    write_plane,
+)
 from vllm_plugin_lowbit.kernels.gpu.reference import read_panel
 from vllm_plugin_lowbit.kernels.gpu.routes import Group
 from vllm_plugin_lowbit.kernels.gpu.table import Case, Kernel
@@ -119,17 +126,13 @@ def _passes(attempt: Callable[[], None], name: str, device: torch.device, what: 
     return True
 
 
-def _inputs(shape: tuple[int, int], dtype: torch.dtype, unit: float = 1.0) -> torch.Tensor:
+def _inputs(shape: tuple[int, int], dtype: torch.dtype, unit: float = 1.0) -> Tensor:
     generator = torch.Generator().manual_seed(shape[0])
     return (torch.randint(-2, 3, shape, generator=generator).double() * unit).to(dtype)
 
 
 def _compare(
-    out: torch.Tensor,
-    x: torch.Tensor,
-    data: torch.Tensor,
-    layout: Layout,
-    bias: torch.Tensor | None = None,
+    out: Tensor, x: Tensor, data: Tensor, layout: Layout, bias: Tensor | None = None
 ) -> None:
     limits, x = torch.finfo(x.dtype), x.double()
     for panel in {layout.first_row // PANEL_ROWS, layout.padded_rows // PANEL_ROWS - 1}:

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 from vllm.logger import init_logger
 
-from vllm_plugin_lowbit.checkpoint.files import check_not_a_pointer
+from vllm_plugin_lowbit.checkpoint.weight_files import check_not_a_pointer
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
 logger = init_logger("vllm.lowbit")

@@ -52,7 +52,7 @@ def fit_adapter(manager: LoRAModelManager, adapter: LoRAModel) -> str | None:
     lost = [name for name in unused if name not in towers and name not in excluded]
     if lost or (unused and len(unused) == len(adapter.loras)):
         raise ValueError(
-            f"The adapter changes {(lost or [*unused])[0]}, which matches no layer that takes "
+            f"The adapter changes {min(lost or unused)}, which matches no layer that takes "
             f"one. {SAME_MODEL}, and the flags --lora-target-modules and "
             "--enable-lora-embedding-modules."
         )

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 
 from vllm_plugin_lowbit.kernels.dense import with_unit_stride
@@ -12,7 +13,7 @@ from vllm_plugin_lowbit.kernels.dense import with_unit_stride
 
 class LowbitPunicaWrapper(PunicaWrapperCPU):
     @contextlib.contextmanager
-    def reading(self, slots: torch.Tensor) -> Iterator[None]:
+    def reading(self, slots: Tensor) -> Iterator[None]:
         """Takes each token's adapter from `slots`, so that a recording can follow them."""
         own, self._token_lora_indices = self._token_lora_indices, slots
         try:
@@ -21,12 +22,7 @@ class LowbitPunicaWrapper(PunicaWrapperCPU):
             self._token_lora_indices = own
 
     def add_shrink(
-        self,
-        y: Any,
-        x: torch.Tensor,
-        lora_a_stacked: Sequence[torch.Tensor],
-        scale: float,
-        **_: Any,
+        self, y: Any, x: Tensor, lora_a_stacked: Sequence[Tensor], scale: float, **_: Any
     ) -> None:
         for inner, stacked in zip(y, lora_a_stacked, strict=True):
             product = self._product(x, stacked)
@@ -34,9 +30,9 @@ class LowbitPunicaWrapper(PunicaWrapperCPU):
 
     def add_expand(
         self,
-        y: torch.Tensor,
+        y: Tensor,
         x: Any,
-        lora_b_stacked: Sequence[torch.Tensor],
+        lora_b_stacked: Sequence[Tensor],
         output_slices: Sequence[int],
         offset_start: int = 0,
         add_inputs: bool = True,
@@ -48,6 +44,6 @@ class LowbitPunicaWrapper(PunicaWrapperCPU):
             (part.add_ if add_inputs else part.copy_)(product)
             start += size
 
-    def _product(self, x: torch.Tensor, stacked: torch.Tensor) -> torch.Tensor:
+    def _product(self, x: Tensor, stacked: Tensor) -> Tensor:
         rows = with_unit_stride(x.view(-1, x.shape[-1]))
         return torch.ops.lowbit.adapter_product.default(rows, stacked, self.token_lora_indices)

@@ -8,10 +8,12 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm_plugin_lowbit.serving.patches import log_lines
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
 AUTO_FIT = -1
+GATED_DELTA_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+LINEAR_HEADS, LINEAR_HEAD_MULTIPLE = ("linear_key_head_dim", "linear_value_head_dim"), 16
 
 log_lines.NO_INDUCTOR.drop()
 log_lines.NO_CUDA.drop()
@@ -46,13 +48,11 @@ class LowbitCpuPlatform(CpuPlatform):
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode
 
-        from vllm_plugin_lowbit.serving.cpu.support import refuse_unsupported
-
         compilation = vllm_config.compilation_config
         compilation.mode = CompilationMode.NONE
         compilation.custom_ops = ["none"]  # Their CPU forms are not in the wheel.
         if vllm_config.model_config is not None:
-            refuse_unsupported(vllm_config.model_config)
+            _refuse_unsupported(vllm_config.model_config)
             _install_lowbit(vllm_config)
             if vllm_config.model_config.is_hybrid:
                 # Rounded between steps, a state would depend on how its prompt was chunked.
@@ -89,19 +89,16 @@ class LowbitCpuPlatform(CpuPlatform):
         attn_selector_config: "AttentionSelectorConfig",
         num_heads: int | None = None,
     ) -> str:
-        from vllm_plugin_lowbit.serving.cpu.attention.latent import LowbitLatentBackend
-        from vllm_plugin_lowbit.serving.cpu.attention.paged import (
-            FLOAT_CACHES,
-            LowbitAttentionBackend,
-        )
+        from vllm_plugin_lowbit.serving.cpu.attention import latent, paged
 
-        backend = LowbitLatentBackend if attn_selector_config.use_mla else LowbitAttentionBackend
+        is_latent = attn_selector_config.use_mla
+        backend = latent.LowbitLatentBackend if is_latent else paged.LowbitAttentionBackend
         no_gpu: Any = None
         settings = attn_selector_config._asdict()
         if reasons := backend.validate_configuration(device_capability=no_gpu, **settings):
             # Some checkpoints choose the cache's type themselves.
             plain = str(settings["dtype"]).removeprefix("torch.")
-            helps = plain in FLOAT_CACHES and any("kv_cache_dtype" in each for each in reasons)
+            helps = plain in paged.FLOAT_CACHES and "kv_cache_dtype" in str(reasons)
             fix = f" Try --kv-cache-dtype {plain}." if helps else ""
             raise NotImplementedError(
                 f"lowbit cannot run this model's attention on a CPU: {'; '.join(reasons)}.{fix}"
@@ -128,3 +125,22 @@ def _install_lowbit(vllm_config: "VllmConfig") -> None:
         )
     model.quantization = NAME
     vllm_config.quant_config = config
+
+
+def _refuse_unsupported(model: "ModelConfig") -> None:
+    """At start-up and by name, rather than by a missing operator at the first request."""
+    is_recurrent = model.is_hybrid or model.is_attention_free
+    is_qwen = model.hf_text_config.model_type in GATED_DELTA_TYPES
+    needs = {
+        "sparse attention": getattr(model.hf_text_config, "index_topk", None) is not None,
+        "recurrent or linear-attention layers": is_recurrent and not is_qwen,
+        "cross-attention": model.is_encoder_decoder,
+        "attention that is not causal": model.attn_type == "encoder_only",
+        f"linear-attention heads whose size is no multiple of {LINEAR_HEAD_MULTIPLE}": is_qwen
+        and any(getattr(model.hf_text_config, key) % LINEAR_HEAD_MULTIPLE for key in LINEAR_HEADS),
+    }
+    if missing := [feature for feature, needed in needs.items() if needed]:
+        name = next(iter(model.architectures), model.architecture)  # Not that of vLLM's class.
+        raise NotImplementedError(
+            f"lowbit cannot run {name} on a CPU: it uses {' and '.join(missing)}."
+        )

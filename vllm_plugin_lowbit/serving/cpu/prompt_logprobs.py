@@ -5,14 +5,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from vllm.v1.outputs import LogprobsTensors
+from vllm.v1.worker.cpu import logprob
 from vllm.v1.worker.cpu.input_batch import InputBatch
-from vllm.v1.worker.cpu.logprob import (
-    CPUPromptLogprobsWorker,
-    compute_prompt_logprobs_with_chunking,
-)
 
 
-class LowbitPromptLogprobs(CPUPromptLogprobsWorker):
+class LowbitPromptLogprobs(logprob.CPUPromptLogprobsWorker):
     def compute_prompt_logprobs(
         self,
         logits_fn: Callable[[torch.Tensor], torch.Tensor],
@@ -35,7 +32,7 @@ class LowbitPromptLogprobs(CPUPromptLogprobsWorker):
             parts = self.in_progress_prompt_logprobs[name]
             if first < stop:
                 shift = int(input_batch.query_start_loc_np[place]) - done
-                scores = compute_prompt_logprobs_with_chunking(
+                scores = logprob.compute_prompt_logprobs_with_chunking(
                     all_token_ids[slot, first + 1 : stop + 1],
                     hidden_states[first + shift : stop + shift],
                     logits_fn,

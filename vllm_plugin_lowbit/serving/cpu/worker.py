@@ -16,7 +16,6 @@ from vllm_plugin_lowbit.formats.rounding import is_in_tower
 from vllm_plugin_lowbit.kernels.cpu.library import native
 from vllm_plugin_lowbit.serving.cpu.cache_budget import GIB, cache_budget, plan_bytes
 from vllm_plugin_lowbit.serving.cpu.runner import LowbitRunner
-from vllm_plugin_lowbit.serving.patches.linear_repacking import keep_linear_layers_plain
 from vllm_plugin_lowbit.serving.patches.missing_layers import forget_missing_layers
 from vllm_plugin_lowbit.serving.patches.runner_ops import define_missing_runner_ops
 from vllm_plugin_lowbit.serving.patches.weight_calls import refuse
@@ -35,7 +34,6 @@ class LowbitWorker(CPUWorker):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         define_missing_runner_ops()
-        keep_linear_layers_plain()
         if self.model_config.is_hybrid:
             importlib.import_module("vllm_plugin_lowbit.serving.cpu.attention.gated_delta")
         native.set_thread_count(max(1, host.usable_cores() // self._ranks_on_this_host()))

@@ -1,15 +1,17 @@
 """What the methods of all kinds of layer do alike."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
 
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.serving.loading.compile_key import add_to_compile_key
+from vllm_plugin_lowbit.installation import DISTRIBUTION, version_of
 from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings, MatrixLoader
 from vllm_plugin_lowbit.serving.loading.placeholder import Placeholder
 
+COMPILE_KEY = "lowbit_layouts"
 Packed = kernels.PackedWeight | kernels.PackedExperts
 
 
@@ -47,4 +49,8 @@ class PackedMethod:
         for weight in weights if multiplies else ():
             self.kernel_names |= kernels.self_check(weight, dtype, activations=activations)
         layouts = [w.layout if isinstance(w, kernels.PackedWeight) else w.layouts for w in weights]
-        add_to_compile_key(self.settings.engine, layouts)
+        # vLLM caches compiled graphs, and ours hold layouts as constants. It takes its key from the
+        # config at the first forward pass, and so after every layer has added to it.
+        if isinstance(extra := self.settings.engine.additional_config, dict):
+            described = repr((extra.get(COMPILE_KEY) or version_of(DISTRIBUTION), layouts))
+            extra[COMPILE_KEY] = hashlib.sha256(described.encode()).hexdigest()

@@ -17,11 +17,7 @@ from vllm.model_executor.model_loader.weight_utils import enable_tqdm
 from vllm_plugin_lowbit.checkpoint.opening import open_lone_file
 from vllm_plugin_lowbit.checkpoint.weight_files import joined, open_weight_file
 from vllm_plugin_lowbit.installation import NAME
-from vllm_plugin_lowbit.serving.loading.stored_files import (
-    find_folder,
-    has_usual_files,
-    read_headers,
-)
+from vllm_plugin_lowbit.serving.loading import stored_files
 
 ORIGINAL_FORMAT = "lowbit_load_format"
 WEIGHTS_FILES = "lowbit_weights_files"
@@ -62,9 +58,9 @@ class FileLoader(DefaultModelLoader):
         folder = None
         if subfolder is None and allow_patterns_overrides is None:
             cache = self.load_config.download_dir
-            folder = find_folder(model_name_or_path, revision, cache_dir=cache)
-        if folder and has_usual_files(folder, self.load_config.load_format):
-            headers = read_headers(folder)
+            folder = stored_files.find_folder(model_name_or_path, revision, cache_dir=cache)
+        if folder and stored_files.has_usual_files(folder, self.load_config.load_format):
+            headers = stored_files.read_headers(folder)
             joined(headers)  # vLLM would let the later of two tensors win.
             files = list(map(str, headers))
             is_safetensors = files[0].endswith(".safetensors")

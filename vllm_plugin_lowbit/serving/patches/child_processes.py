@@ -19,7 +19,7 @@ from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.metrics import prometheus
 
 from vllm_plugin_lowbit.serving.ownership import is_ours
-from vllm_plugin_lowbit.serving.patches import grammar_dead_end, temporary_files
+from vllm_plugin_lowbit.serving.patches import temporary_files
 from vllm_plugin_lowbit.serving.patching import install
 
 logger = init_logger("vllm.lowbit")
@@ -42,7 +42,7 @@ def run_engine(folders: list[str], *args: Any, **kwargs: Any) -> None:
         end_with_parent(lambda: temporary_files.remove_temporary_files(mark, *folders))
         for name in ("process_input_sockets", "process_output_sockets"):
             setattr(EngineCoreProc, name, _vital(getattr(EngineCoreProc, name)))
-        install(grammar_dead_end)
+        install("grammar_dead_end")
     _run_engine(*args, **kwargs)
 
 

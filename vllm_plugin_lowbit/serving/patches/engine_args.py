@@ -1,6 +1,7 @@
-"""Lets lowbit see an engine's arguments before vLLM makes its config, and that config afterwards.
+"""Shows lowbit an engine's arguments before vLLM makes its config, and that config in each process.
 
-No hook sees either on every platform. This can go when a quantization method gets both.
+No hook serves: a GPU's platform and worker are vLLM's own, and a plugin's entry point cannot tell
+whose model this is. This can go when a quantization method gets both.
 """
 
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.usage.usage_lib import UsageContext
+from vllm.v1.worker.worker_base import WorkerBase
 
 from vllm_plugin_lowbit.serving.loading.stored_files import opening_once
 from vllm_plugin_lowbit.serving.patching import patch
@@ -28,3 +30,18 @@ def around_engine_config(
         return config
 
     create_engine_config.install()
+
+
+def in_each_process(see: Callable[[VllmConfig], None]) -> None:
+    @patch(VllmConfig)
+    def __post_init__(stock: Callable, self: VllmConfig) -> None:
+        stock(self)
+        see(self)
+
+    @patch(WorkerBase)
+    def __init__(stock: Callable, self: WorkerBase, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
+        see(self.vllm_config)
+
+    __post_init__.install()
+    __init__.install()

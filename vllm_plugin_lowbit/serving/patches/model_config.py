@@ -11,8 +11,8 @@ from vllm.engine.arg_utils import EngineArgs
 
 from vllm_plugin_lowbit.checkpoint.model_config import check_activations, take_quantization_settings
 from vllm_plugin_lowbit.installation import NAME
-from vllm_plugin_lowbit.serving.models.ministral import spell_temperature_for_vllm
 from vllm_plugin_lowbit.serving.ownership import will_be_ours
+from vllm_plugin_lowbit.serving.patches.attention_temperature import spell_temperature_for_vllm
 from vllm_plugin_lowbit.serving.patches.rope_overrides import complete_rope_overrides
 from vllm_plugin_lowbit.serving.patching import patch
 

@@ -11,15 +11,11 @@ import torch
 from vllm.v1.attention.backend import CommonAttentionMetadata, MLAAttentionImpl
 
 from vllm_plugin_lowbit.kernels import attention
-from vllm_plugin_lowbit.serving.cpu.attention.paged import (
-    FLOAT_CACHES,
-    LowbitAttentionBackend,
-    SequencesBuilder,
-)
+from vllm_plugin_lowbit.serving.cpu.attention import paged
 
 
-class LowbitLatentBackend(LowbitAttentionBackend):
-    supported_kv_cache_dtypes: ClassVar = list(FLOAT_CACHES)
+class LowbitLatentBackend(paged.LowbitAttentionBackend):
+    supported_kv_cache_dtypes: ClassVar = list(paged.FLOAT_CACHES)
 
     @staticmethod
     def get_impl_cls() -> Any:
@@ -53,16 +49,10 @@ class AllDecode:
     num_prefills: int = 0
 
 
-class AllDecodeBuilder(SequencesBuilder):
-    def build(
-        self,
-        common_prefix_len: int,
-        common_attn_metadata: CommonAttentionMetadata,
-        fast_build: bool = False,
-    ) -> Any:
-        sequences = super().build(common_prefix_len, common_attn_metadata)
-        tokens = common_attn_metadata.num_actual_tokens
-        return AllDecode(sequences, common_attn_metadata.num_reqs, tokens, tokens)
+class AllDecodeBuilder(paged.SequencesBuilder):
+    def describe(self, batch: CommonAttentionMetadata) -> AllDecode:
+        tokens = batch.num_actual_tokens
+        return AllDecode(super().describe(batch), batch.num_reqs, tokens, tokens)
 
 
 class LowbitLatentAttention(MLAAttentionImpl):
