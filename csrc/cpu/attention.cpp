@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "cpu/attention_tasks.h"
 #include "cpu/kernel_table.h"
 #include "cpu/thread_pool.h"
 
@@ -11,7 +12,6 @@ namespace lowbit {
 namespace {
 
 constexpr int kTokensPerWrite = 32;
-constexpr int kMinTileRows = 12;
 
 template <class Element>
 void scatter_key(const char* key, int size, char* to) {
@@ -44,15 +44,6 @@ void copy_head(const Heads& from, int64_t token, int head, int size, CacheType t
   std::transform(values, values + size, to, type == CacheType::kE4M3 ? to_fp8<3> : to_fp8<2>);
 }
 
-// Large tiles share each key among more rows; small ones keep every thread busy.
-int choose_tile_rows(const Attention& attention) {
-  const int64_t rows =
-      int64_t{attention.sequences.query_starts[attention.sequences.count]} * attention.heads;
-  int tile_rows = kMaxTileRows;
-  while (tile_rows > kMinTileRows && rows / tile_rows < 2 * thread_count()) tile_rows /= 2;
-  return tile_rows;
-}
-
 }  // namespace
 
 void write_cache(const Heads& keys, const Heads& values, const int64_t* slots, int64_t tokens,
@@ -76,26 +67,13 @@ void write_cache(const Heads& keys, const Heads& values, const int64_t* slots, i
 }
 
 void attend(const Attention& attention) {
-  const int tile_rows = choose_tile_rows(attention);
-  const auto rows_before = [&](int64_t sequence) {
-    return int64_t{attention.sequences.query_starts[sequence]} * attention.group();
-  };
-  // Leaves each sequence room for all its tiles and at most one idle one, without a table.
-  const auto tiles_before = [&](int64_t sequence) {
-    return rows_before(sequence) / tile_rows + sequence;
-  };
-  const int64_t tiles = tiles_before(attention.sequences.count);
-  parallel_for(tiles * attention.cache.heads, [&](int64_t task) {
-    const int64_t tile = tiles - 1 - task % tiles;  // Late tiles see most keys: start them first.
-    int64_t sequence = 0;
-    for (int64_t end = attention.sequences.count; end - sequence > 1;) {
-      const int64_t middle = (sequence + end) / 2;
-      (tiles_before(middle) <= tile ? sequence : end) = middle;
-    }
-    const int64_t first_row = (tile - tiles_before(sequence)) * tile_rows;
-    const int rows =
-        std::min<int64_t>(tile_rows, rows_before(sequence + 1) - rows_before(sequence) - first_row);
-    if (rows > 0) kernels().attend(attention, {sequence, int(task / tiles), first_row, rows});
+  const AttentionTasks tasks(attention, thread_count());
+  parallel_for(tasks.tiles.size(),
+               [&](int64_t task) { kernels().attend(attention, tasks.tiles[task]); });
+  const int pieces = ceil_div(attention.cache.value_size, kMergeColumns);
+  parallel_for(tasks.merges.size() * pieces, [&](int64_t task) {
+    const auto& [tile, row] = tasks.merges[task / pieces];
+    kernels().merge_segments(attention, tile, row, task % pieces * kMergeColumns);
   });
 }
 

@@ -14,6 +14,10 @@ namespace lowbit {
 constexpr int kKeyPanel = 16;
 constexpr int kMaxHeadSize = 1024;
 constexpr int kMaxTileRows = 48;
+// Keys are summed in segments that start at fixed positions, and these are merged in order. So
+// threads can share a long context, and give the bits that one thread would.
+constexpr int kSegmentKeys = 128;
+constexpr int kMergeColumns = 64;  // Of a row, for one task.
 
 // [token][head][size], with each head contiguous. Strides count elements.
 struct Heads {
@@ -80,6 +84,8 @@ struct Attention {
   const int32_t* last_visible = nullptr;  // [tokens]: an image's tokens also see its later ones.
 
   int group() const { return heads / cache.heads; }
+  // One row's sums over one segment: its values, then a line with its largest score and its total.
+  int partial_floats() const { return round_up(cache.value_size, kKeyPanel) + kKeyPanel; }
 };
 
 // Query rows of one sequence that share a cached head. Row r is token r / group().
@@ -88,6 +94,9 @@ struct AttentionTile {
   int cache_head;
   int64_t first_row;
   int rows;
+  // If threads share the keys, these are the tile's segments, and their sums as [segment][row].
+  int32_t first_segment = 0, segments = 0;
+  float* partials = nullptr;
 };
 
 // A negative slot skips its token; the caller has checked the others. For a latent cache, pass

@@ -15,6 +15,7 @@ namespace lowbit {
 constexpr int kBlockPanels = 4;
 constexpr int kBlockRows = kBlockPanels * kPanelRows;
 constexpr int kBlockTokens = 192;
+constexpr int kStreamingTokens = 16;  // Up to here, a product has to keep up with memory.
 
 constexpr int kMaxOutliers = 12;  // What one line holds.
 
@@ -57,10 +58,11 @@ struct Activations {
 struct ProductBlock {
   int64_t first_panel;
   int64_t panel_stride;  // Between the block's panels. Those past the last are skipped.
-  int64_t first_token;
-  int tokens;
-  Rows bias;  // One row, or no data.
-  Rows out;   // The whole output: the block writes its own tokens and columns.
+  int panels = kBlockPanels;
+  int64_t first_token = 0;
+  int tokens = 0;
+  Rows bias = {};  // One row, or no data.
+  Rows out = {};   // The whole output: the block writes its own tokens and columns.
 };
 
 enum class Nonlinearity { kSilu, kGelu, kGeluTanh, kReluSquared, kClampedSwiglu };
@@ -88,6 +90,8 @@ struct KernelTable {
   void (*exponentiate)(const float* from, int64_t count, float largest, float* to);
 
   void (*attend)(const Attention& attention, const AttentionTile& tile);
+  void (*merge_segments)(const Attention& attention, const AttentionTile& tile, int row,
+                         int column);
   void (*run_delta_rule)(const GatedDelta& layer, int64_t sequence, int key_head);
   void (*run_row)(const RowInstruction& instruction, const Frame& frame);
 };

@@ -9,32 +9,46 @@ namespace {
 
 // Below this many inputs, handing a task to another thread costs more than it saves.
 constexpr int64_t kInputsPerTask = 16384;
-constexpr int kStreamingTokens = 16;
+
+// Narrow blocks are slower, so they are for a few tokens where wide ones would leave threads idle.
+int choose_panels(const Layout& layout, const Activations& activations, int threads) {
+  if (!activations.int8 || activations.tokens > kStreamingTokens) return kBlockPanels;
+  const auto busiest = [&](int panels) {
+    return panels * ceil_div(layout.panels(), panels * threads);
+  };
+  int panels = kBlockPanels;
+  while (5 * busiest(panels) > 6 * busiest(1)) panels /= 2;
+  return panels;
+}
 
 }  // namespace
 
-int64_t product_tasks(const Layout& layout, int64_t tokens) {
-  return ceil_div(layout.panels(), kBlockPanels) * ceil_div(tokens, kBlockTokens);
-}
+ProductTasks::ProductTasks(const PackedWeight& weight, const Activations& activations,
+                           const Rows& bias, const Rows& out, int threads)
+    : weight_(&weight),
+      activations_(activations),
+      bias_(bias),
+      out_(out),
+      panels_(choose_panels(weight.layout, activations, threads)),
+      row_blocks_(ceil_div(weight.layout.panels(), panels_)) {}
 
-void run_product_task(const PackedWeight& weight, const Activations& activations, const Rows& bias,
-                      const Rows& out, int64_t task) {
-  const int64_t row_blocks = ceil_div(weight.layout.panels(), kBlockPanels);
-  const int64_t index = task % row_blocks, first_token = task / row_blocks * kBlockTokens;
-  const int tokens = std::min<int64_t>(kBlockTokens, activations.tokens - first_token);
+void ProductTasks::run(int64_t task) const {
+  const int64_t index = task % row_blocks_, first_token = task / row_blocks_ * kBlockTokens;
+  const int tokens = std::min<int64_t>(kBlockTokens, activations_.tokens - first_token);
   // When memory is the limit, each panel of a block goes on where the last block's ended, since
   // the hardware takes a while to follow a new stream. Otherwise neighbours write faster.
-  const bool is_one_stream = activations.is_one_int8_token() && reads_one_stream();
+  const bool is_one_stream =
+      activations_.is_one_int8_token() && (reads_one_stream() || panels_ < kBlockPanels);
   const bool streams = tokens <= kStreamingTokens && !is_one_stream;
-  kernels().multiply(weight, activations,
-                     {streams ? index : index * kBlockPanels, streams ? row_blocks : 1, first_token,
-                      tokens, bias, out});
+  kernels().multiply(*weight_, activations_,
+                     {streams ? index : index * panels_, streams ? row_blocks_ : 1, panels_,
+                      first_token, tokens, bias_, out_});
 }
 
 void multiply(const PackedWeight& weight, const Activations& activations, const Rows& bias,
               const Rows& out) {
-  parallel_for(product_tasks(weight.layout, activations.tokens),
-               [&](int64_t task) { run_product_task(weight, activations, bias, out, task); });
+  const ProductTasks tasks(weight, activations, bias, out, thread_count());
+  parallel_for(tasks.count(), [&](int64_t task) { tasks.run(task); });
 }
 
 void linear(const PackedWeight& weight, const Rows& x, const Rows& bias,

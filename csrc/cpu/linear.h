@@ -5,10 +5,22 @@
 
 namespace lowbit {
 
-// A product of prepared activations, as independent tasks.
-int64_t product_tasks(const Layout& layout, int64_t tokens);
-void run_product_task(const PackedWeight& weight, const Activations& activations, const Rows& bias,
-                      const Rows& out, int64_t task);
+// A product of prepared activations, as independent tasks for so many threads.
+class ProductTasks {
+ public:
+  ProductTasks(const PackedWeight& weight, const Activations& activations, const Rows& bias,
+               const Rows& out, int threads);
+
+  int64_t count() const { return row_blocks_ * ceil_div(activations_.tokens, kBlockTokens); }
+  void run(int64_t task) const;
+
+ private:
+  const PackedWeight* weight_;
+  Activations activations_;
+  Rows bias_, out_;
+  int panels_;
+  int64_t row_blocks_;
+};
 
 void multiply(const PackedWeight& weight, const Activations& activations, const Rows& bias,
               const Rows& out);

@@ -94,17 +94,17 @@ void parallel_over(const std::vector<Item>& items, const Count& count, const Bod
 }
 
 void multiply_all(const Wave& wave, std::initializer_list<Product Batch::*> members) {
-  std::vector<Product> products;
+  const int threads = ceil_div(thread_count(), std::max<size_t>(1, wave.batches.size()));
+  std::vector<ProductTasks> products;
   for (const Batch& batch : wave.batches) {
     for (const auto member : members) {
-      if ((batch.*member).weight) products.push_back(batch.*member);
+      const Product& p = batch.*member;
+      if (p.weight) products.emplace_back(*p.weight, p.in, p.bias, p.out, threads);
     }
   }
   parallel_over(
-      products, [](const Product& p) { return product_tasks(p.weight->layout, p.in.tokens); },
-      [](const Product& p, int64_t task) {
-        run_product_task(*p.weight, p.in, p.bias, p.out, task);
-      });
+      products, [](const ProductTasks& tasks) { return tasks.count(); },
+      [](const ProductTasks& tasks, int64_t task) { tasks.run(task); });
 }
 
 void run_wave(const Mixture& mixture, Wave& wave, char* memory, const Rows& sums) {

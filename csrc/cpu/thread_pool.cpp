@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <bit>
 #include <chrono>
 #include <condition_variable>
 #include <exception>
@@ -16,16 +17,18 @@
 namespace lowbit {
 namespace {
 
-// Long enough to bridge the Python between two layers, short enough that an idle server sleeps.
-constexpr auto kSpinTime = std::chrono::microseconds(500);
+// A few threads spin through the Python between two layers, and leave their cores to the server
+// between two steps. Many would take too long to wake, so they spin through that too.
+constexpr std::chrono::microseconds kShortSpin(500), kLongSpin(3000);
+constexpr int kFewThreads = 4;
 constexpr int kSpinsPerYield = 64;
 
 thread_local bool is_in_task = false;
 
-// Spins until ready() or until kSpinTime has passed, and lets other processes have the core.
+// Spins until ready() or until the time has passed, and lets other processes have the core.
 template <class Ready>
-bool spin_until(const Ready& ready) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+bool spin_for(std::chrono::microseconds time, const Ready& ready) {
+  const auto deadline = std::chrono::steady_clock::now() + time;
   do {
     for (int spin = 0; spin < kSpinsPerYield; ++spin) {
       if (ready()) return true;
@@ -45,7 +48,7 @@ bool spin_until(const Ready& ready) {
 // the system has descheduled delays nothing unless it holds a task.
 class Pool {
  public:
-  explicit Pool(int threads) : runs_(threads) {
+  explicit Pool(int threads) : runs_(threads), open_runs_(ceil_div(threads, 64)) {
     try {
       for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i] { serve(i); });
     } catch (const std::exception&) {  // The others take the runs of those that cannot start.
@@ -63,7 +66,15 @@ class Pool {
     context_ = context;
     count_ = count;
     unfinished_ = count;
-    for (size_t i = 0; i < runs_.size(); ++i) runs_[i].unclaimed = run_start(i + 1) - run_start(i);
+    for (size_t first = 0; first < runs_.size(); first += 64) {
+      const size_t end = std::min(first + 64, runs_.size());
+      uint64_t open = 0;
+      for (size_t run = first; run < end; ++run) open |= uint64_t{run_size(run) > 0} << run % 64;
+      open_runs_[first / 64].bits = open;
+      for (size_t run = first; run < end; ++run) {
+        runs_[run].unclaimed.store(run_size(run), std::memory_order_release);
+      }
+    }
     ++jobs_posted_;
     if (sleeping_workers_ > 0) wake(work_posted_);
     drain(0);
@@ -79,7 +90,13 @@ class Pool {
     std::atomic<int64_t> unclaimed = 0;
   };
 
+  // A bit for each run that has tasks left, so that an idle thread need not look into them all.
+  struct alignas(64) OpenRuns {
+    std::atomic<uint64_t> bits = 0;
+  };
+
   int64_t run_start(size_t run) const { return ceil_div(count_ * run, runs_.size()); }
+  int64_t run_size(size_t run) const { return run_start(run + 1) - run_start(run); }
 
   void serve(size_t own_run) {
     for (uint64_t seen = 0; !stopping_;) {
@@ -89,19 +106,33 @@ class Pool {
     }
   }
 
-  // The job's fields are read only after a claim, and an unreported claim keeps them alive.
-  void drain(size_t own_run) {
+  // Returns how many tasks it ran. The job's fields are read only after a claim, and an unreported
+  // claim keeps them alive.
+  int64_t work_through(size_t run) {
     int64_t finished = 0;
+    std::atomic<int64_t>& unclaimed = runs_[run].unclaimed;
+    for (int64_t left; unclaimed > 0 && (left = unclaimed.fetch_sub(1)) > 0; ++finished) {
+      if (left == 1) open_runs_[run / 64].bits &= ~(uint64_t{1} << run % 64);
+      try {
+        function_(context_, run_start(run + 1) - left);
+      } catch (...) {
+        if (!has_failed_.exchange(true)) failure_ = std::current_exception();
+      }
+    }
+    return finished;
+  }
+
+  // Threads help their next neighbours first, so that they do not all meet in one run.
+  void drain(size_t own_run) {
     is_in_task = true;
-    for (size_t i = 0; i < runs_.size(); ++i) {
-      const size_t run = (own_run + i) % runs_.size();
-      std::atomic<int64_t>& unclaimed = runs_[run].unclaimed;
-      for (int64_t left; unclaimed > 0 && (left = unclaimed.fetch_sub(1)) > 0; ++finished) {
-        try {
-          function_(context_, run_start(run + 1) - left);
-        } catch (...) {
-          if (!has_failed_.exchange(true)) failure_ = std::current_exception();
-        }
+    int64_t finished = work_through(own_run);
+    for (size_t i = 0; i < open_runs_.size(); ++i) {
+      const size_t word = (own_run / 64 + i) % open_runs_.size();
+      const int turn = own_run % 64;
+      for (uint64_t unseen = ~uint64_t{0}; (unseen &= open_runs_[word].bits);) {
+        const int bit = (std::countr_zero(std::rotr(unseen, turn)) + turn) % 64;
+        unseen &= ~(uint64_t{1} << bit);
+        finished += work_through(word * 64 + bit);
       }
     }
     is_in_task = false;
@@ -112,7 +143,7 @@ class Pool {
 
   template <class Ready>
   void wait(std::condition_variable& event, std::atomic<int>& sleepers, const Ready& ready) {
-    if (spin_until(ready)) return;
+    if (spin_for(runs_.size() > kFewThreads ? kLongSpin : kShortSpin, ready)) return;
     std::unique_lock lock(sleep_mutex_);
     ++sleepers;
     event.wait(lock, ready);
@@ -128,6 +159,7 @@ class Pool {
   const void* context_ = nullptr;
   int64_t count_ = 0;
   std::vector<Run> runs_;
+  std::vector<OpenRuns> open_runs_;
   std::atomic<bool> has_failed_ = false;
   std::exception_ptr failure_;
   alignas(64) std::atomic<uint64_t> jobs_posted_ = 0;

@@ -2,9 +2,9 @@
 // file inside its namespace, and adds what the compiler's vector operators cannot say.
 //
 // It provides the conversions, `paired_e4m3_as_f16`, `fma`, `max_lane`, `look_up`,
-// `multiply_shorts`, the tile shapes, the two settings for one token, and DotSum<Bits, Quads>: the
-// exact sum of (code - kBias) * input over runs of Quads quads, for codes below 2^Bits and inputs
-// within +-127.
+// `multiply_shorts`, the tile shapes, the three settings for few tokens, and DotSum<Bits, Quads>:
+// the exact sum of (code - kBias) * input over runs of Quads quads, for codes below 2^Bits and
+// inputs within +-127.
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));

@@ -8,8 +8,7 @@
 
 #include <limits>
 
-#include "cpu/attention.h"
-#include "cpu/simd/codecs.h"
+#include "cpu/simd/attention_merge.h"
 
 namespace lowbit::LOWBIT_ISA {
 
@@ -46,23 +45,16 @@ class AttentionKernel {
 
   void run() {
     for (int row = 0; row < tile_.rows; ++row) start_row(row);
-    const int32_t begin = rows_[0].first_visible;
-    int32_t end = 0;
+    int32_t begin = rows_[0].first_visible, end = 0;
     for (int row = 0; row < tile_.rows; ++row) end = std::max(end, rows_[row].last_visible + 1);
-    for (int32_t span = begin / kSpan * kSpan; span < end; span += kSpan) {
-      locate_span(span, std::max(begin - span, 0), std::min(end - span, kSpan));
-      locate_next_span(span + kSpan, end);
-      for (int row = 0; row < tile_.rows; row += kFloatTileTokens) {
-        with_constant<kFloatTileTokens>(std::min(kFloatTileTokens, tile_.rows - row),
-                                        [&](auto rows) {
-                                          score<rows>(row);
-                                          for (int r = 0; r < rows; ++r)
-                                            weigh(rows_[row + r], span, weights_[r]);
-                                          mix<rows>(row);
-                                        });
-      }
+    const int32_t first = tile_.partials ? tile_.first_segment : begin / kSegmentKeys;
+    const int32_t count = tile_.partials ? tile_.segments : ceil_div(end, kSegmentKeys) - first;
+    for (int32_t segment = 0; segment < count; ++segment) {
+      const int32_t key = (first + segment) * kSegmentKeys;
+      sum_segment(std::max(begin, key), std::min(end, key + kSegmentKeys), end);
+      for (int row = 0; row < tile_.rows; ++row) hand_over(row, segment);
     }
-    for (int row = 0; row < tile_.rows; ++row) finish_row(row);
+    for (int row = 0; row < tile_.rows && !tile_.partials; ++row) merged_[row].finish(attention_);
   }
 
  private:
@@ -70,6 +62,7 @@ class AttentionKernel {
   static constexpr float kUnit = Type == CacheType::kE4M3 ? kE4M3Unit : 1;
   static constexpr int kSpanPanels = 4;
   static constexpr int kSpan = kSpanPanels * kKeyPanel;
+  static_assert(kSegmentKeys % kSpan == 0);
   static constexpr int kBytes = size_of(Type);
   static constexpr float kMasked = -std::numeric_limits<float>::infinity();
 
@@ -77,7 +70,6 @@ class AttentionKernel {
     Floats totals;  // Of the weights, lane by lane.
     float peak;     // The largest score so far.
     float rescale;  // What the last span did to the earlier weights.
-    int64_t token;
     int head;
     int32_t position;
     int32_t first_visible, last_visible;
@@ -85,24 +77,47 @@ class AttentionKernel {
 
   void start_row(int index) {
     const Attention& a = attention_;
-    const int64_t number = tile_.first_row + index;
+    const QueryRow query = QueryRow::of(a, tile_, index);
     Row& row = rows_[index];
-    row.token = a.sequences.query_starts[tile_.sequence] + number / a.group();
-    row.head = tile_.cache_head * a.group() + number % a.group();
+    row.head = query.head;
     row.position = a.sequences.lengths[tile_.sequence] -
-                   (a.sequences.query_starts[tile_.sequence + 1] - row.token);
+                   (a.sequences.query_starts[tile_.sequence + 1] - query.token);
     row.first_visible = a.window ? std::max<int64_t>(0, row.position + 1 - a.window) : 0;
-    row.last_visible = a.last_visible ? a.last_visible[row.token] : row.position;
-    // A sink is one more key, whose value is zero.
-    row.peak = std::numeric_limits<float>::lowest();
-    row.totals = Floats{};
-    if (a.sinks && a.sinks[row.head] > row.peak) {
-      row.peak = a.sinks[row.head];
-      row.totals[0] = 1.0f;
-    }
-    to_float(a.query.at(row.token, row.head), a.query.tokens.dtype, cache_.key_size,
+    row.last_visible = a.last_visible ? a.last_visible[query.token] : row.position;
+    to_float(a.query.at(query.token, query.head), a.query.tokens.dtype, cache_.key_size,
              queries_ + index * cache_.key_size);
-    std::fill_n(outputs_ + index * output_stride_, output_stride_, 0.0f);
+    merged_[index] = {query, merged_sums_ + index * output_stride_, 0, cache_.value_size};
+    merged_[index].start(a);
+  }
+
+  // Over the keys in [begin, end). The sequence has keys up to `last_end`.
+  void sum_segment(int32_t begin, int32_t end, int32_t last_end) {
+    for (int row = 0; row < tile_.rows; ++row)
+      rows_[row].peak = kNoPeak, rows_[row].totals = Floats{};
+    std::fill_n(outputs_, tile_.rows * output_stride_, 0.0f);
+    for (int32_t span = begin / kSpan * kSpan; begin < end && span < end; span += kSpan) {
+      locate_span(span, std::max(begin - span, 0), std::min(end - span, kSpan));
+      locate_next_span(span + kSpan, last_end);
+      for (int row = 0; row < tile_.rows; row += kFloatTileTokens) {
+        const int count = std::min(kFloatTileTokens, tile_.rows - row);
+        with_constant<kFloatTileTokens>(count, [&](auto rows) {
+          score<rows>(row);
+          for (int r = 0; r < rows; ++r) weigh(rows_[row + r], span, weights_[r]);
+          mix<rows>(row);
+        });
+      }
+    }
+  }
+
+  void hand_over(int index, int64_t segment) {
+    const float* sums = outputs_ + index * output_stride_;
+    const float peak = rows_[index].peak, total = sum_lanes(rows_[index].totals);
+    if (!tile_.partials) return merged_[index].add(sums, peak, total);
+    const int floats = attention_.partial_floats();
+    float* partial = tile_.partials + (segment * tile_.rows + index) * floats;
+    std::copy_n(sums, output_stride_, partial);
+    partial[floats - 2] = peak;
+    partial[floats - 1] = total;
   }
 
   // Panels outside [begin, end) may have no block, so they point at a neighbour and are masked.
@@ -182,7 +197,7 @@ class AttentionKernel {
       peaks = max(scores[v], peaks);
     }
     const float peak = max_lane(peaks);
-    row.rescale = peak == row.peak ? 1.0f : exp(splat(row.peak - peak))[0];
+    row.rescale = rescaling(row.peak, peak);
     row.peak = peak;
     row.totals *= row.rescale;
     LOWBIT_UNROLL for (int v = 0; v < kSpan / kLanes; ++v) {
@@ -229,17 +244,6 @@ class AttentionKernel {
     }
   }
 
-  void finish_row(int index) {
-    const Row& row = rows_[index];
-    float* output = outputs_ + index * output_stride_;
-    const float inverse = kUnit / sum_lanes(row.totals);
-    for (int i = 0; i < output_stride_; i += kLanes) {
-      store(output + i, load<Floats>(output + i) * inverse);
-    }
-    from_float(output, cache_.value_size, attention_.out.tokens.dtype,
-               attention_.out.at(row.token, row.head));
-  }
-
   const Attention& attention_;
   const PagedCache& cache_;
   const AttentionTile tile_;
@@ -250,10 +254,12 @@ class AttentionKernel {
   const char* next_keys_[kSpanPanels];
   const char* next_values_[kSpanPanels];
   Row rows_[kMaxTileRows];
+  MergedRow merged_[kMaxTileRows];
   alignas(kLineBytes) Element latent_keys_[kSpanPanels][kMaxHeadSize * kKeyPanel];
   alignas(kLineBytes) float weights_[kFloatTileTokens][kSpan];
   alignas(kLineBytes) float queries_[kMaxTileRows * kMaxHeadSize];
   alignas(kLineBytes) float outputs_[kMaxTileRows * kMaxHeadSize];
+  alignas(kLineBytes) float merged_sums_[kMaxTileRows * kMaxHeadSize];
 };
 
 inline void attend(const Attention& attention, const AttentionTile& tile) {

@@ -6,7 +6,7 @@
 namespace lowbit::LOWBIT_ISA {
 
 inline void decode(const PackedWeight& weight, int64_t panel, int64_t index, float* values) {
-  WeightSlab slab(weight, panel, 0);
+  WeightSlab slab(weight, {panel, 0});
   slab.skip(index);
   slab.columns = std::min<int64_t>(kSlabColumns, weight.layout.columns - index * kSlabColumns);
   alignas(kLineBytes) float codes[kSlabColumns][kPanelRows];

@@ -10,8 +10,8 @@
 
 namespace lowbit::LOWBIT_ISA {
 
-extern const KernelTable table = {to_float,       from_float,     prepare,  multiply,
-                                  multiply_plain, decode,         activate, exponentiate,
-                                  attend,         run_delta_rule, run_row};
+extern const KernelTable table = {to_float,       from_float,     prepare,        multiply,
+                                  multiply_plain, decode,         activate,       exponentiate,
+                                  attend,         merge_segments, run_delta_rule, run_row};
 
 }  // namespace lowbit::LOWBIT_ISA

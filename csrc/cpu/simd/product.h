@@ -2,7 +2,7 @@
 // unpacked once into the cache.
 #pragma once
 
-#include "cpu/simd/one_token.h"
+#include "cpu/simd/few_tokens.h"
 #include "cpu/simd/tiles.h"
 
 namespace lowbit::LOWBIT_ISA {
@@ -10,7 +10,7 @@ namespace lowbit::LOWBIT_ISA {
 template <class Tile, class Slab>
 __attribute__((noinline, flatten)) void run_tile(const WeightSlab& slab, const FlatScales& scales,
                                                  const Slab* x, float* sums) {
-  _Pragma("GCC unroll 1") for (int panel = 0; panel < kBlockPanels; panel += Tile::kPanels) {
+  _Pragma("GCC unroll 1") for (int panel = 0; panel < slab.panels; panel += Tile::kPanels) {
     Tile::run(slab, scales, panel, x, sums);
   }
 }
@@ -143,7 +143,7 @@ void multiply_slabs(const PackedWeight& weight, const Activations& activations,
                     const ProductBlock& block, float* sums) {
   using Product = ProductOf<Codec>;
   const auto* x = static_cast<const typename Product::Slab*>(activations.slabs) + block.first_token;
-  WeightSlab slab(weight, block.first_panel, block.panel_stride);
+  WeightSlab slab(weight, block);
   for (int64_t left = weight.layout.columns; left > 0; left -= kSlabColumns) {
     slab.columns = std::min<int64_t>(left, kSlabColumns);
     multiply_slab<Product, Codec>(slab, block, left <= kSlabColumns, x, sums);
@@ -177,7 +177,7 @@ void write_panel(const PackedWeight& weight, const ProductBlock& block, int64_t 
 }
 
 inline void write_block(const PackedWeight& weight, const ProductBlock& block, const float* sums) {
-  for (int p = 0; p < kBlockPanels; ++p) {
+  for (int p = 0; p < block.panels; ++p) {
     const int64_t panel = block.first_panel + p * block.panel_stride;
     if (panel >= weight.layout.panels()) return;
     with_dtype(block.out.dtype,
@@ -192,9 +192,9 @@ inline void multiply(const PackedWeight& weight, const Activations& activations,
   with_codec(weight.layout, [&]<class Codec>(Codec) {
     if constexpr (Codec::kInteger) {
       if (activations.is_one_int8_token()) {
-        return multiply_one_token<Codec>(weight, static_cast<const Int8Slab*>(activations.slabs),
-                                         block, sums);
+        return multiply_one_token<Codec>(weight, activations, block, sums);
       }
+      if (activations.int8 && multiply_few_tokens<Codec>(weight, activations, block, sums)) return;
       if (activations.int8)
         return multiply_slabs<Int8Product, Codec>(weight, activations, block, sums);
     }

@@ -24,6 +24,7 @@ struct WeightSlab {
   const uint8_t* codes[kBlockPanels];
   const uint8_t* groups[kBlockPanels];
   const uint8_t* table;
+  int panels;
   int columns;
   int group_size;
   int group_bytes;
@@ -35,9 +36,11 @@ struct WeightSlab {
   int zero;
   float unit;  // What a decoded value of 1 stands for.
 
-  // Past the last panel the block repeats it, so that tiles need no narrower forms.
-  WeightSlab(const PackedWeight& weight, int64_t first_panel, int64_t panel_stride)
+  // Starts at the block's panel `first`. Its last panel is repeated, so tiles need no narrower
+  // forms.
+  WeightSlab(const PackedWeight& weight, const ProductBlock& block, int first = 0)
       : table(weight.table()),
+        panels(block.panels - first),
         columns(0),
         group_size(weight.layout.group_size),
         group_bytes(weight.layout.group_bytes()),
@@ -49,8 +52,9 @@ struct WeightSlab {
         zero(weight.layout.zero),
         unit(weight.layout.code == Code::kE4M3 ? kE4M3Unit : 1.0f) {
     for (int p = 0; p < kBlockPanels; ++p) {
-      groups[p] =
-          weight.panel(std::min(first_panel + p * panel_stride, weight.layout.panels() - 1));
+      const int64_t panel =
+          block.first_panel + std::min(first + p, block.panels - 1) * block.panel_stride;
+      groups[p] = weight.panel(std::min(panel, weight.layout.panels() - 1));
       codes[p] = groups[p] + weight.layout.slab_groups_bytes();
     }
   }
@@ -65,10 +69,11 @@ struct WeightSlab {
     }
   }
 
-  // The tiles prefetch as they read codes. This covers what lies between them.
+  // The tiles prefetch as they read codes. This covers what lies between them. Unless it is
+  // inlined, GCC drops it as having no effect.
   template <Prefetch Into = Prefetch::kSecondLevel>
-  void prefetch_after_groups(int panels = kBlockPanels) const {
-    for (int p = 0; p < panels; ++p) {
+  LOWBIT_INLINE void prefetch_after_groups(int count = kBlockPanels) const {
+    for (int p = 0; p < count; ++p) {
       prefetch_after<Into>(groups[p] - kLineBytes, codes[p] - groups[p] + kLineBytes);
     }
   }
