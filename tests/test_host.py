@@ -8,13 +8,14 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from vllm_plugin_lowbit import host
+from vllm_plugin_lowbit import host, topology
 
 
 @pytest.fixture
 def cgroups(tmp_path, monkeypatch):
     """A host of 64 cores, and a way to lay out the cgroup files that limit us on it."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    monkeypatch.setattr(topology, "SYSTEM", tmp_path)
     monkeypatch.setattr(host, "CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(host, "MEMBERSHIP", tmp_path / "membership")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
@@ -90,11 +91,11 @@ def test_every_limit_on_memory_and_swap_counts(
 UNDER_OPENMP = """
 import ctypes, os, sys
 from pathlib import Path
-from vllm_plugin_lowbit import host
+from vllm_plugin_lowbit import host, topology
 
 os.sched_setaffinity(0, map(int, sys.argv[2:]))
 ctypes.CDLL(sys.argv[1])
-host.MEMBERSHIP = Path(os.devnull)
+host.MEMBERSHIP = topology.SYSTEM = Path(os.devnull)
 print(host.usable_cores(), *sorted(os.sched_getaffinity(0)))
 """
 

@@ -8,28 +8,33 @@ from pathlib import Path
 
 import psutil
 
+from vllm_plugin_lowbit.topology import physical_cores
+
 MEMBERSHIP = Path("/proc/self/cgroup")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 MAPPED_FILES = Path("/proc/self/maps")
 C_LIBRARY = ctypes.CDLL(None)
 OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
+# So few threads cannot keep memory busy, and two on one core then do more than one.
+FEW_THREADS = 4
 
 
 def usable_cores() -> int:
-    """The affinity mask, capped by every cgroup quota above us and by OMP_NUM_THREADS.
+    """The physical cores of the affinity mask, or OMP_NUM_THREADS, within every cgroup's quota.
 
     It first undoes OpenMP's pinning, so that threads started from here can reach these cores.
     """
     undo_openmp_pinning()
-    limits = [len(os.sched_getaffinity(0))]
+    cpus = os.sched_getaffinity(0)
+    limits = [len(cpus)]
     for group in _groups("cpu"):
         version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         match _words(group / "cpu.max") or version_1:
             case [quota, period] if quota.isdigit():
                 # Rounding up would get every thread throttled together.
                 limits.append(int(quota) // int(period))
-    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
-        limits.append(int(asked))
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    limits.append(int(asked) if asked.isdigit() else max(FEW_THREADS, physical_cores(cpus)))
     return max(1, min(limits))
 
 

@@ -5,7 +5,7 @@ import mmap
 
 import torch
 
-from vllm_plugin_lowbit import host
+from vllm_plugin_lowbit import host, topology
 
 # Released pages must be faulted in again, so a release for each expert slows loading by half.
 GROWTH_BETWEEN_RELEASES = 1 + 1 / 16
@@ -19,7 +19,9 @@ def allocate(size: int, device: torch.device | None = None) -> torch.Tensor:
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # Some kernels are built without huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
+    tensor = torch.frombuffer(memory, dtype=torch.uint8)
+    topology.spread_over_nodes(tensor.data_ptr(), size)
+    return tensor
 
 
 def _release_scratch_for(size: int) -> None:
