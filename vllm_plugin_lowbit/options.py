@@ -2,7 +2,7 @@
 
 from typing import Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 Activations = Literal["auto", "float"]
 Weights = Literal["int8", "int4", "fp8", "keep"]
@@ -19,6 +19,9 @@ class Options(BaseModel):
 
     activations: Activations = "auto"
     weights: Weights = "int8"
+    head: Literal["keep", "int8"] = "keep"
+    speculation: Literal["auto", "off"] = "auto"
+    draft: str | None = Field(default=None, min_length=1)
 
     @classmethod
     def choices(cls, option: str) -> tuple[str, ...]:
@@ -35,7 +38,7 @@ class Options(BaseModel):
             key = str(error.errors()[0]["loc"][0])
         if key not in names:
             raise ValueError(f"lowbit has no option {key!r}. Choose from: {', '.join(names)}.")
-        raise ValueError(
-            f"lowbit's option {key!r} cannot be {given[key]!r}. "
-            f"Choose from: {', '.join(self.choices(key))}."
-        )
+        advice = "Give a model's path or name"
+        if key != "draft":
+            advice = f"Choose from: {', '.join(self.choices(key))}"
+        raise ValueError(f"lowbit's option {key!r} cannot be {given[key]!r}. {advice}.")

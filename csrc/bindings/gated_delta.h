@@ -48,12 +48,48 @@ inline PagedCache states_as_cache(const Tensor& memories) {
   return cache;
 }
 
-inline void run_gated_delta(const GatedDelta& layer) {
+// A sequence's last tokens may be drafts, which get results but leave its states as they were.
+struct DeltaDrafts {
+  std::span<const int32_t> counts = {};  // For each sequence, or empty.
+  Rows saved = {};                       // Gets the inputs and then the gates of each draft.
+  int64_t room = 0;
+};
+
+inline DeltaDrafts as_drafts(const GatedDelta& layer, const OptionalTensor& drafts,
+                             const OptionalTensor& saved) {
+  require(drafts.has_value() == saved.has_value(), "drafts and saved go together");
+  if (!drafts) return {};
+  const Rows rows = as_rows(*saved, "saved", layer.channels() + 2 * layer.value_heads);
+  require(rows.dtype == DType::kF32 && drafts->numel() > 0,
+          "saved must be float32, and drafts must not be empty");
+  const size_t count = drafts->numel();
+  return {
+      {as_array<int32_t>(*drafts, "drafts", ScalarType::Int, count), count}, rows, saved->size(0)};
+}
+
+inline void save_drafts(const GatedDelta& layer, const DeltaDrafts& drafts) {
   const Sequences& all = layer.sequences;
+  require(all.count <= std::ssize(drafts.counts), "drafts must have a count for each sequence");
+  for (int64_t sequence = 0, row = 0; sequence < all.count; ++sequence) {
+    const int64_t count = drafts.counts[sequence], end = all.query_starts[sequence + 1];
+    require(0 <= count && count <= std::min(end - all.query_starts[sequence], drafts.room - row),
+            "sequence ", sequence, " cannot have ", count, " drafts");
+    for (int64_t token = end - count; token < end; ++token) {
+      float* to = static_cast<float*>(drafts.saved.at(row++));
+      kernels().to_float(layer.inputs.at(token), layer.inputs.dtype, layer.channels(), to);
+      kernels().to_float(layer.gates.at(token), layer.gates.dtype, 2 * layer.value_heads,
+                         to + layer.channels());
+    }
+  }
+}
+
+inline void run_gated_delta(const GatedDelta& layer, const DeltaDrafts& drafts) {
+  const Sequences& all = layer.sequences;
+  if (!drafts.counts.empty()) save_drafts(layer, drafts);
   parallel_for(all.count * layer.key_heads, [&](int64_t task) {
     const int64_t sequence = task % all.count;  // So each thread has a share of a long prompt.
-    if (all.query_starts[sequence] == all.query_starts[sequence + 1]) return;
-    kernels().run_delta_rule(layer, sequence, task / all.count);
+    run_key_head(layer, sequence, task / all.count,
+                 drafts.counts.empty() ? 0 : drafts.counts[sequence]);
   });
 }
 

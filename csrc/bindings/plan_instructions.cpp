@@ -158,6 +158,8 @@ void add_gated_delta(Plan& plan, const Arguments& given) {
       delta_settings(given.tensor("histories"), given.tensor("memories"), given.tensor("filters"),
                      given.tensor("log_rates"), given.tensor("rate_biases"), given.get("key_heads"),
                      given.get("key_size"), given.get("value_size"));
+  const DeltaDrafts drafts =
+      as_drafts(settings, given.optional_tensor("drafts"), given.optional_tensor("saved"));
   const int group = given.group_of(states_as_cache(given.tensor("memories")));
   const Place inputs = given.place("inputs", settings.channels());
   const Place gates = given.place("gates", 2 * settings.value_heads);
@@ -168,7 +170,7 @@ void add_gated_delta(Plan& plan, const Arguments& given) {
     layer.gates = batch.kept(gates);
     layer.out = batch.kept(out);
     layer.sequences = batch.groups[group].sequences;
-    run_gated_delta(layer);
+    run_gated_delta(layer, drafts);
   });
 }
 const Declaration kGatedDelta("gated_delta", add_gated_delta,

@@ -29,4 +29,8 @@ struct GatedDelta {
   }
 };
 
+// One sequence's tokens, for one key head and the value heads that share it. The last `drafts`
+// tokens leave no trace in the states.
+void run_key_head(const GatedDelta& layer, int64_t sequence, int key_head, int drafts);
+
 }  // namespace lowbit

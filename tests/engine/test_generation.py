@@ -140,7 +140,7 @@ def test_a_long_context_is_fitted_to_the_memory_limit(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"lowbit": {"activation": "float"}}, "Choose from: activations, weights"),
+        ({"lowbit": {"activation": "float"}}, "Choose from: activations, weights, head"),
         ({"lowbit": {"activations": "int4"}}, "Choose from: auto, float"),
         ({"load_format": "sharded_state"}, "cannot load with --load-format sharded_state"),
         ({"kv_cache_memory_bytes": 1 << 50}, "Lower --kv-cache-memory-bytes"),

@@ -86,9 +86,3 @@ def test_a_damaged_gpt_oss_is_refused(tmp_path, change, message):
 def test_gpt_oss_with_dummy_weights(tmp_path):
     write_mxfp4(tmp_path)
     assert torch.from_numpy(in_fork(dummy_logprobs, tmp_path)).isfinite().all()
-
-
-def test_speculative_decoding_is_refused_by_name(tmp_path):
-    write_model(tmp_path)
-    drafting = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
-    assert "speculative decoding" in refusal(tmp_path, speculative_config=drafting)

@@ -31,12 +31,24 @@ def sizes_in(file: Path) -> Sizes:
 
 
 def held_bytes(
-    sizes: Sizes, config: PreTrainedConfig, format_: Format, asked: Weights, dtype: torch.dtype
+    sizes: Sizes,
+    config: PreTrainedConfig,
+    format_: Format,
+    asked: Weights,
+    dtype: torch.dtype,
+    head: Weights = "keep",
 ) -> int:
     """It errs on the low side: a head may be tied, and a tower may be switched off."""
     unneeded = unneeded_tensors(config)
+    rounds_embedding = head != "keep" and getattr(config, "tie_word_embeddings", False)
+
+    def held(name: str, size: StoredSize) -> int:
+        rounding = format_.rounding_of(name.removesuffix(".weight"), asked)
+        kept = _tensor_bytes(name, size, rounding, dtype)
+        return min(kept, math.prod(size.shape)) if rounds_embedding and "embed" in name else kept
+
     return sum(
-        _tensor_bytes(name, size, format_.rounding_of(name.removesuffix(".weight"), asked), dtype)
+        held(name, size)
         for name, size in sizes.items()
         if not (unneeded.search(name) or HEAD.search(name) or is_in_tower(name))
     )

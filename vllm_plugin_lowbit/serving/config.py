@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
+from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization.base_config import (
     QuantizationConfig,
@@ -34,6 +35,7 @@ class LowbitConfig(QuantizationConfig):
         super().__init__()
         self.format = format_ or Unquantized()
         self.options = options or Options()
+        self.draft: VllmConfig | None = None  # That of the model which the option names.
         self.uses_cache_scales = False
         self._model_config: Any = None  # transformers', once vLLM has read it.
 

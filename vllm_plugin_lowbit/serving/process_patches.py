@@ -20,7 +20,7 @@ def patch_front_end() -> None:
     """For the process that takes requests, whether by `LLM` or by HTTP."""
     from vllm_plugin_lowbit.serving.patches import child_processes, temporary_files
 
-    install("request_check", "grammar_dead_end", "template_deadline")
+    install("request_check", "grammar_dead_end", "template_deadline", "speculation_metrics")
     temporary_files.own_temporary_files()
     child_processes.tie_children_to_this_process()
 

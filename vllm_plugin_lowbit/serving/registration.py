@@ -10,6 +10,7 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm_plugin_lowbit.installation import NAME
 from vllm_plugin_lowbit.serving import process_patches
 from vllm_plugin_lowbit.serving.config import LowbitConfig
+from vllm_plugin_lowbit.serving.draft_config import draft_config
 from vllm_plugin_lowbit.serving.early_checks import check_files, check_model
 from vllm_plugin_lowbit.serving.loader import StrictLoader
 from vllm_plugin_lowbit.serving.loading.files import use_strict_loader
@@ -29,6 +30,7 @@ def register_with_vllm() -> None:
     around_engine_config(_find_the_model, _complete_the_config)
     in_each_process(process_patches.patch_any_process)
     install("model_config", "stored_head", "offline_hub_names", "other_front_ends")
+    install("speculative_config")
     short_refusals.pass_on_causes()
     mark_temporary_files()
 
@@ -42,9 +44,8 @@ def _find_the_model(arguments: EngineArgs, is_server: bool) -> None:
 
 
 def _complete_the_config(arguments: EngineArgs, config: VllmConfig) -> None:
-    short_refusals.expect_cause(isinstance(config.quant_config, LowbitConfig))
     if not isinstance(lowbit := config.quant_config, LowbitConfig):
-        return
+        return short_refusals.expect_cause(False)
     # Imported late, so that a vLLM that does not use the plugin never loads its kernels.
     from vllm_plugin_lowbit.kernels import backends
 
@@ -55,6 +56,9 @@ def _complete_the_config(arguments: EngineArgs, config: VllmConfig) -> None:
     check_model(config)
     if config.load_config.load_format != "dummy":
         check_room(config, lowbit.format, lowbit.options)
+    lowbit.draft = draft_config(arguments, config.model_config, lowbit.options)
+    process_patches.patch_any_process(config)  # Again, since a draft's config has come between.
+    short_refusals.expect_cause(True)
     process_patches.patch_front_end()
     if isinstance(arguments, AsyncEngineArgs):
         process_patches.patch_server(config)

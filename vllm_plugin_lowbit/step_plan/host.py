@@ -19,11 +19,13 @@ class CacheGroup(NamedTuple):
     block_table: torch.Tensor
 
     def last_tokens(self, wanted: torch.Tensor) -> "CacheGroup":
-        """As it would be in a step that decodes `wanted`."""
-        if wanted.tolist() != (self.query_starts[1:] - 1).tolist():
-            raise ValueError("wanted must hold the last token of each sequence")
-        one_each = torch.arange(len(self.query_starts), dtype=self.query_starts.dtype)
-        return self._replace(slots=self.slots[wanted], query_starts=one_each)
+        """As it would be in a step that has only `wanted`: the last tokens of each sequence."""
+        starts = torch.searchsorted(wanted, self.query_starts.to(wanted.dtype), out_int32=True)
+        pairs = zip(self.query_starts[1:].tolist(), starts.diff().tolist(), strict=True)
+        last = [token for end, count in pairs for token in range(end - max(count, 1), end)]
+        if wanted.tolist() != last:
+            raise ValueError("wanted must hold the last tokens of each sequence, and at least one")
+        return self._replace(slots=self.slots[wanted], query_starts=starts)
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class Plan:
     def run(
         self, inputs: Sequence[Tensor], groups: Groups = (), wanted: Tensor | None = None
     ) -> list[Tensor]:
-        """`wanted` has each sequence's last token. The results are then zero for all others."""
+        """`wanted` has each sequence's last tokens. The results are then zero for all others."""
         tokens = self._run_body(inputs, groups)
         if wanted is None:
             return self._run_tail(tokens, groups)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
 AUTO_FIT = -1
+SCHEDULER = "vllm_plugin_lowbit.serving.cpu.scheduler.LowbitScheduler"
 GATED_DELTA_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 LINEAR_HEADS, LINEAR_HEAD_MULTIPLE = ("linear_key_head_dim", "linear_value_head_dim"), 16
 
@@ -35,6 +36,10 @@ class LowbitCpuPlatform(CpuPlatform):
     @classmethod
     def use_custom_op_collectives(cls) -> bool:
         return True  # As operators, the step plan can record them.
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_plugin_lowbit.serving.cpu.communicator.OrderedCommunicator"
 
     @classmethod
     def get_punica_wrapper(cls) -> str:
@@ -69,6 +74,9 @@ class LowbitCpuPlatform(CpuPlatform):
         parallel, model = vllm_config.parallel_config, vllm_config.model_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_plugin_lowbit.serving.cpu.worker.LowbitWorker"
+        if vllm_config.scheduler_config.scheduler_cls in (None, SCHEDULER):
+            vllm_config.scheduler_config.scheduler_cls = SCHEDULER
+            log_lines.OWN_SCHEDULER.drop()
         vllm_config.scheduler_config.async_scheduling = False
         # Nothing here is compiled on first use, and the warm-up's batch would take many seconds.
         vllm_config.kernel_config.enable_jit_warmup = False

@@ -1,24 +1,30 @@
-"""vLLM's CPU model runner, with the step plan."""
+"""vLLM's CPU model runner, with the step plan and with drafts."""
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.sequence import IntermediateTensors
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.worker.cpu.input_batch import InputBatch
-from vllm.v1.worker.cpu.sampler import CPUSampler
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch
+from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
-from vllm_plugin_lowbit.serving.cpu import logits  # noqa: F401  # It registers its layer.
 from vllm_plugin_lowbit.serving.cpu.planning.planned_forward import PlannedForward
 from vllm_plugin_lowbit.serving.cpu.prompt_logprobs import LowbitPromptLogprobs
 from vllm_plugin_lowbit.serving.cpu.sampler import LowbitSampler
+from vllm_plugin_lowbit.serving.cpu.speculation import recurrent, verification
+from vllm_plugin_lowbit.serving.cpu.speculation.obstacles import obstacle_to_speculation
 from vllm_plugin_lowbit.serving.patches.cache_memory import HugePageZeros
 from vllm_plugin_lowbit.serving.patches.cpu_logprobs import patch_cpu_logprobs
 from vllm_plugin_lowbit.serving.patches.model_call import call_instead_of_model
+from vllm_plugin_lowbit.serving.patches.speculative_config import most_drafts
 from vllm_plugin_lowbit.step_plan import PLAN_FAILURES, UnplannableError
 
 logger = init_logger("vllm.lowbit")
@@ -26,6 +32,9 @@ logger = init_logger("vllm.lowbit")
 
 class LowbitRunner(StandaloneCPUModelRunner):
     planned: PlannedForward | None = None
+    verifies_drafts = False
+    _recurrent_layers: Sequence[Any] = ()
+    _attention_steps: Any = None  # What each layer was given in the last step.
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
@@ -63,11 +72,69 @@ class LowbitRunner(StandaloneCPUModelRunner):
             ", ".join(f"{count} x {name}" for name, count in calls.items()) or "nothing",
         )
 
+    def allow_drafts(self) -> None:
+        """Call it once the plan is made."""
+        if not (most := most_drafts(self.vllm_config)):
+            return
+        host_calls = self.planned.plan.host_calls if self.planned else None
+        if obstacle := obstacle_to_speculation(self.vllm_config, host_calls):
+            if vars(self.vllm_config.quant_config)["draft"]:
+                raise ValueError(f"lowbit cannot use the draft model, because {obstacle}.")
+            logger.info("lowbit: speculation is off, because %s.", obstacle)
+        else:
+            self.verifies_drafts = True
+            self._recurrent_layers = recurrent.recurrent_layers(self.model)
+        if self.structured_outputs_worker is not None:
+            self.structured_outputs_worker.mask_stride = most + 1
+
+    def prepare_inputs(
+        self, scheduler_output: SchedulerOutput, batch_req_state: BatchReqState
+    ) -> InputBatch:
+        batch = super().prepare_inputs(scheduler_output, batch_req_state)
+        if drafts := scheduler_output.scheduled_spec_decode_tokens:
+            verification.add_drafts(batch, drafts, self.req_states)
+        return batch
+
+    def sample(
+        self,
+        hidden_states: torch.Tensor,
+        input_batch: InputBatch,
+        grammar_output: GrammarOutput | None,
+    ) -> tuple[SamplerOutput, torch.Tensor, torch.Tensor]:
+        output, sampled, rejected = super().sample(hidden_states, input_batch, grammar_output)
+        if layers := self._recurrent_layers:
+            steps = self._attention_steps
+            recurrent.take_in_right_drafts(layers, input_batch, rejected.numpy(), steps)
+        return output, sampled, rejected
+
+    def postprocess_sampled(
+        self,
+        idx_mapping: torch.Tensor,
+        sampled_tokens: torch.Tensor,
+        num_sampled: torch.Tensor,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if sampled_tokens.shape[1] > 1:  # The sampler has kept all but each request's last token.
+            sampled_tokens = sampled_tokens.gather(1, (num_sampled[:, None] - 1).clamp(0).long())
+            num_sampled = num_sampled.clamp(max=1)
+        super().postprocess_sampled(idx_mapping, sampled_tokens, num_sampled, *args, **kwargs)
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput | None:
+        state, output = self.execute_model_state, super().sample_tokens(grammar_output)
+        if self.verifies_drafts and state and output:
+            counts = verification.draft_counts(state.input_batch).tolist()
+            output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req = counts
+        return output
+
     def _forward(self, batch: InputBatch, **arguments: Any) -> torch.Tensor | IntermediateTensors:
         assert self.planned is not None
+        if self._recurrent_layers:
+            recurrent.announce_drafts(self._recurrent_layers, batch)
+            self._attention_steps = get_forward_context().attn_metadata
         if self._may_have_media(batch):
             return self.planned.eager(**arguments)
-        skips = batch.num_tokens > batch.num_reqs and not self._reads_every_token(batch)
+        skips = batch.num_tokens > len(batch.logits_indices) and not self._reads_every_token(batch)
         return self.planned(arguments, wanted=batch.logits_indices if skips else None)
 
     def _may_have_media(self, batch: InputBatch) -> bool:
@@ -84,5 +151,5 @@ class LowbitRunner(StandaloneCPUModelRunner):
         )
 
     def shutdown(self) -> None:
-        self.planned = None
+        self.planned, self._recurrent_layers = None, ()
         super().shutdown()

@@ -1,7 +1,6 @@
 """vLLM's CPU worker, without its need for NUMA binding, preloaded libraries or most of the RAM."""
 
 import functools
-import importlib
 import os
 from typing import Any
 
@@ -11,13 +10,13 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 
-from vllm_plugin_lowbit import host
+from vllm_plugin_lowbit import host, topology
 from vllm_plugin_lowbit.formats.rounding import is_in_tower
 from vllm_plugin_lowbit.kernels.cpu.library import native
 from vllm_plugin_lowbit.serving.cpu.cache_budget import GIB, cache_budget, plan_bytes
+from vllm_plugin_lowbit.serving.cpu.process import prepare_process
 from vllm_plugin_lowbit.serving.cpu.runner import LowbitRunner
 from vllm_plugin_lowbit.serving.patches.missing_layers import forget_missing_layers
-from vllm_plugin_lowbit.serving.patches.runner_ops import define_missing_runner_ops
 from vllm_plugin_lowbit.serving.patches.weight_calls import refuse
 
 
@@ -33,21 +32,27 @@ class LowbitWorker(CPUWorker):
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")
-        define_missing_runner_ops()
-        if self.model_config.is_hybrid:
-            importlib.import_module("vllm_plugin_lowbit.serving.cpu.attention.gated_delta")
-        native.set_thread_count(max(1, host.usable_cores() // self._ranks_on_this_host()))
-        torch.set_num_threads(1)  # Its OpenMP threads would spin on the cores that ours need.
-        # Tracing the sampler's helpers for an eager backend would cost seconds and gain nothing.
-        torch.compiler.set_stance("force_eager")
+        prepare_process(self.vllm_config)
+        self._take_cores()
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
         set_random_seed(self.model_config.seed)
         self.model_runner = LowbitRunner(self.vllm_config, self.device)
 
+    def _take_cores(self) -> None:
+        """A rank that keeps to its own NUMA nodes has its weights there too."""
+        parallel, ranks = self.parallel_config, self._ranks_on_this_host()
+        threads = max(1, host.usable_cores() // ranks)
+        if ranks > 1:
+            replica = parallel.data_parallel_rank_local or 0
+            rank = (replica * parallel.local_world_size + self.local_rank) % ranks
+            os.sched_setaffinity(0, topology.cpus_of_rank(rank, ranks, os.sched_getaffinity(0)))
+        native.set_thread_count(threads)
+
     def compile_or_warm_up_model(self) -> Any:
         self.model_runner.make_plan()
+        self.model_runner.allow_drafts()
         self.model_runner._dummy_run(1)  # So that a model that cannot run at all says so now.
         return super().compile_or_warm_up_model()
 

@@ -68,9 +68,14 @@ def give_our_method(layer: VocabParallelEmbedding, settings: LoadSettings) -> No
 
 def tie(head: torch.nn.Module, embedding: VocabParallelEmbedding, settings: LoadSettings) -> None:
     give_our_method(embedding, settings)
+    serve_as_head(embedding)
     _set_method(head, embedding.quant_method)
     for name, placeholder in embedding.named_parameters(recurse=False):
         head.register_parameter(name, placeholder)
+
+
+def serve_as_head(embedding: Any) -> None:
+    embedding.quant_method.cut.is_head = True
 
 
 def _set_method(layer: torch.nn.Module, method: object) -> None:

@@ -44,6 +44,7 @@ class Cut(ABC, Generic[Part]):
     """A part is one of a layer's matrices, such as k of q, k and v. A file may fuse several."""
 
     is_vocabulary: ClassVar[bool] = False
+    is_head = False
     layer: str
     parts: Sequence[Part]
 
@@ -168,6 +169,7 @@ class VocabularyCut(Cut[None]):
     def __init__(self, layer: VocabParallelEmbedding, name: str, format_: Format) -> None:
         self.layer = name or ("lm_head" if isinstance(layer, ParallelLMHead) else "embed_tokens")
         self._shape, self._format = (layer.org_vocab_size, layer.embedding_dim), format_
+        self.is_head = isinstance(layer, ParallelLMHead)
         indices = layer.shard_indices
         self.rows = range(indices.org_vocab_start_index, indices.org_vocab_end_index)
 

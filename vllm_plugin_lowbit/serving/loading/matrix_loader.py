@@ -12,10 +12,10 @@ from vllm_plugin_lowbit.formats import Format, StoredMatrix
 from vllm_plugin_lowbit.formats.base import Floats
 from vllm_plugin_lowbit.formats.incoming import IncomingMatrix
 from vllm_plugin_lowbit.formats.rounding import is_ordinary, rounded
-from vllm_plugin_lowbit.options import Options
+from vllm_plugin_lowbit.options import Options, Weights
 from vllm_plugin_lowbit.serving.loading.cuts import Cut, Part
 from vllm_plugin_lowbit.serving.loading.placeholder import stored_name
-from vllm_plugin_lowbit.weight import QuantizedWeight
+from vllm_plugin_lowbit.weight import FLOAT_DTYPES, QuantizedWeight
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,19 @@ class MatrixLoader(Generic[Part]):
 
     def _load(self, parts: tuple[Part, ...], stored: QuantizedWeight) -> None:
         # Rounding comes before cutting, so that the groups are the same on any number of ranks.
-        asked = "keep" if self._cut.is_vocabulary else self._settings.options.weights
-        whole = rounded(stored, self._format.rounding_of(self._cut.layer, asked))
+        whole = rounded(stored, self._rounding_of(stored))
         for part, share in self._cut.shares(parts, whole).items():
             narrowed = self._format.narrowed(share, self.dtype)
             self._packed[part] = kernels.pack(narrowed, self._settings.device)
             self.schemes[narrowed.scheme] += 1
         for part in parts:
             self._missing.pop(part, None)
+
+    def _rounding_of(self, stored: QuantizedWeight) -> Weights:
+        options = self._settings.options
+        if not self._cut.is_vocabulary:
+            return self._format.rounding_of(self._cut.layer, options.weights)
+        return options.head if self._cut.is_head and stored.codes.dtype in FLOAT_DTYPES else "keep"
 
     def finish(self) -> None:
         """Names a tensor that is missing. Under `--load-format dummy`, makes the matrices up."""

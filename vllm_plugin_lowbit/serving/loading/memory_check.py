@@ -57,4 +57,5 @@ def _weight_bytes(config: VllmConfig, format_: Format, options: Options) -> int:
     extra: Any = config.load_config.model_loader_extra_config
     if file := extra.get(WEIGHTS_FILES, {}).get(model.model):
         return lone_file(Path(file)).held_bytes
-    return held_bytes(stored_sizes(model), model.hf_config, format_, options.weights, model.dtype)
+    sizes = stored_sizes(model)
+    return held_bytes(sizes, model.hf_config, format_, options.weights, model.dtype, options.head)

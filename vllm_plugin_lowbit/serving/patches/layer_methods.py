@@ -12,7 +12,12 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.models.utils import StageMissingLayer
 
 from vllm_plugin_lowbit.formats.rounding import is_in_tower
-from vllm_plugin_lowbit.serving.layers.embedding import give_our_method, heads_and_embeddings, tie
+from vllm_plugin_lowbit.serving.layers.embedding import (
+    give_our_method,
+    heads_and_embeddings,
+    serve_as_head,
+    tie,
+)
 from vllm_plugin_lowbit.serving.layers.linear import LowbitLinearMethod
 from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings
 
@@ -64,6 +69,8 @@ def adopt_heads(model: torch.nn.Module, settings: LoadSettings, with_embeddings:
             if head in heads and embedding.weight is head.weight:
                 tie(head, embedding, settings)
         give_our_method(head, settings)
+        if not heads:
+            serve_as_head(head)
 
 
 def forget_absent_heads(model: torch.nn.Module) -> None:

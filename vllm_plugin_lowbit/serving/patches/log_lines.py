@@ -37,3 +37,5 @@ OTHER_DTYPE = Line("vllm.model_executor.models.utils", "Attempted to load weight
 STALE_ADAPTER = Line(
     "vllm.entrypoints.openai.models.serving", "Reloaded LoRA adapter '%s' in place from the same"
 )
+# Our CPU platform brings its own, for the one release of vLLM that it accepts.
+OWN_SCHEDULER = Line("vllm.config.scheduler", "Using custom scheduler class")

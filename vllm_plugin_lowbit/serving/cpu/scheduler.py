@@ -1,0 +1,95 @@
+"""vLLM's scheduler, which also gives decoding requests their drafts."""
+
+import copy
+import random
+import time
+from typing import Any
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.spec_decode.metrics import SpecDecodingStats
+
+from vllm_plugin_lowbit.serving.config import LowbitConfig
+from vllm_plugin_lowbit.serving.cpu.speculation.draft_model import DraftModel
+from vllm_plugin_lowbit.serving.cpu.speculation.draft_network import DraftNetwork
+from vllm_plugin_lowbit.serving.cpu.speculation.speculator import Speculator
+from vllm_plugin_lowbit.serving.patches.speculative_config import most_drafts, with_draft_limit
+
+
+class LowbitScheduler(Scheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        config, model = self.vllm_config, None
+        self._most_drafts = most_drafts(config)
+        self.structured_output_manager.vllm_config = with_draft_limit(config)
+        vocabulary = config.model_config.get_vocab_size()
+        if isinstance(config.quant_config, LowbitConfig) and (draft := config.quant_config.draft):
+            model = DraftModel(DraftNetwork(draft, self.max_model_len, vocabulary))
+        self.speculator = Speculator(vocabulary, model)
+        self._seeds = random.Random(config.model_config.seed)
+        self._runner_verifies = False
+        self._decode_started: float | None = None
+
+    def add_request(self, request: Request) -> None:
+        params = request.sampling_params
+        if self.speculator.model and params and params.seed is None:
+            # The draft model needs the sampler's noise, so the sampler may not choose it.
+            request.sampling_params = copy.copy(params)
+            request.sampling_params.seed = self._seeds.getrandbits(63)
+        super().add_request(request)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        decoding = {each.request_id: each for each in self.running if not each.is_prefill_chunk}
+        if self._runner_verifies and len(decoding) == len(self.running):
+            limits = {each: self._draft_limit(each) for each in self.running if not each.resumable}
+            room = self.max_num_scheduled_tokens - len(decoding)
+            drafts = self.speculator.propose(limits, len(decoding), room) if limits else {}
+            for request in limits:
+                own = drafts.get(request, [])
+                request.spec_token_ids = own and self._allowed_by_grammar(request, own)
+        start, output = time.perf_counter(), super().schedule(*args, **kwargs)
+        is_decode = decoding and output.num_scheduled_tokens.keys() == decoding.keys()
+        self._decode_started = start if is_decode else None
+        return output
+
+    def _allowed_by_grammar(self, request: Request, drafts: list[int]) -> list[int]:
+        return self.structured_output_manager.trim_spec_tokens(request, drafts)
+
+    def _draft_limit(self, request: Request) -> int:
+        """The step also gives a token after the drafts."""
+        left = request.max_tokens - request.num_output_tokens
+        left = min(left, self.max_model_len - request.num_tokens)
+        if self.has_mamba_layers and self.cache_config.enable_prefix_caching:
+            # A state is cached where a block ends, so a step must not pass that.
+            block: Any = self.cache_config.mamba_block_size
+            block = self.hash_block_size if self.mamba_partial_cache_hit else block
+            left = min(left, block - request.num_computed_tokens % block)
+        return max(0, min(left - 1, self._most_drafts))
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        # Only the runner knows whether its model can speculate. If so, it counts drafts.
+        self._runner_verifies |= model_runner_output.num_drafted_tokens_per_req is not None
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        if self._runner_verifies and self._decode_started is not None:
+            seconds = time.perf_counter() - self._decode_started
+            self.speculator.cost.observe(scheduler_output.total_num_scheduled_tokens, seconds)
+        return outputs
+
+    def make_spec_decoding_stats(
+        self, spec_decoding_stats: SpecDecodingStats | None, *args: Any, **kwargs: Any
+    ) -> SpecDecodingStats | None:
+        stats = spec_decoding_stats or SpecDecodingStats.new(self._most_drafts)
+        return super().make_spec_decoding_stats(stats, *args, **kwargs)
+
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        self.speculator.forget(request)
+        return super()._free_request(request, *args, **kwargs)
+
+    def shutdown(self) -> None:
+        self.speculator.model = None
+        super().shutdown()

@@ -1,0 +1,112 @@
+"""One request's guesses, from lookup and from a draft model, and how well each has fared."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import NamedTuple
+
+from vllm_plugin_lowbit.serving.cpu.speculation.lookup import Lookup, Match
+from vllm_plugin_lowbit.serving.cpu.speculation.odds import Guess, Odds
+
+HOPELESS = 0.03  # The chance below which a draft is not worth even its sampling.
+USUAL_MODEL_CHANCE = 0.6
+# How fast a request's own figure follows the model's guesses, and returns while it is not asked.
+FOLLOWING, RETURNING = 0.05, 0.01
+CONFIDENCE_GRADES = 8
+
+# Takes the tokens so far, and gives the next one with its probability.
+AskModel = Callable[[Sequence[int]], tuple[int, float]]
+
+
+class Draft(NamedTuple):
+    token: int
+    chance: float  # That it is kept, for which all before it must be right too.
+
+
+class Prices(NamedTuple):
+    """In seconds, for the coming step."""
+
+    steps: Sequence[float]  # With no draft of this request's, with one, and so on up to the limit.
+    tokens: float  # That the step gives without them.
+    asking: float = 0.0  # The draft model, for one token.
+    catching_up: float = 0.0  # The draft model, for this step's share of what it has not read.
+
+
+class Guesser:
+    def __init__(
+        self, tokens: Sequence[int], is_greedy: bool, shared: defaultdict[Hashable, float]
+    ) -> None:
+        self._lookup, self._odds, self._is_greedy = Lookup(tokens), Odds(shared), is_greedy
+        self._model_chance = USUAL_MODEL_CHANCE
+        self._awaited: list[tuple[int, Guess | None]] = []  # Each draft, and the model's guess.
+
+    @property
+    def length(self) -> int:
+        return len(self._lookup.tokens)
+
+    def follow(self, tokens: Sequence[int]) -> None:
+        """Takes the request's new tokens. A guess teaches as much whether or not it was sent."""
+        for token, (draft, guess) in zip(tokens, self._awaited, strict=False):
+            if guess:
+                self._odds.learn(guess, token)
+                self._model_chance += FOLLOWING * ((guess.token == token) - self._model_chance)
+            if draft != token:
+                break
+        self._awaited = []
+        self._model_chance += RETURNING * (USUAL_MODEL_CHANCE - self._model_chance)
+        for token in tokens:
+            if guess := self._looked_up(self._lookup.match):
+                self._odds.learn(guess, token)
+            self._lookup.append(token)
+
+    def drafts(
+        self, prices: Prices, ends: Collection[int | None], vocabulary: int, ask: AskModel | None
+    ) -> list[Draft]:
+        """Stops before a token in `ends`, since a step gives the token after its drafts anyway."""
+        tokens, match = self._lookup.tokens, self._lookup.match
+        drafts: list[Draft] = []
+        chance, expected, spent = 1.0, prices.tokens, prices.catching_up
+        for now, with_one_more in zip(prices.steps, prices.steps[1:], strict=False):
+            guess, modelled = self._looked_up(match), None
+            own = self._odds.of(guess) if guess else 0.0
+            # The model pays if the tokens that it adds come faster than the step's others.
+            gain, longer = chance * (now + spent) / expected, with_one_more - now
+            model_chance = own + (1 - own) * self._model_chance
+            alone = max(0.0, gain * own - longer)
+            cost = prices.asking + (0 if any(self._model_guesses()) else prices.catching_up)
+            if ask and gain * model_chance - longer - alone > cost:
+                modelled = self._modelled(*ask(tokens), guess)
+                spent += prices.asking
+                if not guess or self._odds.of(modelled) > own:
+                    guess, own = modelled, self._odds.of(modelled)
+            if guess is None:
+                break
+            self._awaited.append((guess.token, modelled))
+            chance *= own
+            if chance < HOPELESS or guess.token in ends or guess.token >= vocabulary:
+                break
+            drafts.append(Draft(guess.token, chance))
+            expected += chance
+            tokens.append(guess.token)
+            match = self._lookup.after(match)
+        del tokens[len(tokens) - len(drafts) :]
+        return drafts
+
+    def _model_guesses(self) -> list[Guess | None]:
+        return [guess for _, guess in self._awaited]
+
+    def _looked_up(self, match: Match) -> Guess | None:
+        if not match.length:
+            return None
+        prior = 1.35 * math.log(match.strength) - 1.9
+        grade = match.length.bit_length(), match.is_nearby, self._is_greedy
+        family = "short match" if match.strength < 4 else "long match"
+        return Guess(self._lookup.tokens[match.source], family, grade, prior)
+
+    def _modelled(self, token: int, probability: float, looked_up: Guess | None) -> Guess:
+        support = 0.0  # What lookup says for the token, or against it.
+        if looked_up:
+            chance = self._odds.of(looked_up)
+            support = 0.5 + 2 * chance if looked_up.token == token else -2 * chance
+        grade = int(probability * CONFIDENCE_GRADES), round(support), self._is_greedy
+        return Guess(token, "model", grade, 3.6 * probability - 1.3 + support)

@@ -1,0 +1,66 @@
+"""Chooses a step's drafts, so that it is expected to give the most tokens a second."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from itertools import accumulate
+
+from vllm.v1.request import Request
+
+from vllm_plugin_lowbit.serving.cpu.speculation import MOST_IN_A_STEP
+from vllm_plugin_lowbit.serving.cpu.speculation.draft_model import DraftModel
+from vllm_plugin_lowbit.serving.cpu.speculation.guessing import Draft, Guesser, Prices
+from vllm_plugin_lowbit.serving.cpu.speculation.step_cost import StepCost
+
+HORIZON = 64  # The steps over which a draft model may earn back its reading of a prompt.
+
+
+class Speculator:
+    def __init__(self, vocabulary: int, model: DraftModel | None = None) -> None:
+        self.cost, self.model = StepCost(), model
+        self._vocabulary = vocabulary
+        self._guessers: dict[str, Guesser] = {}
+        self._shared_odds: defaultdict[Hashable, float] = defaultdict(float)
+
+    def forget(self, request: Request) -> None:
+        self._guessers.pop(request.request_id, None)
+
+    def propose(
+        self, limits: Mapping[Request, int], tokens: int, room: int
+    ) -> dict[Request, list[int]]:
+        """For a step that has `tokens` already, and room for so many more.
+
+        `limits` has the most drafts that each decoding request can take.
+        """
+        room = min(room, MOST_IN_A_STEP)
+        if room <= 0 or tokens >= MOST_IN_A_STEP or not self.cost.is_known:
+            return {}
+        steps = self.cost.seconds(tokens, room + 1)
+        drafts = {
+            request: self._drafts(request, Prices(steps[: limit + 1], tokens), len(limits))
+            for request, limit in limits.items()
+        }
+        # A request's chances fall from draft to draft, so any count takes its first ones.
+        owners = [(draft.chance, request) for request, own in drafts.items() for draft in own]
+        owners.sort(key=lambda owner: -owner[0])
+        expected = accumulate((chance for chance, _ in owners), initial=float(tokens))
+        rates = [count / seconds for count, seconds in zip(expected, steps, strict=False)]
+        chosen: dict[Request, list[int]] = defaultdict(list)
+        for _, request in owners[: rates.index(max(rates))]:
+            chosen[request].append(drafts[request][len(chosen[request])].token)
+        return chosen
+
+    def _drafts(self, request: Request, prices: Prices, requests: int) -> list[Draft]:
+        params, tokens = request.sampling_params, request.all_token_ids
+        assert params is not None
+        if guesser := self._guessers.get(request.request_id):
+            guesser.follow(tokens[guesser.length :])
+        else:
+            guesser = Guesser(tokens[:], params.temperature == 0, self._shared_odds)
+            self._guessers[request.request_id] = guesser
+        ask = None
+        if self.model and self.model.has_room(requests, request.num_tokens + len(prices.steps)):
+            ask, asking, reading = self.model.offer(request)
+            steps_left = min(request.max_tokens - request.num_output_tokens, HORIZON)
+            prices = prices._replace(asking=asking, catching_up=reading / steps_left)
+        ends = {params.eos_token_id, *(params.stop_token_ids or ())}
+        return guesser.drafts(prices, ends, self._vocabulary, ask)
