@@ -12,6 +12,7 @@ namespace lowbit::avx2 {
 #include "cpu/isa/x86_256.h"
 
 constexpr int kInt8TileTokens = 4;
+constexpr int kStreamingTileTokens = kInt8TileTokens;
 constexpr int int8_tile_panels(int tokens) { return tokens <= 2 ? 2 : 1; }
 constexpr int kInt8UnpackFromTokens = 12;
 

@@ -16,7 +16,7 @@ constexpr int kFloatTileTokens = 6;
 constexpr int int8_tile_panels(int tokens) { return tokens <= 3 ? 4 : 2; }
 constexpr int float_tile_panels(int /*tokens*/) { return 4; }
 constexpr int kInt8UnpackFromTokens = 48;
-constexpr bool kStreamsFewTokens = true;
+constexpr int kStreamingTileTokens = 8;  // Some totals spill, which costs less than a second tile.
 constexpr int kOneTokenPanels = 4;
 constexpr bool kOneTokenPrefetches = true;  // Worth up to a third on Zen 4.
 

@@ -16,7 +16,7 @@ constexpr int kFloatTileTokens = 3;
 constexpr int int8_tile_panels(int /*tokens*/) { return 1; }
 constexpr int float_tile_panels(int /*tokens*/) { return 1; }
 constexpr int kInt8UnpackFromTokens = 4;
-constexpr bool kStreamsFewTokens = false;
+constexpr int kStreamingTileTokens = 0;
 constexpr int kOneTokenPanels = 1;
 constexpr bool kOneTokenPrefetches = false;
 

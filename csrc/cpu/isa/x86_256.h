@@ -7,7 +7,6 @@ constexpr int kLanes = 8;
 // A panel takes two of the 16 registers.
 constexpr int kFloatTileTokens = 6;
 constexpr int float_tile_panels(int tokens) { return tokens == 1 ? 4 : tokens == 2 ? 2 : 1; }
-constexpr bool kStreamsFewTokens = true;
 // On Zen 3, four unbroken streams read a third faster than two, and prefetching only slows them.
 constexpr int kOneTokenPanels = 4;
 constexpr bool kOneTokenPrefetches = false;

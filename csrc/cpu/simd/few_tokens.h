@@ -14,6 +14,7 @@ namespace lowbit::LOWBIT_ISA {
 struct Ahead {
   int64_t offset = 0;  // From the start of the tile's own panels.
   int step = 0;        // For each chunk of columns.
+  bool into_first_level = false;
 };
 
 template <class Codec, int GroupSize, int Tokens, int Panels, Prefetch Into>
@@ -30,7 +31,7 @@ class StreamingTile {
       slab.columns = std::min<int64_t>(left, kSlabColumns);
       slab.prefetch_after_groups<Into>(Panels);
       if (slab.minimum_type != ScaleType::kNone) add_minimums(slab, x, totals);
-      add_codes(slab, x, ahead, next.step, totals);
+      add_codes(slab, x, ahead, next, totals);
       slab.skip(1);
     }
     repeat<Tokens>([&](int t) {
@@ -81,20 +82,26 @@ class StreamingTile {
     }
   }
 
+  template <Prefetch Level>
+  static LOWBIT_INLINE void ask_for(const uint8_t* (&ahead)[Panels], int step) {
+    LOWBIT_UNROLL for (int p = 0; p < Panels; ++p) {
+      LOWBIT_UNROLL for (int byte = 0; byte <= Codec::kChunkBytes; byte += kLineBytes) {
+        __builtin_prefetch(ahead[p] + byte, 0, int(Level));
+      }
+      ahead[p] += step;
+    }
+  }
+
   static LOWBIT_INLINE void add_codes(const WeightSlab& slab, const Int8Slab* x,
-                                      const uint8_t* (&ahead)[Panels], int ahead_step,
+                                      const uint8_t* (&ahead)[Panels], const Ahead& next,
                                       Totals& totals) {
     Vectors outer;
     load_outer(slab, 0, slab.scale_type, outer);
     constexpr int kStep = std::max(GroupSize, kChunkColumns);
     for (int column = 0, index = 0; column < slab.columns; column += kStep) {
       for (int chunk = 0; Tokens > 1 && chunk < kStep / kChunkColumns; ++chunk) {
-        repeat<Panels>([&](int p) {
-          LOWBIT_UNROLL for (int byte = 0; byte <= Codec::kChunkBytes; byte += kLineBytes) {
-            __builtin_prefetch(ahead[p] + byte);
-          }
-          ahead[p] += ahead_step;
-        });
+        next.into_first_level ? ask_for<Prefetch::kFirstLevel>(ahead, next.step)
+                              : ask_for<Prefetch::kSecondLevel>(ahead, next.step);
       }
       add_group<0>(slab, x, index++, column, outer, totals);
       if constexpr (kIsHalfChunk) add_group<kQuads>(slab, x, index++, column, outer, totals);
@@ -136,9 +143,11 @@ void stream_tokens(const PackedWeight& weight, const Activations& activations,
   constexpr int kPanels = int8_tile_panels(kInt8TileTokens), kDistance = 6144;
   const Layout& layout = weight.layout;
   const auto* x = static_cast<const Int8Slab*>(activations.slabs) + block.first_token;
-  const int tiles = ceil_div(block.tokens, kInt8TileTokens);
+  const int tiles = ceil_div(block.tokens, kStreamingTileTokens);
   const int step = ceil_div(layout.slab_bytes() * kChunkColumns / kSlabColumns, tiles);
   const int64_t bytes = layout.panel_bytes();
+  // The cache that one token uses. On a Zen 4, the first level would cost a third of the bandwidth.
+  const bool into_first_level = !kOneTokenPrefetches || reads_one_stream();
   for (int panel = 0; panel < block.panels; panel += kPanels) {
     const WeightSlab slab(weight, block, panel);
     // After the block's last panels comes the next block, whose panels follow this one's first.
@@ -146,9 +155,10 @@ void stream_tokens(const PackedWeight& weight, const Activations& activations,
                                                         : 1 - panel * block.panel_stride;
     for (int tile = 0, token = 0, count; tile < tiles; ++tile, token += count) {
       count = ceil_div(block.tokens - token, tiles - tile);
-      const Ahead ahead{tiles == 1 ? kDistance : bytes * next + bytes * tile / tiles, step};
+      const int64_t offset = tiles == 1 ? kDistance : bytes * next + bytes * tile / tiles;
+      const Ahead ahead{offset, step, into_first_level};
       float* own_sums = sums + token * kBlockRows + panel * kPanelRows;
-      with_constant<kInt8TileTokens - 1>(count - 1, [&](auto more) {
+      with_constant<kStreamingTileTokens - 1>(count - 1, [&](auto more) {
         StreamingTile<Codec, GroupSize, more + 1, kPanels, Prefetch::kNone>::run(
             slab, layout.columns, x + token, activations.tokens, ahead, own_sums);
       });
@@ -166,10 +176,10 @@ bool multiply_few_tokens(const PackedWeight& weight, const Activations& activati
   const int size = weight.layout.group_size;
   const bool unpacks = kBits < 8 && block.tokens >= kInt8UnpackFromTokens;
   if (block.tokens < 2 || block.tokens > kStreamingTokens || unpacks) return false;
-  if constexpr (kStreamsFewTokens && kBits != 7) {
+  if constexpr (kStreamingTileTokens > 0 && kBits != 7) {
     if (size == kUsual) return stream_tokens<Codec, kUsual>(weight, activations, block, sums), true;
   }
-  if constexpr (kStreamsFewTokens && kIsPlain) {
+  if constexpr (kStreamingTileTokens > 0 && kIsPlain) {
     if (size == 128) return stream_tokens<Codec, 128>(weight, activations, block, sums), true;
   }
   return false;
