@@ -27,6 +27,8 @@ SAMPLING = [
     SEEDED | {"logit_bias": {2: 3}, "ignore_eos": False},
     {"max_tokens": 3},
     {"max_tokens": None},  # Up to the end of the context.
+    SEEDED | {"logprobs": None},  # Alone, these two take the sampler's short way.
+    SEEDED | {"logprobs": None, "top_k": 30, "top_p": 0.8},
 ]
 REQUESTS = list(zip(prompts(len(SAMPLING)), SAMPLING, strict=True))
 FEW = REQUESTS[0:12:4] + REQUESTS[11:12]
