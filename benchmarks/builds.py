@@ -2,7 +2,7 @@
 
     python -m benchmarks.builds OTHER_CHECKOUT MODEL...
 
-The other checkout must hold its own built library.
+The other checkout must hold its own built library. Each runs with its own defaults.
 """
 
 import argparse
@@ -22,8 +22,12 @@ from rich.table import Table
 from benchmarks.texts import passages
 
 ROUNDS, SETTLE_SECONDS = 40, 0.02
-# The prompt's tokens and the answer's.
-WORKLOADS = {"prompt of 256 tokens": (256, 1), "decode, one sequence": (1, 32)}
+# The prompt's tokens, the answer's, and the number of requests.
+WORKLOADS = {
+    "prompt of 256 tokens": (256, 1, 1),
+    "decode, one sequence": (1, 32, 1),
+    "decode, 32 sequences": (1, 16, 32),
+}
 
 
 @functools.cache
@@ -43,15 +47,15 @@ def prose(llm: Any) -> list[int]:
     return [token for text in passages(llm.get_tokenizer(), 4, 64) for token in text]
 
 
-def seconds(checkout: Path, model: str, prompt: int, answer: int) -> float:
+def seconds(checkout: Path, model: str, prompt: int, answer: int, count: int = 1) -> float:
     llm = engine(checkout, model)
     from vllm import SamplingParams
 
-    tokens = prose(llm)
+    prompts = [{"prompt_token_ids": prose(llm)[first:][:prompt]} for first in range(count)]
     settings = SamplingParams(temperature=0, ignore_eos=True, max_tokens=answer)
     time.sleep(SETTLE_SECONDS)
     start = time.perf_counter()
-    llm.generate({"prompt_token_ids": tokens[:prompt]}, settings, use_tqdm=False)
+    llm.generate(prompts, settings, use_tqdm=False)
     return time.perf_counter() - start
 
 
@@ -75,7 +79,7 @@ def main() -> None:
                     rounds.append([call.result() for call in calls][::turn])
                 times = map(statistics.median, zip(*rounds, strict=True))
                 ratio = statistics.median(theirs / own for own, theirs in rounds)
-                rates = (f"{max(sizes) / each:.1f}" for each in times)
+                rates = (f"{max(sizes[:2]) * sizes[2] / each:.1f}" for each in times)
                 table.add_row(Path(model).name, title, *rates, f"{ratio:.3f}x")
     Console(width=120).print(table)
 

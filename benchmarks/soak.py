@@ -10,6 +10,8 @@ import tempfile
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import product
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import median
@@ -27,57 +29,69 @@ KINDS = {"greedy": 4, "streamed": 2, "sampled": 2, "disconnected": 1, "too long"
 PROMPTS = 48
 MAX_DRIFT = 0.05
 RIGHT = "right"
+TEXT = topics["types"]
+
+Answers = dict[tuple[str, int], list[tuple]]  # By the kind of request and its prompt.
 
 
 class Load:
     def __init__(self, client: openai.OpenAI, model: str) -> None:
         self._client, self._model = client.with_options(timeout=600), model
-        draw, text = random.Random(0), topics["types"]
-        starts = draw.sample(range(len(text) - 600), PROMPTS)
-        self._questions = [
-            {"prompt": text[at : at + draw.randint(10, 600)], "max_tokens": draw.randint(4, 64)}
-            for at in starts
-        ]
-        self._solo = [self._ask(question).choices[0].text for question in self._questions]
 
-    def _ask(self, question: dict, **options: object) -> openai.types.Completion | openai.Stream:
-        settings = question | {"model": self._model, "temperature": 0} | options
-        return self._client.completions.create(**settings)
+    def answer(self, kind: str, index: int) -> list[tuple]:
+        """Each choice's text and logprobs."""
+        sampling = {"temperature": 0.8, "top_p": 0.9, "presence_penalty": 0.5, "n": 2}
+        options = sampling | {"seed": index} if kind == "sampled" else {}
+        choices = self._ask(index, logprobs=2, **options).choices
+        return [(each.text, each.logprobs.top_logprobs) for each in choices]
 
-    def send(self, number: int) -> tuple[str, str]:
+    def _ask(self, index: int, **options: object) -> openai.types.Completion | openai.Stream:
+        draw = random.Random(index)
+        start = draw.randrange(len(TEXT) - 600)
+        settings = {"prompt": TEXT[start : start + draw.randint(10, 600)], "temperature": 0}
+        settings |= {"model": self._model, "max_tokens": draw.randint(4, 64)}
+        return self._client.completions.create(**settings | options)
+
+    def send(self, solo: Answers, number: int) -> tuple[str, str]:
         """The kind of request, and what came of it."""
         draw = random.Random(number)
         (kind,), index = draw.choices(list(KINDS), KINDS.values()), draw.randrange(PROMPTS)
         try:
-            is_right = self._is_right(kind, self._questions[index], self._solo[index], number)
+            is_right = self._is_right(kind, index, solo)
         except openai.APIError as error:
             is_refused = isinstance(error, openai.BadRequestError) and str(CONTEXT) in str(error)
             return kind, RIGHT if kind == "too long" and is_refused else f"failed: {error}"
         return kind, RIGHT if is_right else "wrong"
 
-    def _is_right(self, kind: str, question: dict, solo: str, seed: int) -> bool:
+    def _is_right(self, kind: str, index: int, solo: Answers) -> bool:
         match kind:
-            case "greedy":
-                return self._ask(question).choices[0].text == solo
+            case "greedy" | "sampled":
+                return self.answer(kind, index) == solo[kind, index]
             case "streamed":
-                return "".join(c.choices[0].text for c in self._ask(question, stream=True)) == solo
-            case "sampled":
-                options = {"temperature": 0.8, "top_p": 0.9, "seed": seed, "logprobs": 2, "n": 2}
-                return len(self._ask(question, presence_penalty=0.5, **options).choices) == 2
+                pieces = (chunk.choices[0].text for chunk in self._ask(index, stream=True))
+                return "".join(pieces) == solo["greedy", index][0][0]
             case "disconnected":
-                with self._ask(question, stream=True, max_tokens=200) as stream:
+                with self._ask(index, stream=True, max_tokens=200) as stream:
                     return bool(next(stream).choices)
-        self._ask(question, prompt=[5] * (CONTEXT + 1))
+        self._ask(index, prompt=[5] * (CONTEXT + 1))
         return False
+
+
+def answers_alone(model: str, log: Path) -> Answers:
+    """From a server that does not speculate, one request at a time."""
+    off = '--additional-config={"lowbit": {"speculation": "off"}}'
+    with serve(model, log, f"--max-model-len={CONTEXT}", off) as client:
+        load, keys = Load(client, model), product(("greedy", "sampled"), range(PROMPTS))
+        return {key: load.answer(*key) for key in keys}
 
 
 def server_bytes() -> int:
     return sum(anonymous_bytes(child.pid) for child in psutil.Process().children(recursive=True))
 
 
-def preemptions(client: openai.OpenAI) -> int:
+def counted(client: openai.OpenAI, name: str) -> int:
     metrics = httpx.get(str(client.base_url.join("/metrics")), trust_env=False).text
-    return int(sum(map(float, re.findall(r"^vllm:num_preemptions_total\S* (.+)", metrics, re.M))))
+    return int(sum(map(float, re.findall(rf"^vllm:{name}_total\S* (.+)", metrics, re.M))))
 
 
 def main() -> int:
@@ -91,21 +105,25 @@ def main() -> int:
     warnings.simplefilter("ignore", DeprecationWarning)  # The client's, about plain completions.
     flags = f"--max-model-len={CONTEXT}", f"--num-gpu-blocks-override={CACHE_BLOCKS}"
     outcomes, memory = Counter(), []
+    with tempfile.TemporaryDirectory() as folder:
+        solo = answers_alone(given.model, Path(folder, "log"))
     with (
         tempfile.TemporaryDirectory() as folder,
         serve(given.model, Path(folder, "log"), *flags) as client,
         ThreadPoolExecutor(given.callers) as callers,
     ):
-        answers = callers.map(Load(client, given.model).send, range(given.requests))
+        answers = callers.map(partial(Load(client, given.model).send, solo), range(given.requests))
         for outcome in tqdm(answers, total=given.requests, unit=" requests"):
             outcomes[outcome] += 1
             memory.append(server_bytes())
-        preempted = preemptions(client)
+        preempted = counted(client, "num_preemptions")
+        guessed = counted(client, "spec_decode_num_accepted_tokens")
     tenth = len(memory) // 10  # The first warms the server up.
     early, late = median(memory[tenth : 2 * tenth]), median(memory[-tenth:])
     for (kind, outcome), count in sorted(outcomes.items()):
         print(f"{count:6} {kind}: {outcome}")
-    print(f"{preempted} preemptions. Memory went from {early / 1e6:.0f} to {late / 1e6:.0f} MB.")
+    print(f"{preempted} preemptions, and {guessed} drafts kept.")
+    print(f"Memory went from {early / 1e6:.0f} to {late / 1e6:.0f} MB.")
     are_right = all(outcome == RIGHT for _, outcome in outcomes)
     return int(not (are_right and preempted and abs(late / early - 1) < MAX_DRIFT))
 

@@ -12,8 +12,8 @@ from statistics import median
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks import chart
 from benchmarks.measure import machine
-from benchmarks.serving import chart
 from benchmarks.serving.ceilings import Ceilings, Cost, build_probe, measure_ceilings
 from benchmarks.serving.engine import Engine
 from benchmarks.serving.peers import SETTINGS, Peer
@@ -74,12 +74,12 @@ def main() -> None:
     build_probe()
     table = Table("file", "workload", "lowbit", *folders, "vs the faster", "share", "ceilings")
     table.title = f"Tokens a second; {machine()}"
-    results: chart.Medians = defaultdict(dict)
+    results: chart.Rates = defaultdict(dict)
     for file in arguments.files:
         cost = Cost(file)
         medians, ceilings = measure_file(file, folders, workloads, arguments.rounds)
         for workload, rates in medians.items():
-            results[workload][file.stem] = rates
+            results[workload.title][file.stem.upper()] = rates
             ours, theirs = rates[Engine.name], [rates[name] for name in folders]
             table.add_row(
                 file.stem,

@@ -1,4 +1,8 @@
-"""vLLM with lowbit and no other flag, scheduler, sampler and detokenizer included."""
+"""vLLM with lowbit, scheduler, sampler and detokenizer included.
+
+Speculation is off unless it is asked for. An answer to random tokens soon repeats itself, which
+would flatter it.
+"""
 
 import itertools
 import time
@@ -18,8 +22,11 @@ SPARE_STEPS = 3
 class Engine:
     name = "lowbit"
 
-    def __init__(self, model: Path, adapter: str | None = None) -> None:
-        self._engine = LLM(str(model), quantization="lowbit", enable_lora=bool(adapter)).llm_engine
+    def __init__(self, model: Path, adapter: str | None = None, speculation: str = "off") -> None:
+        options = {"lowbit": {"speculation": speculation}}
+        self._engine = LLM(
+            str(model), quantization="lowbit", enable_lora=bool(adapter), additional_config=options
+        ).llm_engine
         self._adapter = LoRARequest("adapter", 1, adapter) if adapter else None
         self._numbers = itertools.count()
         self.measure(Workload("warm-up", 32, steps=4))

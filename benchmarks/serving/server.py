@@ -69,7 +69,8 @@ def main() -> None:
     arguments = parser.parse_args()
     model, one, many = arguments.model, WORKLOADS["decode"], WORKLOADS["batch"]
     rates = defaultdict(list)
-    with tempfile.TemporaryDirectory() as folder, serve(model, Path(folder, "log")) as client:
+    flag = '--additional-config={"lowbit": {"speculation": "off"}}'  # As in `Engine`.
+    with tempfile.TemporaryDirectory() as folder, serve(model, Path(folder, "log"), flag) as client:
         with contextlib.closing(Engine(model)) as offline:
             for _ in range(arguments.rounds):
                 for workload in (one, many):

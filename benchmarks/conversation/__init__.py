@@ -1,0 +1,1 @@
+"""One conversation, with and without speculation, beside other servers."""
