@@ -3,6 +3,7 @@
 from vllm.config import VllmConfig
 
 from vllm_plugin_lowbit.serving.ownership import is_ours
+from vllm_plugin_lowbit.serving.patches.log_lines import OWN_SCHEDULER
 from vllm_plugin_lowbit.serving.patches.loopback import keep_one_host_on_loopback
 from vllm_plugin_lowbit.serving.patching import install
 
@@ -10,6 +11,8 @@ from vllm_plugin_lowbit.serving.patching import install
 def patch_any_process(config: VllmConfig) -> None:
     if config.model_config is not None:
         keep_one_host_on_loopback(config)
+    if str(config.scheduler_config.scheduler_cls).startswith("vllm_plugin_lowbit."):
+        OWN_SCHEDULER.drop()
     if is_ours(config.model_config):
         install("weight_calls")
         if config.lora_config is not None:

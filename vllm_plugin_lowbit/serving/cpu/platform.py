@@ -76,7 +76,6 @@ class LowbitCpuPlatform(CpuPlatform):
             parallel.worker_cls = "vllm_plugin_lowbit.serving.cpu.worker.LowbitWorker"
         if vllm_config.scheduler_config.scheduler_cls in (None, SCHEDULER):
             vllm_config.scheduler_config.scheduler_cls = SCHEDULER
-            log_lines.OWN_SCHEDULER.drop()
         vllm_config.scheduler_config.async_scheduling = False
         # Nothing here is compiled on first use, and the warm-up's batch would take many seconds.
         vllm_config.kernel_config.enable_jit_warmup = False
