@@ -193,9 +193,11 @@ def start_and_listen(model, **options):
     """The engine, and the line that it logs about its plan."""
     with mock.patch("vllm_plugin_lowbit.serving.cpu.runner.logger") as logger:
         llm = engine.start(model, **options)
-    ((message, *values),) = (call.args for call in logger.method_calls)
-    line = message % tuple(values)
-    assert (runner_of(llm).planned is None) == ("without a step plan" in line)
+    line, *others = (call.args[0] % call.args[1:] for call in logger.method_calls)
+    has_no_plan = runner_of(llm).planned is None
+    assert has_no_plan == ("without a step plan" in line)
+    no_drafts = "lowbit: speculation is off, because the model has no step plan."
+    assert others == ([no_drafts] if has_no_plan else [])
     return llm, line
 
 
