@@ -24,8 +24,15 @@ def test_the_tail_starts_once_every_token_has_left_its_state(body, tail):
     assert _start_of_tail(kinds) == len(body.split())
 
 
-@pytest.mark.parametrize("wanted", [[1, 4], [2], [2, 3, 4]])
+GROUP = CacheGroup(torch.arange(5), torch.tensor([0, 3, 5]), torch.tensor([3, 2]), torch.eye(2))
+
+
+@pytest.mark.parametrize("wanted", [[1, 4], [2], [0, 2, 4]])
 def test_only_last_tokens_can_be_wanted(wanted):
-    group = CacheGroup(torch.arange(5), torch.tensor([0, 3, 5]), torch.tensor([3, 2]), torch.eye(2))
-    with pytest.raises(ValueError, match="the last token of each sequence"):
-        group.last_tokens(torch.tensor(wanted))
+    with pytest.raises(ValueError, match="the last tokens of each sequence"):
+        GROUP.last_tokens(torch.tensor(wanted))
+
+
+def test_a_sequence_with_drafts_wants_several():
+    tail = GROUP.last_tokens(torch.tensor([2, 3, 4]))
+    assert (tail.slots.tolist(), tail.query_starts.tolist()) == ([2, 3, 4], [0, 1, 3])

@@ -47,7 +47,8 @@ def loaders_after_the_wrapper():
     from vllm_plugin_lowbit.serving.config import LowbitConfig
 
     def stock(arguments):
-        rest = {"device_config": DeviceConfig(), "additional_config": {}}
+        rest = {"device_config": DeviceConfig(), "additional_config": {}, "model_config": None}
+        rest["scheduler_config"] = types.SimpleNamespace(scheduler_cls=None)
         return types.SimpleNamespace(
             quant_config=arguments.result, load_config=LoadConfig(), **rest
         )
