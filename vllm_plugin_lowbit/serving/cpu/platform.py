@@ -74,7 +74,7 @@ class LowbitCpuPlatform(CpuPlatform):
         parallel, model = vllm_config.parallel_config, vllm_config.model_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_plugin_lowbit.serving.cpu.worker.LowbitWorker"
-        if vllm_config.scheduler_config.scheduler_cls in (None, SCHEDULER):
+        if vllm_config.scheduler_config.scheduler_cls is None:
             vllm_config.scheduler_config.scheduler_cls = SCHEDULER
         vllm_config.scheduler_config.async_scheduling = False
         # Nothing here is compiled on first use, and the warm-up's batch would take many seconds.

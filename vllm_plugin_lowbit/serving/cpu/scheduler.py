@@ -47,16 +47,14 @@ class LowbitScheduler(Scheduler):
             limits = {each: self._draft_limit(each) for each in self.running if not each.resumable}
             room = self.max_num_scheduled_tokens - len(decoding)
             drafts = self.speculator.propose(limits, len(decoding), room) if limits else {}
+            grammars = self.structured_output_manager
             for request in limits:
                 own = drafts.get(request, [])
-                request.spec_token_ids = own and self._allowed_by_grammar(request, own)
+                request.spec_token_ids = own and grammars.trim_spec_tokens(request, own)
         start, output = time.perf_counter(), super().schedule(*args, **kwargs)
         is_decode = decoding and output.num_scheduled_tokens.keys() == decoding.keys()
         self._decode_started = start if is_decode else None
         return output
-
-    def _allowed_by_grammar(self, request: Request, drafts: list[int]) -> list[int]:
-        return self.structured_output_manager.trim_spec_tokens(request, drafts)
 
     def _draft_limit(self, request: Request) -> int:
         """The step also gives a token after the drafts."""

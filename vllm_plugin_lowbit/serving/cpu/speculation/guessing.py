@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
-from vllm_plugin_lowbit.serving.cpu.speculation.lookup import Lookup, Match
+from vllm_plugin_lowbit.serving.cpu.speculation.lookup import COPYING, Lookup, Match
 from vllm_plugin_lowbit.serving.cpu.speculation.odds import Guess, Odds
 
 HOPELESS = 0.03  # The chance below which a draft is not worth even its sampling.
@@ -73,7 +73,8 @@ class Guesser:
             gain, longer = chance * (now + spent) / expected, with_one_more - now
             model_chance = own + (1 - own) * self._model_chance
             alone = max(0.0, gain * own - longer)
-            cost = prices.asking + (0 if any(self._model_guesses()) else prices.catching_up)
+            has_asked = any(earlier for _, earlier in self._awaited)
+            cost = prices.asking + (0 if has_asked else prices.catching_up)
             if ask and gain * model_chance - longer - alone > cost:
                 modelled = self._modelled(*ask(tokens), guess)
                 spent += prices.asking
@@ -92,15 +93,12 @@ class Guesser:
         del tokens[len(tokens) - len(drafts) :]
         return drafts
 
-    def _model_guesses(self) -> list[Guess | None]:
-        return [guess for _, guess in self._awaited]
-
     def _looked_up(self, match: Match) -> Guess | None:
         if not match.length:
             return None
         prior = 1.35 * math.log(match.strength) - 1.9
         grade = match.length.bit_length(), match.is_nearby, self._is_greedy
-        family = "short match" if match.strength < 4 else "long match"
+        family = "short match" if match.strength < COPYING else "long match"
         return Guess(self._lookup.tokens[match.source], family, grade, prior)
 
     def _modelled(self, token: int, probability: float, looked_up: Guess | None) -> Guess:
