@@ -24,6 +24,15 @@ def test_a_copy_is_taken_up_again_after_a_change():
     assert guess(lookup) == 122
 
 
+def test_tokens_that_come_together_are_found_like_any_others():
+    text = random.Random(0).sample(range(1000), 40)
+    for place in range(1, 39):
+        lookup = Lookup(text[:10])
+        lookup.extend(text[10:20])
+        lookup.extend([*text[20:], *text[place - 1 : place + 1]])
+        assert (guess(lookup), lookup.match.length) == (text[place + 1], 2)
+
+
 class CountingList(list):
     reads = 0
 
@@ -64,7 +73,9 @@ def speedup(texts, seconds):
     settings = SamplingParams(temperature=0, max_tokens=half)
     rests = {Request(str(n), t[:half], settings, None): t[half:] for n, t in enumerate(texts)}
     while running := [request for request in rests if rests[request]]:
-        drafts = speculator.propose(dict.fromkeys(running, 15), len(running), 2048)
+        drafts = {}
+        if speculator.wants_to_look(len(running)):
+            drafts = speculator.propose(dict.fromkeys(running, 15), len(running), 2048)
         tokens = len(running) + sum(map(len, drafts.values()))
         for request in running:
             for draft in (*drafts.get(request, ()), None):
@@ -82,6 +93,13 @@ def memory_bound(tokens):
 
 def test_a_copy_is_drafted_boldly():
     assert speedup([list(range(300)) * 2], memory_bound) > 4
+
+
+def test_a_batch_that_has_rested_takes_up_drafts_again():
+    draw = random.Random(0)
+    copies = [draw.sample(range(10**5), 300) for _ in range(12)]
+    texts = [[*copy, *draw.sample(range(10**5), 50), *copy[:250]] for copy in copies]
+    assert speedup(texts, lambda tokens: 1 + 0.02 * tokens) > 1.8
 
 
 @pytest.mark.parametrize(

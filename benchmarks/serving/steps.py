@@ -29,9 +29,11 @@ def main() -> None:
         contextlib.closing(Engine(given.model)) as plain,
         contextlib.closing(Engine(given.model, speculation="auto")) as default,
     ):
-        for _ in range(given.rounds):
+        for number in range(given.rounds):
             rounds.append([each.sequences / plain.measure(each) for each in workloads])
-            shares.append(default.measure(busy) / plain.measure(busy))
+            order = (default, plain) if number % 2 else (plain, default)
+            rates = [{each: each.measure(busy) for each in turn} for turn in (order, order[::-1])]
+            shares += [rate[default] / rate[plain] for rate in rates]
     table = Table("tokens", "ms", "of one", title=machine())
     for size, seconds in zip(SIZES, zip(*rounds, strict=True), strict=True):
         ratio = median(own / each[0] for own, each in zip(seconds, rounds, strict=True))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vllm.config import ModelConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_plugin_lowbit.installation import NAME
@@ -19,6 +19,10 @@ def will_be_ours(quantization: str | None) -> bool:
 
 def is_ours(model: ModelConfig | None) -> bool:
     return model is not None and model.quantization == NAME
+
+
+def has_our_scheduler(config: VllmConfig) -> bool:
+    return str(config.scheduler_config.scheduler_cls).startswith("vllm_plugin_lowbit.")
 
 
 def runs_ours(part: Any) -> bool:

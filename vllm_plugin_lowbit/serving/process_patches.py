@@ -2,7 +2,7 @@
 
 from vllm.config import VllmConfig
 
-from vllm_plugin_lowbit.serving.ownership import is_ours
+from vllm_plugin_lowbit.serving.ownership import has_our_scheduler, is_ours
 from vllm_plugin_lowbit.serving.patches.log_lines import OWN_SCHEDULER
 from vllm_plugin_lowbit.serving.patches.loopback import keep_one_host_on_loopback
 from vllm_plugin_lowbit.serving.patching import install
@@ -11,7 +11,7 @@ from vllm_plugin_lowbit.serving.patching import install
 def patch_any_process(config: VllmConfig) -> None:
     if config.model_config is not None:
         keep_one_host_on_loopback(config)
-    if str(config.scheduler_config.scheduler_cls).startswith("vllm_plugin_lowbit."):
+    if has_our_scheduler(config):
         OWN_SCHEDULER.drop()
     if is_ours(config.model_config):
         install("weight_calls")

@@ -43,18 +43,22 @@ class LowbitScheduler(Scheduler):
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         decoding = {each.request_id: each for each in self.running if not each.is_prefill_chunk}
-        if self._runner_verifies and len(decoding) == len(self.running):
-            limits = {each: self._draft_limit(each) for each in self.running if not each.resumable}
-            room = self.max_num_scheduled_tokens - len(decoding)
-            drafts = self.speculator.propose(limits, len(decoding), room) if limits else {}
-            grammars = self.structured_output_manager
-            for request in limits:
-                own = drafts.get(request, [])
-                request.spec_token_ids = own and grammars.trim_spec_tokens(request, own)
+        is_decoding = self._runner_verifies and len(decoding) == len(self.running) > 0
+        if is_decoding and self.speculator.wants_to_look(len(decoding)):
+            self._give_drafts()
         start, output = time.perf_counter(), super().schedule(*args, **kwargs)
         is_decode = decoding and output.num_scheduled_tokens.keys() == decoding.keys()
         self._decode_started = start if is_decode else None
         return output
+
+    def _give_drafts(self) -> None:
+        limits = {each: self._draft_limit(each) for each in self.running if not each.resumable}
+        room = self.max_num_scheduled_tokens - len(self.running)
+        drafts = self.speculator.propose(limits, len(self.running), room)
+        grammars = self.structured_output_manager
+        for request in limits:
+            own = drafts.get(request, [])
+            request.spec_token_ids = own and grammars.trim_spec_tokens(request, own)
 
     def _draft_limit(self, request: Request) -> int:
         """The step also gives a token after the drafts."""

@@ -52,8 +52,11 @@ class Guesser:
                 self._model_chance += FOLLOWING * ((guess.token == token) - self._model_chance)
             if draft != token:
                 break
-        self._awaited = []
+        has_missed_steps, self._awaited = len(tokens) > len(self._awaited) + 2, []
         self._model_chance += RETURNING * (USUAL_MODEL_CHANCE - self._model_chance)
+        if has_missed_steps:
+            self._lookup.extend(tokens[:-1])
+            tokens = tokens[-1:]
         for token in tokens:
             if guess := self._looked_up(self._lookup.match):
                 self._odds.learn(guess, token)

@@ -1,6 +1,7 @@
 """Guesses that a text goes on as it did where its last tokens stood before."""
 
 from collections.abc import Sequence
+from itertools import count
 from typing import NamedTuple
 
 ORDERS = (8, 4, 2, 1)  # The lengths of the runs of tokens that are indexed.
@@ -28,13 +29,20 @@ class Lookup:
     """One request's tokens. Each new one costs the same, however many there are."""
 
     def __init__(self, tokens: Sequence[int]) -> None:
-        *self.tokens, last = tokens
-        self.match = Match()
+        self.tokens: list[int] = []
         self._latest: dict[int, int] = {}  # Where each run last ended, by its hash.
+        self.extend(tokens)
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        """Cheaper than appending each, since only the last one's match is looked for."""
+        known = len(self.tokens)
+        self.tokens += tokens[:-1]
         for order in ORDERS:
-            runs = zip(*(self.tokens[first:] for first in range(order)), strict=False)
-            self._latest.update(zip(map(hash, runs), range(order, len(tokens)), strict=True))
-        self.append(last)
+            start = max(0, known + 1 - order)
+            runs = zip(*(self.tokens[start + first :] for first in range(order)), strict=False)
+            self._latest.update(zip(map(hash, runs), count(start + order)))
+        self.match = Match()
+        self.append(tokens[-1])
 
     def append(self, token: int) -> None:
         self.tokens.append(token)

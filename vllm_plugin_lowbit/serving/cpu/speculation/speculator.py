@@ -1,5 +1,6 @@
 """Chooses a step's drafts, so that it is expected to give the most tokens a second."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from itertools import accumulate
@@ -12,6 +13,9 @@ from vllm_plugin_lowbit.serving.cpu.speculation.guessing import Draft, Guesser, 
 from vllm_plugin_lowbit.serving.cpu.speculation.step_cost import StepCost
 
 HORIZON = 64  # The steps over which a draft model may earn back its reading of a prompt.
+# Looking for drafts costs time too. While they promise less than this gain, a step on average
+# looks at no more than so many requests.
+WORTHWHILE, LOOKS_IN_A_STEP = 1.02, 3
 
 
 class Speculator:
@@ -20,6 +24,13 @@ class Speculator:
         self._vocabulary = vocabulary
         self._guessers: dict[str, Guesser] = {}
         self._shared_odds: defaultdict[Hashable, float] = defaultdict(float)
+        self._steps_rested = math.inf
+
+    def wants_to_look(self, requests: int) -> bool:
+        """Ask once in each step, before `propose`."""
+        self._steps_rested += 1
+        has_rested = self._steps_rested * LOOKS_IN_A_STEP >= requests
+        return has_rested and requests < MOST_IN_A_STEP and self.cost.is_known
 
     def forget(self, request: Request) -> None:
         self._guessers.pop(request.request_id, None)
@@ -31,8 +42,7 @@ class Speculator:
 
         `limits` has the most drafts that each decoding request can take.
         """
-        room = min(room, MOST_IN_A_STEP)
-        if room <= 0 or tokens >= MOST_IN_A_STEP or not self.cost.is_known:
+        if (room := min(room, MOST_IN_A_STEP)) <= 0:
             return {}
         steps = self.cost.seconds(tokens, room + 1)
         drafts = {
@@ -44,6 +54,7 @@ class Speculator:
         owners.sort(key=lambda owner: -owner[0])
         expected = accumulate((chance for chance, _ in owners), initial=float(tokens))
         rates = [count / seconds for count, seconds in zip(expected, steps, strict=False)]
+        self._steps_rested = math.inf if max(rates) >= WORTHWHILE * rates[0] else 0
         chosen: dict[Request, list[int]] = defaultdict(list)
         for _, request in owners[: rates.index(max(rates))]:
             chosen[request].append(drafts[request][len(chosen[request])].token)
