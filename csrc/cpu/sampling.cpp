@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include "cpu/kernel_table.h"
@@ -23,14 +24,21 @@ uint64_t mix(uint64_t x) {
 }
 
 template <class Visit>
-void for_each_logit(const Logits& logits, const Visit& visit) {
+void for_each_batch(const Logits& logits, const Visit& visit) {
   const char* bytes = static_cast<const char*>(logits.data);
   for (int64_t first = 0; first < logits.count; first += kBatch) {
     float values[kBatch];
     const int64_t count = std::min(kBatch, logits.count - first);
     kernels().to_float(bytes + first * size_of(logits.dtype), logits.dtype, count, values);
-    for (int64_t i = 0; i < count; ++i) visit(first + i, values[i]);
+    visit(first, std::span<const float>(values, count));
   }
+}
+
+template <class Visit>
+void for_each_logit(const Logits& logits, const Visit& visit) {
+  for_each_batch(logits, [&](int64_t token, std::span<const float> values) {
+    for (const float logit : values) visit(token++, logit);
+  });
 }
 
 void keep_top_k(float* logits, int64_t count, int64_t k) {
@@ -109,10 +117,11 @@ void keep_top(float* logits, int64_t count, int64_t k, float p) {
 int64_t greedy_token(const Logits& logits) {
   int64_t chosen = 0;
   float best = kMasked;
-  for_each_logit(logits, [&](int64_t token, float logit) {
-    if (logit > best) [[unlikely]] {
-      best = logit;
-      chosen = token;
+  for_each_batch(logits, [&](int64_t first, std::span<const float> values) {
+    int better = 0;  // Unlike the search, this loop becomes vector code, and most batches end here.
+    for (const float logit : values) better += logit > best;
+    for (int64_t i = 0; better && i < std::ssize(values); ++i) {
+      if (values[i] > best) best = values[i], chosen = first + i;
     }
   });
   return chosen;
