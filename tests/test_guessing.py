@@ -5,7 +5,7 @@ import random
 import pytest
 
 from vllm_plugin_lowbit.serving.cpu.speculation.lookup import Lookup
-from vllm_plugin_lowbit.serving.cpu.speculation.step_cost import StepCost
+from vllm_plugin_lowbit.serving.cpu.step_cost import StepCost
 
 
 def guess(lookup):
@@ -69,7 +69,7 @@ def speedup(texts, seconds):
 
     from vllm_plugin_lowbit.serving.cpu.speculation.speculator import Speculator
 
-    speculator, spent, half = Speculator(10**6), 0, len(texts[0]) // 2
+    speculator, spent, half = Speculator(10**6, StepCost()), 0, len(texts[0]) // 2
     settings = SamplingParams(temperature=0, max_tokens=half)
     rests = {Request(str(n), t[:half], settings, None): t[half:] for n, t in enumerate(texts)}
     while running := [request for request in rests if rests[request]]:

@@ -65,8 +65,9 @@ def lowbit_server(
 @contextlib.contextmanager
 def peer_server(program: Path, model: Path, log: Path, *flags: str) -> Iterator[openai.OpenAI]:
     address = f"http://127.0.0.1:{(port := free_port())}"
-    command = [program.absolute(), "-m", model.absolute(), *flags]
+    command = [program.absolute(), "-m", model.absolute()]
     command += f"-t {usable_cores()} -c {CONTEXT} -np 1 --host 127.0.0.1 --port {port}".split()
+    command += flags  # Of two that differ, the later counts.
     with (
         log.open("w") as output,
         subprocess.Popen(command, stdout=output, stderr=output, cwd=log.parent) as server,

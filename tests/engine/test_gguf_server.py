@@ -31,7 +31,7 @@ def test_it_answers_and_stops_at_the_end_of_its_turn(tmp_path, kind, served):
     messages = [{"role": "user", "content": "What is the capital of France? Café ☕ 巴黎"}]
     with served(file, tmp_path / "log") as (client, log_file):
         answer = client.chat.completions.create(
-            model=str(file),
+            model=file.stem if kind == "Q4_0" else str(file),
             messages=messages,
             temperature=0,
             max_tokens=200,
@@ -44,7 +44,7 @@ def test_it_answers_and_stops_at_the_end_of_its_turn(tmp_path, kind, served):
         answer.prompt_token_ids
         == original.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     )
-    assert "Converting model.gguf: 100%" in log
+    assert f"Model      {file} or model\n" in log
     alarms = [line for line in log.splitlines() if "WARNING" in line or "ERROR" in line]
     assert [line for line in alarms if "ulimit -n" not in line] == []
     assert list(file.parent.iterdir()) == [file]

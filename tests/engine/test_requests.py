@@ -31,6 +31,7 @@ def server(tmp_path_factory):
     model = write_tiny_chat_model(tmp_path_factory.mktemp("model"), context=64)
     flags = ["--api-key", "first", "second", "--root-path", "/proxy"]
     flags += ["--enable-scale-out", "--allowed-origins", '["http://127.0.0.1"]']
+    flags += ["--log-level", "INFO"]  # It then lists the routes.
     # Development mode adds the routes that can do most harm.
     environment = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CHAT_TEMPLATE_RENDER_TIMEOUT": "6"}
     with tiny_server(model, *flags, **environment) as server:

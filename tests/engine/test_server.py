@@ -5,10 +5,12 @@ import math
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.support.models import BLOCK_FP8, DEEPSEEK, write_model
-from tests.support.server import serve
+from tests.support.server import held_bytes, serve
+from vllm_plugin_lowbit.cli import main
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -31,13 +33,25 @@ def ask(client, question, **options):
     )
 
 
-def test_start_up_says_what_runs_and_warns_of_nothing_hopeless(client, log):
+def test_start_up_says_what_runs_in_a_few_lines_and_warns_of_nothing(client, log):
     lines = log.read_text().splitlines()
-    (summary,) = (line for line in lines if "lowbit: format" in line)
-    assert "int8 g128" in summary
-    assert "CPU kernel with int8 activations" in summary
-    warnings = [line for line in lines if re.search(r"(?i)warning|^W\d{4} ", line)]
+    rows = dict(re.findall(r"  ([A-Z][a-z]+)  +(.*)", "\n".join(lines)))
+    assert rows["Model"] == MODEL
+    assert re.search(r"int8 g128.*CPU kernel with int8 activations.* threads?$", rows["Format"])
+    assert rows["Context"].startswith("8,192 tokens")
+    assert float(rows["Memory"].partition(" MiB of matrices")[0]) == pytest.approx(158, abs=1)
+    assert f"{rows['Address']}/v1/" == str(client.base_url)
+    assert len(lines) < 25, lines
+    warnings = [line for line in lines if re.search(r"(?i)warning|^W\d{4} |cuda|gpu", line)]
     assert [line for line in warnings if "ulimit -n" not in line] == []  # That one has a fix.
+
+
+def test_the_engine_shares_the_servers_memory_and_inspect_foresees_the_total(client, capsys):
+    (server,) = (each for each in psutil.Process().children() if MODEL in each.cmdline())
+    family = [server, *server.children(recursive=True)]
+    assert main(["inspect", MODEL, "--json"]) == 0
+    foreseen = json.loads(capsys.readouterr().out)["total_bytes"]
+    assert held_bytes(family) == pytest.approx(foreseen, rel=0.15)
 
 
 def test_a_streamed_answer(client):

@@ -1,7 +1,8 @@
 """A new environment outside the checkout serves a real model.
 
-The wheel is checked with the other slow tests. The other ways and Pythons each compile everything
-again, and so run only on request: LOWBIT_INSTALL="sdist:python3.12 git:python3.13".
+The wheel is checked with the other slow tests, without the GPU's libraries. The other ways and
+Pythons each compile everything again, and so run only on request:
+LOWBIT_INSTALL="sdist:python3.12 git:python3.13".
 """
 
 import os
@@ -38,7 +39,8 @@ def package(way, python, folder):
 def test_the_main_job_runs_without_a_compiler(tmp_path, way_and_python):
     (way, python), programs = way_and_python.split(":"), tmp_path / "env" / "bin"
     uv("venv", "--python", python, programs.parent)
-    uv("pip", "install", "--python", programs / "python", package(way, python, tmp_path))
+    slim = ["--excludes", ROOT / "cpu-excludes.txt"] * (way == "wheel")
+    uv("pip", "install", "--python", programs / "python", *slim, package(way, python, tmp_path))
     hidden = ("PYTHONPATH", "VIRTUAL_ENV", "CC", "CXX")
     environment = {name: value for name, value in os.environ.items() if name not in hidden}
     apart = {"cwd": tmp_path, "env": environment | {"PATH": str(programs)}}

@@ -39,7 +39,7 @@ vllm.model_executor.layers.quantization.get_quantization_config("lowbit")  # Imp
 vllm.logger.configure_logging(vllm.config.LoggingConfig())
 get_checkpoint_conversion_mapping("llama")
 # Each of these would start another Python, which imports vLLM again for half a minute.
-vllm.model_executor.models.registry._run_in_subprocess = lambda inspect_model: inspect_model()
+vllm.model_executor.models.registry._run_in_subprocess = lambda fn: fn()
 vllm.utils.system_utils.cuda_is_in_bad_fork = lambda: False  # An import only asked for a GPU.
 if "LOWBIT_EMULATOR" in os.environ:
     importlib.import_module("tests.emulator.device").install()

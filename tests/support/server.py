@@ -1,6 +1,7 @@
 """The real `vllm serve`, on loopback."""
 
 import contextlib
+import re
 import socket
 import subprocess
 import sys
@@ -14,9 +15,9 @@ PROGRAMS = Path(sys.executable).parent
 
 
 @contextlib.contextmanager
-def serve(model, log, *flags, programs=PROGRAMS, **popen_options):
+def serve(model, log, *flags, programs=PROGRAMS, port=None, **popen_options):
     """Yields a client. At the end, SIGTERM to the first process must end all the others."""
-    port = free_port()
+    port = port or free_port()
     command = [programs / "vllm", "serve", model, "--quantization", "lowbit"]
     with log.open("w") as output:
         server = psutil.Popen(
@@ -40,10 +41,23 @@ def free_port():
 
 def wait_until_ready(log, is_running, servers=1):
     deadline = time.monotonic() + 600
-    while log.read_text().count("Application startup complete") < servers:
+    while log.read_text().count("Application startup complete") < servers or (
+        "  Address  " not in log.read_text()
+    ):
         assert is_running(), log.read_text()
         assert time.monotonic() < deadline, log.read_text()
         time.sleep(0.1)
+
+
+def held_bytes(processes):
+    """What they would hold on a machine where nothing else shares their libraries."""
+    anonymous, files = 0, {}
+    for process in processes:
+        totals = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+        anonymous += 1024 * int(re.search(r"Pss_Anon: +(\d+)", totals)[1])
+        for file in process.memory_maps():
+            files[file.path] = max(files.get(file.path, 0), file.rss - file.anonymous)
+    return anonymous + sum(files.values())
 
 
 def survivors(processes, seconds):
@@ -59,7 +73,7 @@ def survivors(processes, seconds):
 def _terminate(server):
     family = [server, *server.children(recursive=True)]
     server.terminate()
-    left = survivors(family, 60)
+    left = survivors(family, 90)
     server.wait()
     return left
 

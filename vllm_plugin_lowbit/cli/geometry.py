@@ -1,4 +1,4 @@
-"""What a model's config says about its cache, and about how it can be split."""
+"""What a model's config says about the memory that serving it takes, and how it can be split."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,8 @@ from transformers import PreTrainedConfig
 
 CACHE_ELEMENT_BYTES, STATE_ELEMENT_BYTES = 2, 4
 VOCABULARY_PADDING = 64
+# Measured: vLLM with its libraries, the copies of a tokenizer, and a layer's first page of cache.
+SERVER_BYTES, VOCABULARY_ENTRY_BYTES, CACHE_PAGE_BYTES = 1150_000_000, 2500, 2 << 20
 # vLLM divides each of these among the ranks.
 SPLIT_SIZES = (
     "num_attention_heads",
@@ -23,6 +25,12 @@ def cache_bytes_a_token(config: PreTrainedConfig) -> int:
     else:
         elements = sum(2 * _kv_heads(each) * _head_size(each) for each in _caching_layers(config))
     return elements * CACHE_ELEMENT_BYTES
+
+
+def server_bytes(config: PreTrainedConfig) -> int:
+    """What the processes of an idle server on a CPU hold beside the weights."""
+    vocabulary = config.vocab_size * VOCABULARY_ENTRY_BYTES
+    return SERVER_BYTES + vocabulary + config.num_hidden_layers * CACHE_PAGE_BYTES
 
 
 def state_bytes_a_sequence(config: PreTrainedConfig) -> int:

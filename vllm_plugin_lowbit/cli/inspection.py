@@ -60,12 +60,20 @@ def _report(model: str, weights: Weights) -> dict[str, Any]:
             for group in groups
         ],
         "weight_bytes": total,
+        "total_bytes": total + geometry.server_bytes(config) if device.type == "cpu" else None,
         "cache_bytes_per_1000_tokens": 1000 * geometry.cache_bytes_a_token(config),
         "state_bytes_per_sequence": state_bytes,
         "free_bytes": free,
         "fits": total < free,
         "tensor_parallel_sizes": geometry.tensor_parallel_sizes(config),
     }
+
+
+def _total_lines(report: dict[str, Any]) -> list[str]:
+    if (total := report["total_bytes"]) is None:
+        return []
+    verdict = "" if total < report["free_bytes"] else " That is more than is free."
+    return [f"Total: about {size_text(total)} for a server, and then the cache in use.{verdict}"]
 
 
 def _print(report: dict[str, Any]) -> None:
@@ -81,6 +89,7 @@ def _print(report: dict[str, Any]) -> None:
         f"{size_text(report['free_bytes'])} that is free on {report['device']}.",
         f"Cache: {size_text(report['cache_bytes_per_1000_tokens'])} per 1,000 tokens"
         + (f", and {size_text(state)} of state per sequence." if state else "."),
+        *_total_lines(report),
         f"Tensor-parallel sizes: {', '.join(map(str, report['tensor_parallel_sizes']))}",
         *filter(None, [report["note"]]),
     ]

@@ -36,6 +36,7 @@ class LowbitConfig(QuantizationConfig):
         self.format = format_ or Unquantized()
         self.options = options or Options()
         self.draft: VllmConfig | None = None  # That of the model which the option names.
+        self.is_served = False  # Whether anyone may be watching an answer as it grows.
         self.uses_cache_scales = False
         self._model_config: Any = None  # transformers', once vLLM has read it.
 

@@ -19,6 +19,7 @@ from vllm_plugin_lowbit.serving.loading.ledger import Ledger
 from vllm_plugin_lowbit.serving.loading.placeholder import remember_name
 from vllm_plugin_lowbit.serving.loading.stored_files import opening_once
 from vllm_plugin_lowbit.serving.loading.tied_head import TiedHead
+from vllm_plugin_lowbit.serving.patches.brief_log import is_brief
 from vllm_plugin_lowbit.serving.patches.log_lines import OTHER_DTYPE
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES
 
@@ -43,9 +44,8 @@ class StrictLoader(FileLoader):
         model = super().load_model(vllm_config, model_config, prefix)
         if model_config.word_embeddings_untied_by_checkpoint:
             share_equal_heads(model)
-        if isinstance(lowbit := vllm_config.quant_config, LowbitConfig):
-            device = torch.device(vllm_config.device_config.device_type)
-            logger.info_once("%s", summarize(model, lowbit.format, device), scope="global")
+        if isinstance(vllm_config.quant_config, LowbitConfig) and not is_brief():
+            logger.info_once("lowbit: format %s", summarize(model, vllm_config), scope="global")
         return model
 
     def create_model(

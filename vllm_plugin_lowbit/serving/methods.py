@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch.utils._pytree import tree_leaves
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from vllm_plugin_lowbit.formats import Format
 from vllm_plugin_lowbit.kernels import backends
 from vllm_plugin_lowbit.serving.layers.base import PackedMethod
 from vllm_plugin_lowbit.serving.layers.embedding import LowbitEmbeddingMethod
@@ -37,11 +38,24 @@ def method_for(
     return None
 
 
-def summarize(model: torch.nn.Module, format_: Format, device: torch.device) -> str:
-    methods = {getattr(module, "quant_method", None) for module in model.modules()}
-    ours = [method for method in methods if isinstance(method, PackedMethod)]
+def summarize(model: torch.nn.Module, config: VllmConfig) -> str:
+    ours, format_ = _our_methods(model), vars(config.quant_config)["format"]
     schemes = sum((method.loader.schemes for method in ours), Counter[str]())
     matrices = ", ".join(f"{count} x {scheme}" for scheme, count in schemes.most_common())
     kernels = ", ".join(sorted({name for method in ours for name in method.kernel_names}))
+    device = torch.device(config.device_config.device_type)
     machine = backends.backend_for(device).describe(device)
-    return f"lowbit: format {format_.quant_method} ({matrices}); {kernels}; {machine}"
+    return f"{format_.quant_method} ({matrices}); {kernels}; {machine}"
+
+
+def packed_bytes(model: torch.nn.Module) -> int:
+    """A head that is tied to its embedding counts once."""
+    attributes = (vars(method) for method in _our_methods(model))
+    packed = (each for own in attributes for each in own.get("weights") or own.get("stacks", ()))
+    tensors = (leaf for leaf in tree_leaves(list(packed)) if isinstance(leaf, torch.Tensor))
+    return sum({each.data_ptr(): each.nbytes for each in tensors}.values())
+
+
+def _our_methods(model: torch.nn.Module) -> list[PackedMethod]:
+    methods = {getattr(module, "quant_method", None) for module in model.modules()}
+    return [method for method in methods if isinstance(method, PackedMethod)]

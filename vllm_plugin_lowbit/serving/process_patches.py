@@ -1,8 +1,11 @@
 """Which patches each of an engine's processes gets. It imports no others, to start sooner."""
 
+from argparse import Namespace
+
 from vllm.config import VllmConfig
 
-from vllm_plugin_lowbit.serving.ownership import has_our_scheduler, is_ours
+from vllm_plugin_lowbit.serving.ownership import has_our_scheduler, is_our_platform, is_ours
+from vllm_plugin_lowbit.serving.patches import brief_log, worker_summary
 from vllm_plugin_lowbit.serving.patches.log_lines import OWN_SCHEDULER
 from vllm_plugin_lowbit.serving.patches.loopback import keep_one_host_on_loopback
 from vllm_plugin_lowbit.serving.patching import install
@@ -15,6 +18,7 @@ def patch_any_process(config: VllmConfig) -> None:
         OWN_SCHEDULER.drop()
     if is_ours(config.model_config):
         install("weight_calls")
+        worker_summary.add_summary_call()
         if config.lora_config is not None:
             install("adapter_admission", "adapter_errors", "lora_manager")
 
@@ -28,10 +32,18 @@ def patch_front_end() -> None:
     child_processes.tie_children_to_this_process()
 
 
+def patch_command(flags: Namespace) -> None:
+    """For `vllm serve`, as soon as its flags are parsed."""
+    brief_log.choose_log(flags)
+    if is_our_platform():
+        install("engine_fork", "model_inspection")
+
+
 def patch_server(config: VllmConfig) -> None:
     from vllm_plugin_lowbit.serving.patches import child_processes
 
-    install("http_middleware", "server_exit")
+    install("http_middleware", "server_exit", "tool_requests", "truncation")
+    install("plain_completions", "kimi_turns")
     parallel = config.parallel_config
     if parallel._api_process_count > 1 and parallel._api_process_rank >= 0:  # One of several.
         child_processes.end_with_parent()

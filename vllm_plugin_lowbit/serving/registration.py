@@ -17,20 +17,23 @@ from vllm_plugin_lowbit.serving.loading.files import use_strict_loader
 from vllm_plugin_lowbit.serving.loading.memory_check import check_room
 from vllm_plugin_lowbit.serving.loading.single_file import redirect_single_file
 from vllm_plugin_lowbit.serving.ownership import will_be_ours
-from vllm_plugin_lowbit.serving.patches import short_refusals
+from vllm_plugin_lowbit.serving.patches import brief_log, short_refusals
 from vllm_plugin_lowbit.serving.patches.engine_args import around_engine_config, in_each_process
+from vllm_plugin_lowbit.serving.patches.server_flags import after_server_flags
 from vllm_plugin_lowbit.serving.patches.temporary_files import mark_temporary_files
 from vllm_plugin_lowbit.serving.patching import install
 
 
 @functools.cache
 def register_with_vllm() -> None:
+    brief_log.shorten_log()
     register_quantization_config(NAME)(LowbitConfig)
     register_model_loader(NAME)(StrictLoader)
     around_engine_config(_find_the_model, _complete_the_config)
+    after_server_flags(process_patches.patch_command)
     in_each_process(process_patches.patch_any_process)
     install("model_config", "stored_head", "offline_hub_names", "other_front_ends")
-    install("speculative_config")
+    install("speculative_config", "server_arguments")
     short_refusals.pass_on_causes()
     mark_temporary_files()
 
@@ -61,4 +64,5 @@ def _complete_the_config(arguments: EngineArgs, config: VllmConfig) -> None:
     short_refusals.expect_cause(True)
     process_patches.patch_front_end()
     if isinstance(arguments, AsyncEngineArgs):
+        lowbit.is_served = True
         process_patches.patch_server(config)

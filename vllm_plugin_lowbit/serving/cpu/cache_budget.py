@@ -2,7 +2,6 @@
 
 GIB = 1 << 30
 MODEST_SHARE = 0.25
-MODEST_LIMIT = 4 * GIB
 LARGEST_SHARE = 0.5
 # Free memory drifts between starts. Rounding it keeps a length that fitted once fitting again.
 GRANULE = 64 << 20
@@ -15,7 +14,7 @@ def cache_budget(free: int, per_sequence: int, sequences: int) -> int:
     """
     # vLLM sets a block aside, and hybrid models round their groups up.
     one_sequence = per_sequence + max(per_sequence // 8, GRANULE)
-    modest = min(int(free * MODEST_SHARE), MODEST_LIMIT, per_sequence * sequences)
+    modest = min(int(free * MODEST_SHARE), per_sequence * sequences)
     most = int(free * LARGEST_SHARE)
     return min(max(modest, one_sequence), most // GRANULE * GRANULE or most)
 

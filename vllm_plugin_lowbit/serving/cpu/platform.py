@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.platforms.cpu import CpuPlatform
 
+from vllm_plugin_lowbit.serving import quick_start
 from vllm_plugin_lowbit.serving.patches import log_lines
 
 if TYPE_CHECKING:
@@ -16,14 +17,19 @@ SCHEDULER = "vllm_plugin_lowbit.serving.cpu.scheduler.LowbitScheduler"
 GATED_DELTA_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 LINEAR_HEADS, LINEAR_HEAD_MULTIPLE = ("linear_key_head_dim", "linear_value_head_dim"), 16
 
-log_lines.NO_INDUCTOR.drop()
-log_lines.NO_CUDA.drop()
+for line in (log_lines.NO_INDUCTOR, log_lines.NO_CUDA, *log_lines.NO_TRITON):
+    line.drop()
+quick_start.before_imports()
 
 
 # vLLM imports this module while it is itself half imported, so the methods import what they use.
 class LowbitCpuPlatform(CpuPlatform):
     runs_only_lowbit = True
     simple_compile_backend = "eager"  # Any other would call a C++ compiler while serving.
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        quick_start.after_imports()
 
     @classmethod
     def import_kernels(cls) -> None:

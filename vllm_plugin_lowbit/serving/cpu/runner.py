@@ -1,5 +1,6 @@
 """vLLM's CPU model runner, with the step plan and with drafts."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from vllm_plugin_lowbit.serving.cpu.prompt_logprobs import LowbitPromptLogprobs
 from vllm_plugin_lowbit.serving.cpu.sampler import LowbitSampler
 from vllm_plugin_lowbit.serving.cpu.speculation import recurrent, verification
 from vllm_plugin_lowbit.serving.cpu.speculation.obstacles import obstacle_to_speculation
+from vllm_plugin_lowbit.serving.patches.brief_log import is_brief
 from vllm_plugin_lowbit.serving.patches.cache_memory import HugePageZeros
 from vllm_plugin_lowbit.serving.patches.cpu_logprobs import patch_cpu_logprobs
 from vllm_plugin_lowbit.serving.patches.model_call import call_instead_of_model
@@ -66,7 +68,8 @@ class LowbitRunner(StandaloneCPUModelRunner):
             return
         call_instead_of_model(self, self._forward)
         calls = Counter(self.planned.plan.host_calls)
-        logger.info(
+        logger.log(
+            logging.DEBUG if is_brief() else logging.INFO,
             "lowbit: the step plan took %.1f s to make. It leaves %s to PyTorch.",
             time.perf_counter() - start,
             ", ".join(f"{count} x {name}" for name, count in calls.items()) or "nothing",

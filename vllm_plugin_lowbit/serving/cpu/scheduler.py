@@ -2,24 +2,23 @@
 
 import copy
 import random
-import time
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_plugin_lowbit.serving.config import LowbitConfig
+from vllm_plugin_lowbit.serving.cpu.fair_scheduler import FairScheduler
 from vllm_plugin_lowbit.serving.cpu.speculation.draft_model import DraftModel
 from vllm_plugin_lowbit.serving.cpu.speculation.draft_network import DraftNetwork
 from vllm_plugin_lowbit.serving.cpu.speculation.speculator import Speculator
 from vllm_plugin_lowbit.serving.patches.speculative_config import most_drafts, with_draft_limit
 
 
-class LowbitScheduler(Scheduler):
+class LowbitScheduler(FairScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         config, model = self.vllm_config, None
@@ -28,10 +27,9 @@ class LowbitScheduler(Scheduler):
         vocabulary = config.model_config.get_vocab_size()
         if isinstance(config.quant_config, LowbitConfig) and (draft := config.quant_config.draft):
             model = DraftModel(DraftNetwork(draft, self.max_model_len, vocabulary))
-        self.speculator = Speculator(vocabulary, model)
+        self.speculator = Speculator(vocabulary, self.decode_cost, model)
         self._seeds = random.Random(config.model_config.seed)
         self._runner_verifies = False
-        self._decode_started: float | None = None
 
     def add_request(self, request: Request) -> None:
         params = request.sampling_params
@@ -42,14 +40,10 @@ class LowbitScheduler(Scheduler):
         super().add_request(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        decoding = {each.request_id: each for each in self.running if not each.is_prefill_chunk}
-        is_decoding = self._runner_verifies and len(decoding) == len(self.running) > 0
-        if is_decoding and self.speculator.wants_to_look(len(decoding)):
+        may_draft = self._runner_verifies and not any(r.is_prefill_chunk for r in self.running)
+        if may_draft and self.running and self.speculator.wants_to_look(len(self.running)):
             self._give_drafts()
-        start, output = time.perf_counter(), super().schedule(*args, **kwargs)
-        is_decode = decoding and output.num_scheduled_tokens.keys() == decoding.keys()
-        self._decode_started = start if is_decode else None
-        return output
+        return super().schedule(*args, **kwargs)
 
     def _give_drafts(self) -> None:
         limits = {each: self._draft_limit(each) for each in self.running if not each.resumable}
@@ -76,11 +70,7 @@ class LowbitScheduler(Scheduler):
     ) -> dict[int, EngineCoreOutputs]:
         # Only the runner knows whether its model can speculate. If so, it counts drafts.
         self._runner_verifies |= model_runner_output.num_drafted_tokens_per_req is not None
-        outputs = super().update_from_output(scheduler_output, model_runner_output)
-        if self._runner_verifies and self._decode_started is not None:
-            seconds = time.perf_counter() - self._decode_started
-            self.speculator.cost.observe(scheduler_output.total_num_scheduled_tokens, seconds)
-        return outputs
+        return super().update_from_output(scheduler_output, model_runner_output)
 
     def make_spec_decoding_stats(
         self, spec_decoding_stats: SpecDecodingStats | None, *args: Any, **kwargs: Any

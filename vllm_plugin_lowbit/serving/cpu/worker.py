@@ -1,6 +1,7 @@
 """vLLM's CPU worker, without its need for NUMA binding, preloaded libraries or most of the RAM."""
 
 import functools
+import gc
 import os
 from typing import Any
 
@@ -54,6 +55,8 @@ class LowbitWorker(CPUWorker):
         self.model_runner.make_plan()
         self.model_runner.allow_drafts()
         self.model_runner._dummy_run(1)  # So that a model that cannot run at all says so now.
+        gc.collect()
+        host.release_freed_memory()  # Recording the plan took far more than the plan keeps.
         return super().compile_or_warm_up_model()
 
     def shutdown(self) -> None:

@@ -14,10 +14,11 @@ from vllm.config import ModelConfig
 from vllm.entrypoints.launchers import app as building
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from vllm_plugin_lowbit.serving.http.api_key import KeyGuard
-from vllm_plugin_lowbit.serving.http.stream_status import StreamStatus, observed
 from vllm_plugin_lowbit.serving.ownership import is_ours, runs_ours
 from vllm_plugin_lowbit.serving.patching import patch
+from vllm_plugin_lowbit.serving.server.api_key import KeyGuard
+from vllm_plugin_lowbit.serving.server.llama_requests import LlamaRequests
+from vllm_plugin_lowbit.serving.server.stream_status import StreamStatus, observed
 
 
 @patch(building)
@@ -29,7 +30,8 @@ def register_api_routers(
     model_config: ModelConfig | None = None,
 ) -> None:
     stock(args, app, supported_tasks, model_config)
-    if is_ours(model_config):
+    if model_config and is_ours(model_config):
+        app.add_middleware(LlamaRequests, context=model_config.max_model_len)
         app.add_middleware(StreamStatus)
         if keys := [key for key in args.api_key or [envs.VLLM_API_KEY] if key]:
             app.add_middleware(KeyGuard, tokens=keys)

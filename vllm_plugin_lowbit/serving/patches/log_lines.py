@@ -28,9 +28,13 @@ class Line(NamedTuple):
             logging.getLogger(self.logger).removeFilter(self)
 
 
-# Our CPU platform compiles nothing, and needs no CUDA.
+# Our CPU platform compiles nothing, and needs neither CUDA nor Triton.
 NO_INDUCTOR = Line("vllm.config.vllm", "Inductor compilation was disabled")
 NO_CUDA = Line("torch.utils.cpp_extension", "No CUDA runtime is found")
+NO_TRITON = (
+    Line("torch.utils.flop_counter", "triton not found"),
+    Line("torch._library.triton", "Triton not available"),
+)
 # A placeholder takes any dtype.
 OTHER_DTYPE = Line("vllm.model_executor.models.utils", "Attempted to load weight %s with dtype")
 # The prefix cache is keyed by an adapter's weights, so it is never stale.
@@ -39,3 +43,7 @@ STALE_ADAPTER = Line(
 )
 # Our CPU platform brings its own, for the one release of vLLM that it accepts.
 OWN_SCHEDULER = Line("vllm.config.scheduler", "Using custom scheduler class")
+# vLLM wants 65,535 open files, far more than most servers use.
+FEW_FILES = Line("vllm.utils.system_utils", "Found ulimit of")
+# It concerns only `thinking_token_budget`, which is then refused with a message of its own.
+NO_BUDGET = Line("vllm.config.vllm", "Auto-initialization of reasoning token IDs failed")

@@ -1,10 +1,12 @@
-"""Ends the server within seconds once its engine is gone, with a status that tells why.
+"""Lets answers finish when the server is told to stop, and ends it once its engine is gone.
 
-vLLM can stop handing out the engine's outputs before open requests have heard of the end, waits for
-clients without a limit, and exits with 0 after a crash. It has no hook for its shutdown. This can
-go when it does these three things itself.
+vLLM stops the engine first, so a request that is on its way there is lost. It can stop handing out
+the engine's outputs before open requests have heard of the end, waits for clients without a limit,
+and exits with 0 after a crash. It has no hook for its start or its shutdown. This can go when it
+stops taking requests first, and does these three things itself.
 """
 
+import asyncio
 import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -17,10 +19,13 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from vllm_plugin_lowbit.serving.ownership import runs_ours
+from vllm_plugin_lowbit.serving.patches import worker_summary
 from vllm_plugin_lowbit.serving.patches.template_deadline import rendering_stopped
 from vllm_plugin_lowbit.serving.patching import patch
+from vllm_plugin_lowbit.serving.server.draining import SECONDS_FOR_CLIENTS, drain
+from vllm_plugin_lowbit.serving.server.summary import announce
 
-SECONDS_FOR_CLIENTS = 3  # To read the last of an answer. The engine has stopped by then.
+SECONDS_FOR_ENGINE = 10  # To end its last step and exit, before it is killed.
 
 
 @patch(entry)
@@ -29,15 +34,22 @@ async def serve_http(stock: Callable, app: FastAPI, *args: Any, **kwargs: Any) -
     if not runs_ours(engine):
         return await stock(app, *args, **kwargs)
     kwargs.setdefault("timeout_graceful_shutdown", SECONDS_FOR_CLIENTS)
-    stop, was_asked = engine.shutdown, threading.Event()
+    stop, was_asked, loop = engine.shutdown, threading.Event(), asyncio.get_running_loop()
 
     # While it serves, only a signal makes vLLM call this. Ctrl-C may reach the engine first.
     def stop_on_signal(timeout: float | None = None) -> None:
         was_asked.set()
-        stop(timeout)
+        draining = drain(app.state.server, engine, timeout or 0)
+        asyncio.run_coroutine_threadsafe(draining, loop).result()
+        stop(SECONDS_FOR_ENGINE)
 
     engine.shutdown = stop_on_signal  # type: ignore[method-assign]
-    last_step = await stock(app, *args, **kwargs)
+    announcing = loop.create_task(announce(app, kwargs["sock"], worker_summary.CALL))
+    try:
+        last_step = await stock(app, *args, **kwargs)
+    finally:
+        announcing.cancel()
+        del engine.shutdown
     return _fail_after(last_step) if engine.errored and not was_asked.is_set() else last_step
 
 

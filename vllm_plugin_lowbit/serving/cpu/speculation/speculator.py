@@ -10,7 +10,7 @@ from vllm.v1.request import Request
 from vllm_plugin_lowbit.serving.cpu.speculation import MOST_IN_A_STEP
 from vllm_plugin_lowbit.serving.cpu.speculation.draft_model import DraftModel
 from vllm_plugin_lowbit.serving.cpu.speculation.guessing import Draft, Guesser, Prices
-from vllm_plugin_lowbit.serving.cpu.speculation.step_cost import StepCost
+from vllm_plugin_lowbit.serving.cpu.step_cost import StepCost
 
 HORIZON = 64  # The steps over which a draft model may earn back its reading of a prompt.
 # Looking for drafts costs time too. While they promise less than this gain, a step on average
@@ -19,8 +19,8 @@ WORTHWHILE, LOOKS_IN_A_STEP = 1.02, 3
 
 
 class Speculator:
-    def __init__(self, vocabulary: int, model: DraftModel | None = None) -> None:
-        self.cost, self.model = StepCost(), model
+    def __init__(self, vocabulary: int, cost: StepCost, model: DraftModel | None = None) -> None:
+        self.cost, self.model = cost, model
         self._vocabulary = vocabulary
         self._guessers: dict[str, Guesser] = {}
         self._shared_odds: defaultdict[Hashable, float] = defaultdict(float)

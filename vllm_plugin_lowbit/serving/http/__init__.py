@@ -1,1 +1,0 @@
-"""Middleware for the server of a model that lowbit runs."""

@@ -1,0 +1,1 @@
+"""What `vllm serve` does differently for a model that lowbit runs."""

@@ -1,0 +1,83 @@
+"""The lines with which a server says that it is ready."""
+
+import asyncio
+import contextlib
+import socket
+import time
+from typing import Any
+
+import psutil
+from fastapi import FastAPI
+from vllm.logger import init_logger
+
+from vllm_plugin_lowbit.host import release_freed_memory, size_text
+from vllm_plugin_lowbit.serving.server.settling import NO_TOOLS
+from vllm_plugin_lowbit.text import printable
+
+logger = init_logger("vllm.lowbit")
+
+POLL_SECONDS = 0.02
+
+
+async def announce(app: FastAPI, listener: socket.socket, summary_call: str) -> None:
+    """`summary_call` names the workers' method that gives their formats and their bytes."""
+    engine, flags = app.state.engine_client, app.state.args
+    config = engine.vllm_config
+    if config.parallel_config._api_process_rank > 0:
+        return
+    ranks = await engine.collective_rpc(summary_call)
+    weights = sum(size for _, size in ranks)
+    shared = f", in each of {len(ranks)} ranks" if len(ranks) > 1 else ""
+    release_freed_memory()
+    rows = {
+        "Model": " or ".join(flags.served_model_name or [flags.model]),
+        "Format": ranks[0][0] + shared,
+        "Context": _context(config),
+        "Memory": f"{size_text(weights)} of matrices; {size_text(_held_bytes())} of RAM in all",
+        "Sampling": _sampling(config.model_config.get_diff_sampling_param()),
+        "Tools": _tools(config, flags),
+        "Reasoning": _parser(config.structured_outputs_config.reasoning_parser),
+        "Address": _address(listener, flags),
+    }
+    while not app.state.server.started:
+        await asyncio.sleep(POLL_SECONDS)
+    seconds = time.time() - psutil.Process().create_time()
+    lines = (f"  {name:<10} {printable(text)}" for name, text in rows.items())
+    logger.info("lowbit: ready after %.0f s.\n%s", seconds, "\n".join(lines))
+
+
+def _context(config: Any) -> str:
+    text = f"{config.model_config.max_model_len:,} tokens"
+    if tokens := config.cache_config.kv_cache_size_tokens:
+        text += f"; the KV cache has room for {tokens:,}"
+    return text
+
+
+def _sampling(defaults: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in ({"temperature": 1} | defaults).items())
+
+
+def _tools(config: Any, flags: Any) -> str:
+    obstacle = vars(config.model_config).get(NO_TOOLS)
+    return f"none: {obstacle.partition('. ')[0]}" if obstacle else _parser(flags.tool_call_parser)
+
+
+def _parser(name: str | None) -> str:
+    return f"read by vLLM's parser {name}" if name else "none"
+
+
+def _held_bytes() -> int:
+    """A page that the processes share counts once."""
+    first, total = psutil.Process(), 0
+    for process in (first, *first.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total
+
+
+def _address(listener: socket.socket, flags: Any) -> str:
+    if listener.family == socket.AF_UNIX:
+        return f"unix:{listener.getsockname()}"
+    host, port = listener.getsockname()[:2]
+    scheme = "https" if flags.ssl_keyfile and flags.ssl_certfile else "http"
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
