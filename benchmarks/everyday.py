@@ -129,7 +129,7 @@ def main() -> None:
                 for figure, value in one_life(start, model, units[-1]).items():
                     results[figure][server].append(value)
         uncut = partial(
-            serve, model, Path(folder, "uncut"), name, "--long-prefill-token-threshold=2048"
+            serve, model, Path(folder, "uncut"), name, "--long-prefill-token-threshold=4096"
         )
         share = lone_speed(servers["lowbit"], uncut, given.rounds)
     table = Table("", *servers, title=machine())

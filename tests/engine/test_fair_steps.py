@@ -96,14 +96,14 @@ def test_a_stream_moves_in_every_step_and_no_step_is_long(days):
 
 def test_a_lone_prompt_is_read_in_large_steps(days):
     (fair, _), _ = days
-    assert len(fair["alone"]) < LONG / 200
+    assert len(fair["alone"]) <= 5
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one(days):
     (fair, _), _ = days
     (step,) = fair["short"]
     assert step["short"] == 20
-    assert 0 < step["long"] < LONG / 2
+    assert 0 < step["long"] < 600
 
 
 def test_a_text_that_is_asked_for_three_times_is_read_once(days):

@@ -87,6 +87,12 @@ DIALECTS = {
         f"<|tool_call_argument_begin|>{ARGUMENTS}<|tool_call_end|><|tool_calls_section_end|>",
         THINK,
     ),
+    "GLM-4.5": Dialect(
+        ("glm47", "qwen3"),
+        "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>",
+        THINK,
+        "{% if enable_thinking is false %}<think></think>{% endif %}",
+    ),
     "gpt-oss": Dialect(
         ("openai", "openai_gptoss"),
         "<|channel|>commentary to=functions.weather <|constrain|>json"

@@ -30,6 +30,7 @@ def draft_config(arguments: EngineArgs, served: ModelConfig, options: Options) -
         hf_token=arguments.hf_token,
         download_dir=arguments.download_dir,
         load_format="dummy" if arguments.load_format == "dummy" else "auto",
+        use_tqdm_on_load=arguments.use_tqdm_on_load,
         seed=served.seed,
         # A draft changes no answer, so all of it is rounded.
         additional_config={NAME: {"head": "int8"}},

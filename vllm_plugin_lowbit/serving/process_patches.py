@@ -36,7 +36,7 @@ def patch_command(flags: Namespace) -> None:
     """For `vllm serve`, as soon as its flags are parsed."""
     brief_log.choose_log(flags)
     if is_our_platform():
-        install("engine_fork", "model_inspection")
+        install("engine_fork", "model_inspection", "tokenizer_copies")
 
 
 def patch_server(config: VllmConfig) -> None:

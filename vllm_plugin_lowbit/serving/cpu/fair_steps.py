@@ -3,7 +3,7 @@
 import math
 
 PAUSE = 5  # A step that reads prompts may take as long as so many steps that only decode.
-LONE_SECONDS = 1  # While nothing decodes, a new request waits about this long for the next step.
+LONE_SECONDS = 1  # While nothing decodes, a step may take this long.
 FEWEST, UNTIMED = 8, 16  # Tokens of prompts in a step, and in one before any has been timed.
 
 
@@ -20,9 +20,12 @@ class FairSteps:
         self._token_seconds: float | None = None
         self.begin(0, None)
 
-    def begin(self, decoding: int, decode_seconds: float | None) -> None:
-        """`decode_seconds` is what a step of those requests alone takes, if that is known."""
-        self._least = FEWEST if decoding else self._full_speed_tokens
+    def begin(self, decoding: int, decode_seconds: float | None, is_awaited: bool = False) -> None:
+        """`decode_seconds` is what a step of those requests alone takes, if that is known.
+
+        `is_awaited` says that a much shorter prompt than the first is there too.
+        """
+        self._least = FEWEST if decoding or is_awaited else self._full_speed_tokens
         self._left: float = UNTIMED
         if self._token_seconds and not decoding:
             self._left = LONE_SECONDS / self._token_seconds

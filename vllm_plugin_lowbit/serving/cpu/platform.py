@@ -19,6 +19,8 @@ LINEAR_HEADS, LINEAR_HEAD_MULTIPLE = ("linear_key_head_dim", "linear_value_head_
 
 for line in (log_lines.NO_INDUCTOR, log_lines.NO_CUDA, *log_lines.NO_TRITON):
     line.drop()
+for line in log_lines.NO_QUERY_SCALE:
+    line.drop()
 quick_start.before_imports()
 
 

@@ -17,6 +17,7 @@ from vllm.entrypoints.launchers import launcher
 from vllm.v1.engine.utils import CoreEngineProcManager
 
 from vllm_plugin_lowbit import host
+from vllm_plugin_lowbit.serving.patches import tokenizer_copies
 from vllm_plugin_lowbit.serving.patching import patch
 from vllm_plugin_lowbit.serving.quick_start import MAY_CHOOSE_START, START_METHOD
 
@@ -33,6 +34,7 @@ def __init__(stock: Callable, self: CoreEngineProcManager, *args: Any, **kwargs:
     gc.freeze()  # A collection writes to every object, so the fork would copy their pages.
     host.release_freed_memory()
     stock(self, *args, **kwargs)
+    tokenizer_copies.make_copies()
 
 
 @patch(launcher)

@@ -35,6 +35,11 @@ NO_TRITON = (
     Line("torch.utils.flop_counter", "triton not found"),
     Line("torch._library.triton", "Triton not available"),
 )
+# Our attention on a CPU never rounds queries or probabilities.
+NO_QUERY_SCALE = tuple(
+    Line("vllm.model_executor.layers.quantization.kv_cache", start)
+    for start in ("Checkpoint does not provide a q scaling factor", "Using uncalibrated q_scale")
+)
 # A placeholder takes any dtype.
 OTHER_DTYPE = Line("vllm.model_executor.models.utils", "Attempted to load weight %s with dtype")
 # The prefix cache is keyed by an adapter's weights, so it is never stale.
