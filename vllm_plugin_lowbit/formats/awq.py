@@ -7,7 +7,8 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from vllm_plugin_lowbit.formats.base import Scheme
 from vllm_plugin_lowbit.formats.configs import GroupSize
-from vllm_plugin_lowbit.formats.integers import Calibrated, IntegerScheme, unpack_fields
+from vllm_plugin_lowbit.formats.fields import unpack_fields
+from vllm_plugin_lowbit.formats.integers import Calibrated, IntegerScheme
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
@@ -43,7 +44,8 @@ class AwqScheme(IntegerScheme):
         scales = matrix.scales(
             "scales", (self.groups(matrix.columns), matrix.rows), self.description
         )
-        codes = self._unpack(matrix, "qweight", matrix.columns)
+        words = self._words(matrix, "qweight", matrix.columns)
+        codes = self.codes_in(matrix, words, 1, is_transposed=True, order=NIBBLE_ORDER)
         return self.weight(codes, scales.T, self._zeros(matrix))
 
     def changes_nothing(self, matrix: StoredMatrix, suffix: str) -> bool:
@@ -53,10 +55,9 @@ class AwqScheme(IntegerScheme):
     def _zeros(self, matrix: StoredMatrix) -> torch.Tensor | None:
         if "qzeros" not in matrix.tensors:
             return None
-        return self._unpack(matrix, "qzeros", self.groups(matrix.columns))
-
-    def _unpack(self, matrix: StoredMatrix, suffix: str, height: int) -> torch.Tensor:
-        words = matrix.get(
-            suffix, (height, self.words(matrix.rows)), [torch.int32], self.description
-        )
+        words = self._words(matrix, "qzeros", self.groups(matrix.columns))
         return unpack_fields(words, self.bits, 1, matrix.rows, NIBBLE_ORDER).T
+
+    def _words(self, matrix: StoredMatrix, suffix: str, height: int) -> torch.Tensor:
+        shape = (height, self.words(matrix.rows))
+        return matrix.get(suffix, shape, [torch.int32], self.description)

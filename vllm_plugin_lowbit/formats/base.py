@@ -97,6 +97,11 @@ class Format(Settings, ABC):
         return True
 
     @property
+    def asks_for_fp8_cache(self) -> bool:
+        """Where vLLM does not see that in the config itself."""
+        return False
+
+    @property
     def stores_floats(self) -> bool:
         """Whether no weight of the checkpoint is quantized."""
         return False

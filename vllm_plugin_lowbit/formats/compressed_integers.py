@@ -5,7 +5,8 @@ from typing import ClassVar
 
 import torch
 
-from vllm_plugin_lowbit.formats.integers import IntegerScheme, unpack_fields
+from vllm_plugin_lowbit.formats.fields import unpack_fields
+from vllm_plugin_lowbit.formats.integers import IntegerScheme
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
@@ -41,7 +42,7 @@ class CompressedIntegers(IntegerScheme):
     def _codes(self, matrix: StoredMatrix) -> torch.Tensor:
         shape = (matrix.rows, self.words(matrix.columns))
         words = matrix.get(self.codes_suffix, shape, [torch.int32], self.description)
-        return unpack_fields(words, self.bits, 1, matrix.columns)
+        return self.codes_in(matrix, words, 1)
 
     def changes_nothing(self, matrix: StoredMatrix, suffix: str) -> bool:
         self._check_shape(matrix)

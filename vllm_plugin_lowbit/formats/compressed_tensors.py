@@ -148,6 +148,10 @@ class CompressedTensors(Format):
         return cache is None or (cache.type, cache.num_bits, cache.symmetric) == ("float", 8, True)
 
     @property
+    def asks_for_fp8_cache(self) -> bool:
+        return self.kv_cache_scheme is not None and self.has_fp8_cache_scales
+
+    @property
     def stores_floats(self) -> bool:
         return not self._weight_groups
 

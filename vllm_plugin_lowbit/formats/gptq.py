@@ -8,7 +8,8 @@ from pydantic import AliasChoices, Field
 
 from vllm_plugin_lowbit.formats.base import Scheme
 from vllm_plugin_lowbit.formats.configs import GroupSize, matches
-from vllm_plugin_lowbit.formats.integers import WORD_BITS, Calibrated, IntegerScheme, unpack_fields
+from vllm_plugin_lowbit.formats.fields import WORD_BITS, unpack_fields
+from vllm_plugin_lowbit.formats.integers import Calibrated, IntegerScheme
 from vllm_plugin_lowbit.formats.settings import EORA, ROTATIONS, TRANSFORMERS_NOTES, Settings
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import QuantizedWeight
@@ -83,7 +84,7 @@ class GptqScheme(IntegerScheme):
         rows, columns = matrix.rows, matrix.columns
         words = matrix.get("qweight", (self.words(columns), rows), [torch.int32], self.description)
         scales = matrix.scales("scales", (self.groups(columns), rows), self.description)
-        codes = unpack_fields(words, self.bits, 0, columns).T
+        codes = self.codes_in(matrix, words, 0, is_transposed=True)
         return self.weight(codes, scales.T, self._zeros(matrix), self.act_order(matrix, "g_idx"))
 
     def changes_nothing(self, matrix: StoredMatrix, suffix: str) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, cast
 
 import torch
 from torch import Tensor
@@ -10,11 +10,9 @@ from torch import Tensor
 from vllm_plugin_lowbit.formats import settings
 from vllm_plugin_lowbit.formats.base import Format, Scheme, noise, sliding
 from vllm_plugin_lowbit.formats.configs import is_listed
+from vllm_plugin_lowbit.formats.fields import WORD_BITS, StoredCodes
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div
-
-WORD_BITS = 32
-WORDS_PER_PASS = 1 << 16  # Keeps the int32 temporaries in the cache.
 
 
 class Calibrated(Format):
@@ -55,13 +53,25 @@ class IntegerScheme(Scheme):
     def words(self, fields: int) -> int:
         return ceil_div(fields * self.bits, WORD_BITS)
 
+    def codes_in(
+        self,
+        matrix: StoredMatrix,
+        words: Tensor,
+        packed_dim: int,
+        is_transposed: bool = False,
+        order: Sequence[int] | None = None,
+    ) -> Tensor:
+        indices = torch.arange(matrix.rows), torch.arange(matrix.columns)
+        codes = StoredCodes(words, self.bits, packed_dim, is_transposed, *indices, order)
+        return cast(Tensor, codes) if matrix.will_be_cut else codes.unpack()
+
     def weight(
         self, codes: Tensor, scales: Tensor, zeros: Tensor | None, permutation: Tensor | None = None
     ) -> QuantizedWeight:
         """Takes codes in input order, and [rows, groups] scales and zero points."""
         group = self.group_columns(codes.shape[1])
         if permutation is not None:
-            is_transposed = codes.stride(0) == 1
+            is_transposed = isinstance(codes, Tensor) and codes.stride(0) == 1
             codes = codes.T[permutation].T if is_transposed else codes[:, permutation]
         return QuantizedWeight(
             codes,
@@ -92,33 +102,3 @@ class IntegerScheme(Scheme):
         scales = torch.full(shape, 1 / (spread * columns**0.5), dtype=torch.bfloat16)
         zeros = None if self.symmetric else torch.full(shape, self.midpoint, dtype=torch.uint8)
         return self.weight(sliding((codes + self.midpoint).byte(), rows), scales, zeros)
-
-
-def unpack_fields(
-    words: Tensor, bits: int, dim: int, count: int, order: Sequence[int] | None = None
-) -> Tensor:
-    """The first `count` fields, as uint8, of a matrix of words packed along `dim`, low bits first.
-
-    Fields of 3, 5, 6 or 7 bits run on from one word into the next. `order` gives the place of
-    each field in a run of that many.
-    """
-    period_words = bits if WORD_BITS % bits else 1
-    period_fields = period_words * WORD_BITS // bits
-    if spare := -words.shape[dim] % period_words:
-        words = torch.nn.functional.pad(words, (0, spare) if dim else (0, 0, 0, spare))
-    periods = words.unflatten(dim, (-1, period_words))
-    run = order or range(period_fields)
-    places = [start + place for start in range(0, period_fields, len(run)) for place in run]
-    shape = list(periods.shape)
-    shape[dim + 1] = period_fields
-    fields = torch.empty(shape, dtype=torch.uint8)
-    per_pass = ceil_div(WORDS_PER_PASS, periods[0].numel())
-    for source, target in zip(periods.split(per_pass), fields.split(per_pass), strict=True):
-        for index, place in enumerate(places):
-            word, shift = divmod(index * bits, WORD_BITS)
-            field = source.select(dim + 1, word) >> shift
-            if (low_bits := WORD_BITS - shift) < bits:
-                field = field & (1 << low_bits) - 1 | source.select(dim + 1, word + 1) << low_bits
-            target.select(dim + 1, place).copy_(field)
-        target &= (1 << bits) - 1
-    return fields.flatten(dim, dim + 1).narrow(dim, 0, count)

@@ -7,8 +7,9 @@ from typing import Any, ClassVar, Literal, get_args
 import torch
 
 from vllm_plugin_lowbit.formats.base import Format, HfConfig, Scheme, Tensors
+from vllm_plugin_lowbit.formats.fields import WORD_BITS, unpack_fields
 from vllm_plugin_lowbit.formats.fp4 import E2M1
-from vllm_plugin_lowbit.formats.integers import WORD_BITS, IntegerScheme, unpack_fields
+from vllm_plugin_lowbit.formats.integers import IntegerScheme
 from vllm_plugin_lowbit.formats.mlx_models import as_in_transformers
 from vllm_plugin_lowbit.formats.settings import Settings
 from vllm_plugin_lowbit.formats.stored import StoredMatrix

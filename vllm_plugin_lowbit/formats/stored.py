@@ -22,6 +22,7 @@ class StoredMatrix:
     rows: int
     columns: int
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    will_be_cut: bool = False  # Its codes may then stay packed, until `fields.unpacked` is called.
 
     def error(self, suffix: str, problem: str, fix: str = CHECK_FILES) -> CheckpointError:
         return CheckpointError(f"{self.name}.{suffix} {problem}. {fix}")
