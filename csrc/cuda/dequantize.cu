@@ -10,6 +10,7 @@ template <class Weight>
 struct Job {
   Weight weight;
   Rows out;
+  int first_row = 0, end_row = 0;  // Of a packed weight.
 };
 
 constexpr int kThreads = 128;
@@ -20,9 +21,10 @@ __global__ void __launch_bounds__(kThreads) dequantize_packed_kernel(Job<Int4Wei
   const Int4Weight& weight = job.weight;
   const int stages = weight.columns / kStageColumns;
   const int word = threadIdx.x % kStageWords, row_in_panel = threadIdx.x / kStageWords * 4;
-  const int row = blockIdx.x / stages * kPanelRows + row_in_panel;
+  const int row = job.first_row + blockIdx.x / stages * kPanelRows + row_in_panel;
   const int column = blockIdx.x % stages * kStageColumns + word * kWordColumns;
-  const int64_t first_word = (int64_t(blockIdx.x) * kStageWords + word) * kPanelRows + row_in_panel;
+  const int64_t block = int64_t(job.first_row / kPanelRows) * stages + blockIdx.x;
+  const int64_t first_word = (block * kStageWords + word) * kPanelRows + row_in_panel;
   const int64_t cell = int64_t(column / weight.step) * weight.padded_rows + row;
 
   const auto words = load_vector<uint32_t, 4>(weight.data + weight.codes + 4 * first_word);
@@ -45,8 +47,9 @@ __global__ void __launch_bounds__(kThreads) dequantize_packed_kernel(Job<Int4Wei
     LOWBIT_UNROLL for (int i = 0; i < kWordColumns; ++i) {
       values[i] = float(int(words[r] >> shift_of(i) & 15) - zero) * scales[r] + minimums[r];
     }
-    if (row + r < weight.rows) {
-      store_floats(job.out.data, (row + r) * job.out.stride + column, job.out.dtype, values);
+    if (row + r < job.end_row) {
+      store_floats(job.out.data, (row + r - job.first_row) * job.out.stride + column, job.out.dtype,
+                   values);
     }
   }
 }
@@ -79,10 +82,10 @@ __global__ void __launch_bounds__(kThreads) dequantize_plain_kernel(Job<Nibbles>
 
 }  // namespace
 
-void dequantize(const Int4Weight& weight, const Rows& out, Stream stream) {
-  const int64_t blocks =
-      int64_t(weight.padded_rows / kPanelRows) * (weight.columns / kStageColumns);
-  launch(dequantize_packed_kernel, {stream, blocks, kThreads}, {weight, out});
+void dequantize(const Int4Weight& weight, int first_row, int rows, const Rows& out, Stream stream) {
+  const int64_t blocks = int64_t(ceil_div(rows, kPanelRows)) * (weight.columns / kStageColumns);
+  launch(dequantize_packed_kernel, {stream, blocks, kThreads},
+         {weight, out, first_row, first_row + rows});
 }
 
 void dequantize(const Nibbles& weight, const Rows& out, Stream stream) {

@@ -72,7 +72,8 @@ struct Int4Product {
 };
 
 void repack(const Repack& job, Stream stream);
-void dequantize(const Int4Weight& weight, const Rows& out, Stream stream);  // [rows][columns]
+// Writes [rows][columns]. The first row begins a panel.
+void dequantize(const Int4Weight& weight, int first_row, int rows, const Rows& out, Stream stream);
 void dequantize(const Nibbles& weight, const Rows& out, Stream stream);
 void multiply(const Int4Product& product, Stream stream);
 

@@ -81,7 +81,9 @@ def test_the_cuda_repack_writes_what_torch_does(is_transposed, device, monkeypat
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_the_cuda_dequantization(scheme, dtype, device):
     weight = GPU_SCHEMES[scheme](45, 256)
-    values = int4.packed_columns(*kernels.pack(weight, device), dtype).cpu()
+    values = int4.packed_columns(
+        *kernels.pack(weight, device), dtype, range(weight.out_features)
+    ).cpu()
     expected = weight.dequantize()
     assert ((values - expected).abs() <= torch.finfo(dtype).eps / 2 * expected.abs() + 3e-7).all()
 

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -7,7 +8,9 @@ from tests.gpu.checks import AFTER_CUDA, AFTER_TRITON, TRITON, W4A16, assert_wit
 from tests.support.experts import HIDDEN, assert_close, by_loop, expert, routes, stacks_of
 from tests.support.weights import GPU_SCHEMES, integers
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.kernels.gpu import table
+from vllm_plugin_lowbit.kernels.gpu import fp8, operators, self_check, table
+from vllm_plugin_lowbit.kernels.gpu.triton_kernels import mixture
+from vllm_plugin_lowbit.kernels.operators import ExpertLayer
 
 pytestmark = pytest.mark.usefixtures("_with_library")
 
@@ -89,3 +92,43 @@ def test_torch_repacks_if_the_cuda_kernel_cannot(device, monkeypatch, caplog):
     weight = integers(40, 128)
     assert torch.equal(kernels.dequantize(kernels.pack(weight, device)).cpu(), weight.dequantize())
     assert "'CUDA repack' FAILED" in caplog.text
+
+
+def test_a_kernel_that_takes_another_groups_scale_is_caught(gpu, device, monkeypatch, caplog):
+    if gpu.capability != 90:
+        pytest.skip("the CUTLASS kernel needs sm_90")
+    sound = fp8.quantize_blocks
+
+    def misindexed(*arguments):
+        codes, scales = sound(*arguments)
+        return codes, scales.roll(1, 0)
+
+    monkeypatch.setattr(fp8, "quantize_blocks", misindexed)
+    packed = kernels.pack(GPU_SCHEMES["e4m3-block"](128, 256), device)
+    assert TRITON in kernels.self_check(packed, torch.bfloat16)
+    assert "'CUTLASS block FP8' FAILED" in caplog.text
+
+
+def test_a_wrong_lookup_stops_the_start(device, monkeypatch):
+    packed, sound = kernels.pack(integers(40, 128), device), operators.embedding
+    self_check.check_lookup(packed, torch.bfloat16)
+    monkeypatch.setattr(operators, "embedding", lambda ids, *rest: sound(ids // 2 * 2, *rest))
+    with pytest.raises(RuntimeError, match="The embedding lookup failed"):
+        self_check.check_lookup(packed, torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("activate", lambda sound, up, gate, _: sound(up, gate, "gelu")),
+        ("activate", lambda sound, up, gate, name: sound(gate, up, name)),
+        ("combine", lambda sound, results, weights, *rest: sound(results, weights.flip(1), *rest)),
+    ],
+)
+def test_a_fault_between_the_experts_products_stops_the_start(name, fault, device, monkeypatch):
+    stacks = stacks_of([expert(integers), None, expert(integers)], device)
+    layer = ExpertLayer(*stacks, "silu", False)
+    self_check.check_mixture(layer, 2, torch.bfloat16)
+    monkeypatch.setattr(mixture, name, partial(fault, getattr(mixture, name)))
+    with pytest.raises(RuntimeError, match="The layer of experts failed"):
+        self_check.check_mixture(layer, 2, torch.float16)

@@ -12,7 +12,7 @@ SOME_SCHEMES = ["int3", "int4-g64-act-order", "nvfp4", "e4m3-block"]
 
 @pytest.mark.parametrize("scheme", GPU_SCHEMES)
 def test_every_scheme(scheme, device):
-    dtype = torch.bfloat16 if scheme == "fp16" else torch.float16
+    dtype = torch.float32 if scheme == "fp16" else torch.float16
     x, bias = torch.randn(3, 300).to(dtype), torch.randn(85).to(dtype)
     assert_product(x, GPU_SCHEMES[scheme](85, 300), device, TRITON, bias)
 

@@ -26,3 +26,4 @@ def forget_choices():
         function.cache_clear()
     table._failed.clear()
     self_check._passed.clear()
+    self_check._passed_alone.clear()

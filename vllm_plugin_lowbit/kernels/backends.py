@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from vllm_plugin_lowbit.kernels.operators import PackedExperts
+from vllm_plugin_lowbit.kernels.operators import ExpertLayer, PackedExperts
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
 L = TypeVar("L")
@@ -25,6 +25,8 @@ class Backend(Protocol[L]):
     def check_experts(
         self, stack: PackedExperts, dtype: torch.dtype, quantize: bool
     ) -> set[str]: ...
+    def check_lookup(self, weight: Packed[L], dtype: torch.dtype) -> None: ...
+    def check_mixture(self, layer: ExpertLayer, chosen: int, dtype: torch.dtype) -> None: ...
 
 
 def device_or_default(device: torch.device | str | None = None) -> torch.device:

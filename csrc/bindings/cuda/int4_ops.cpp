@@ -66,11 +66,14 @@ void repack_op(Tensor words, Tensor codes, Tensor sources) {
          device.stream);
 }
 
-void dequantize_packed_op(Tensor out, Tensor data, Fields fields) {
+void dequantize_packed_op(Tensor out, Tensor data, Fields fields, int64_t first_row) {
   const OnDevice device(out);
   require_on(device, out, data);
   const Int4Weight weight = as_weight(data, fields);
-  dequantize(weight, as_output(out, weight.rows, weight.columns), device.stream);
+  const int rows = size_at(out, 0, 2, "out");
+  require(first_row >= 0 && first_row % kPanelRows == 0 && first_row <= weight.rows - rows,
+          "out must have rows of the weight, from a multiple of ", kPanelRows);
+  dequantize(weight, first_row, rows, as_output(out, rows, weight.columns), device.stream);
 }
 
 void dequantize_plain_op(Tensor out, Tensor qweight, Tensor scales, OptionalTensor zeros,
@@ -139,7 +142,7 @@ void grouped_product_op(Tensor out, OptionalTensor partials, Tensor x, Tensor da
 
 STABLE_TORCH_LIBRARY_FRAGMENT(lowbit, m) {
   m.def("cuda_repack_int4(Tensor(a!) words, Tensor codes, Tensor sources) -> ()");
-  m.def("cuda_dequantize_packed(Tensor(a!) out, Tensor data, int[] fields) -> ()");
+  m.def("cuda_dequantize_packed(Tensor(a!) out, Tensor data, int[] fields, int first_row) -> ()");
   m.def(
       "cuda_dequantize_plain(Tensor(a!) out, Tensor qweight, Tensor scales, Tensor? zeros, "
       "bool signed) -> ()");

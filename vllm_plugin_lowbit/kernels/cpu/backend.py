@@ -8,7 +8,7 @@ import torch
 from vllm_plugin_lowbit.kernels.cpu.library import describe, native
 from vllm_plugin_lowbit.kernels.cpu.memory import allocate
 from vllm_plugin_lowbit.kernels.cpu.packing import Packed, append, can_append, pack, parse_layouts
-from vllm_plugin_lowbit.kernels.operators import PackedExperts, shape_of
+from vllm_plugin_lowbit.kernels.operators import ExpertLayer, PackedExperts, shape_of
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES
 
 # 16 MB of floats stay in the last cache, and malloc reuses their memory.
@@ -30,6 +30,14 @@ def check_dense(weight: Packed, dtype: torch.dtype, quantize: bool) -> set[str]:
 def check_experts(stack: PackedExperts, dtype: torch.dtype, quantize: bool) -> set[str]:
     weights = [(stack.data, layout) for layout in parse_layouts(stack.layouts)]
     return {name for weight in weights for name in check_dense(weight, dtype, quantize)}
+
+
+def check_lookup(weight: Packed, dtype: torch.dtype) -> None:
+    pass
+
+
+def check_mixture(layer: ExpertLayer, chosen: int, dtype: torch.dtype) -> None:
+    pass
 
 
 @torch.library.impl("lowbit::linear_grad_input", "CPU")

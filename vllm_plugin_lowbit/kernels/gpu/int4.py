@@ -42,9 +42,9 @@ def fields_of(layout: Layout) -> Int4Fields:
     return Int4Fields(*sizes, *types, *sections)
 
 
-def packed_columns(data: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
-    out = data.new_empty((layout.rows, layout.columns), dtype=dtype)
-    torch.ops.lowbit.cuda_dequantize_packed.default(out, data, fields_of(layout))
+def packed_columns(data: Tensor, layout: Layout, dtype: torch.dtype, rows: range) -> Tensor:
+    out = data.new_empty((len(rows), layout.columns), dtype=dtype)
+    torch.ops.lowbit.cuda_dequantize_packed.default(out, data, fields_of(layout), rows.start)
     return out
 
 

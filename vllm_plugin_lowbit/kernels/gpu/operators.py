@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_plugin_lowbit.kernels.gpu import table, tiling
+from vllm_plugin_lowbit.kernels.gpu import cublas, table, tiling
 from vllm_plugin_lowbit.kernels.gpu.device import gpu_of
 from vllm_plugin_lowbit.kernels.gpu.layout import Layout, offsets_of, parse_layouts
 from vllm_plugin_lowbit.kernels.gpu.routes import Group, Routes
@@ -41,15 +41,21 @@ def linear(
 
 
 def linear_grad_input(grad: Tensor, packed: Tensor, fields: Sequence[int]) -> Tensor:
-    rows, inputs = shape_of(fields)
-    _require(grad.shape[1:] == (rows,), f"grad must be a matrix of {rows} columns")
-    out = grad.new_empty(len(grad), inputs)  # With `out`, autocast leaves the dtype alone.
-    return torch.mm(grad, dequantize(packed, fields, grad.dtype), out=out)
+    layout = _layout_of(packed, fields)
+    _require(grad.shape[1:] == (layout.rows,), f"grad must be a matrix of {layout.rows} columns")
+    _require_float(grad.dtype, "grad")
+    out = grad.new_empty(len(grad), layout.inputs)  # With `out`, autocast leaves the dtype alone.
+    total = torch.zeros_like(out, dtype=torch.float32)
+    for rows in cublas.row_runs(layout):
+        weight = dequantization.input_columns(packed, layout, grad.dtype, rows)
+        total += torch.mm(grad[:, rows.start : rows.stop], weight, out=out)
+    return out.copy_(total)
 
 
 def dequantize(packed: Tensor, fields: Sequence[int], dtype: torch.dtype) -> Tensor:
     _require_float(dtype, "dtype")
-    return dequantization.input_columns(packed, _layout_of(packed, fields), dtype)
+    layout = _layout_of(packed, fields)
+    return dequantization.input_columns(packed, layout, dtype, range(layout.rows))
 
 
 def embedding(ids: Tensor, packed: Tensor, fields: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -179,7 +185,7 @@ def implement(dispatch_key: str) -> torch.library.Library:
     """The implementations last as long as the result."""
     library = torch.library.Library("lowbit", "IMPL")
     for name, operator in OPERATORS.items():
-        library.impl(name, partial(_on_its_device, operator), dispatch_key)
+        library.impl(name, partial(_on_its_device, operator), dispatch_key, allow_override=True)
     return library
 
 

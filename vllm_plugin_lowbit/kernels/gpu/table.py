@@ -39,6 +39,10 @@ def _plain(case: Case) -> bool:
     return case.layout.is_plain(case.dtype)
 
 
+def _fp16_under_bf16(case: Case) -> bool:
+    return case.dtype == torch.bfloat16 and case.layout.is_plain(torch.float16)
+
+
 def _int4(case: Case) -> bool:
     return case.layout.is_int4 and case.gpu.has_library and case.dtype.itemsize == 2
 
@@ -60,7 +64,8 @@ _after_cuda = partial(cublas.product, int4.packed_columns)
 _after_triton = partial(cublas.product, dequantization.packed_columns)
 
 DENSE = (
-    Kernel("cuBLAS", partial(cublas.product, cublas.stored_columns), _plain),
+    Kernel("cuBLAS", cublas.plain_product, _plain),
+    Kernel("cuBLAS in fp16", cublas.fp16_product, _fp16_under_bf16),
     Kernel("CUTLASS block FP8", fp8.block_product, _block_fp8),
     Kernel("torch._scaled_mm", fp8.row_scaled_product, _row_scaled_fp8),
     Kernel("CUDA dequantization and cuBLAS", _after_cuda, _int4, CUBLAS_TOKENS),

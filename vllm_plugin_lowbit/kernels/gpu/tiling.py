@@ -3,6 +3,7 @@
 from vllm_plugin_lowbit.kernels.gpu.device import Gpu
 
 CUBLAS_TOKENS = 256  # From here, dequantizing once costs less than doing so for every tile.
+DEQUANTIZED_AT_ONCE = 1 << 24  # Elements. In 16 bits they fit the L2 cache of an A100 or H100.
 SWAPPED_FP8_TOKENS = 64  # Up to here, CUTLASS takes the weight as its first operand.
 SHORTEST_SPLIT = 512  # Columns. Less would not fill a pipeline.
 MOST_SPLITS = 16

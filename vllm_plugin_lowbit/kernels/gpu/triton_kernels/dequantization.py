@@ -8,11 +8,12 @@ from vllm_plugin_lowbit.kernels.gpu.layout import COLUMN_MULTIPLE, PANEL_ROWS, L
 from vllm_plugin_lowbit.kernels.gpu.triton_kernels.decoding import decode
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "first"])
 def dequantize_kernel(
     out: tl.tensor,
     data: tl.tensor,
     ids: tl.tensor,
+    first: tl.tensor,
     count: tl.tensor,
     width: tl.constexpr,
     scatters: tl.constexpr,
@@ -25,8 +26,8 @@ def dequantize_kernel(
     lines = tl.program_id(0) // column_tiles * tile_rows + tl.arange(0, tile_rows)
     start = tl.program_id(0) % column_tiles * tile_columns
     if ids is None:
-        is_stored = lines < at.padded_rows - layout.first_row
-        values = decode(data, lines, is_stored, start, layout, at, tile_columns)
+        is_stored = first + lines < at.padded_rows - layout.first_row
+        values = decode(data, first + lines, is_stored, start, layout, at, tile_columns)
     else:
         rows = tl.load(ids + lines, lines < count, other=0)
         is_row = (rows >= 0) & (rows < layout.rows)
@@ -43,27 +44,32 @@ def dequantize_kernel(
     tl.store(out + places, values, (lines < count)[:, None] & is_column[None, :])
 
 
-def packed_columns(data: torch.Tensor, layout: Layout, dtype: torch.dtype) -> torch.Tensor:
-    out = data.new_empty((layout.rows, layout.columns), dtype=dtype)
-    return _fill(out, data, layout, None, scatters=False)
+def packed_columns(
+    data: torch.Tensor, layout: Layout, dtype: torch.dtype, rows: range
+) -> torch.Tensor:
+    out = data.new_empty((len(rows), layout.columns), dtype=dtype)
+    return _fill(out, data, layout, rows, scatters=False)
 
 
 def input_columns(
-    data: torch.Tensor, layout: Layout, dtype: torch.dtype, ids: torch.Tensor | None = None
+    data: torch.Tensor, layout: Layout, dtype: torch.dtype, rows: torch.Tensor | range
 ) -> torch.Tensor:
-    """The rows that `ids` names, or all."""
     scatters = bool(layout.has_column_map)
     allocate = data.new_zeros if scatters else data.new_empty  # A shard may not read every input.
-    out = allocate((layout.rows if ids is None else len(ids), layout.inputs), dtype=dtype)
-    return _fill(out, data, layout, ids, scatters)
+    return _fill(allocate((len(rows), layout.inputs), dtype=dtype), data, layout, rows, scatters)
 
 
 def _fill(
-    out: torch.Tensor, data: torch.Tensor, layout: Layout, ids: torch.Tensor | None, scatters: bool
+    out: torch.Tensor,
+    data: torch.Tensor,
+    layout: Layout,
+    rows: torch.Tensor | range,
+    scatters: bool,
 ) -> torch.Tensor:
+    ids_and_first = (None, rows.start) if isinstance(rows, range) else (rows, 0)
     if blocks := triton.cdiv(len(out), PANEL_ROWS) * (layout.columns // COLUMN_MULTIPLE):
         dequantize_kernel[(blocks,)](
-            *(out, data, ids, *out.shape, scatters),
+            *(out, data, *ids_and_first, *out.shape, scatters),
             *(layout, offsets_of(layout), PANEL_ROWS, COLUMN_MULTIPLE),
         )
     return out
