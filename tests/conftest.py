@@ -18,6 +18,7 @@ os.environ.update(
 # Without a GPU, tests/without_gpu runs these in a process that emulates one.
 collect_ignore = [] if torch.cuda.is_available() or "LOWBIT_EMULATOR" in os.environ else ["gpu"]
 collect_ignore.append("gpu_smoke")  # Slow, so it runs only when it is named.
+collect_ignore += [] if "LOWBIT_REHEARSAL" in os.environ else ["rehearsal"]
 
 
 def pytest_addoption(parser):

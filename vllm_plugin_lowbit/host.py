@@ -19,7 +19,7 @@ OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 FEW_THREADS = 4
 
 
-def usable_cores() -> int:
+def usable_cores(as_asked: bool = True) -> int:
     """The physical cores of the affinity mask, or OMP_NUM_THREADS, within every cgroup's quota.
 
     It first undoes OpenMP's pinning, so that threads started from here can reach these cores.
@@ -33,7 +33,7 @@ def usable_cores() -> int:
             case [quota, period] if quota.isdigit():
                 # Rounding up would get every thread throttled together.
                 limits.append(int(quota) // int(period))
-    asked = os.environ.get("OMP_NUM_THREADS", "")
+    asked = os.environ.get("OMP_NUM_THREADS", "") if as_asked else ""
     limits.append(int(asked) if asked.isdigit() else max(FEW_THREADS, physical_cores(cpus)))
     return max(1, min(limits))
 

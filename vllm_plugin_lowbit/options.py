@@ -20,6 +20,8 @@ class Options(BaseModel):
     activations: Activations = "auto"
     weights: Weights = "int8"
     head: Literal["keep", "int8"] = "keep"
+    kernels: Literal["auto", "lowbit"] = "auto"
+    experts: Literal["auto", "cpu"] = "auto"
     speculation: Literal["auto", "off"] = "auto"
     draft: str | None = Field(default=None, min_length=1)
 

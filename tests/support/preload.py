@@ -1,13 +1,16 @@
 """What the fork server does once, so that each engine test need not."""
 
 import gc
-import importlib
+import importlib.util
 import os
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+IS_REHEARSAL = "LOWBIT_REHEARSAL" in os.environ
+if IS_REHEARSAL:
+    importlib.import_module("tests.rehearsal.cuda_platform").install()
 
-import vllm
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+import vllm  # noqa: E402
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping  # noqa: E402
 
 FAMILIES = ("gemma3", "gemma4", "gpt_oss", "llama", "qwen2", "qwen3", "qwen3_5", "qwen3_moe")
 MODULES = [
@@ -18,14 +21,14 @@ MODULES = [
     "vllm.model_executor.models.gemma4",
     "vllm.model_executor.models.gpt_oss",
     "vllm.model_executor.models.transformers",
-    "vllm.models.qwen3_5",
+    *["vllm.models.qwen3_5"] * bool(importlib.util.find_spec("torchvision")),
     "vllm.v1.engine.core",
     "vllm_plugin_lowbit.checkpoint.gguf.model",
     "vllm_plugin_lowbit.checkpoint.opening",
     "vllm_plugin_lowbit.cli",
     "vllm_plugin_lowbit.hf",
     "vllm_plugin_lowbit.kernels.cpu.backend",
-    "vllm_plugin_lowbit.serving.cpu.worker",
+    "vllm.v1.worker.gpu_worker" if IS_REHEARSAL else "vllm_plugin_lowbit.serving.cpu.worker",
     "vllm_plugin_lowbit.serving.methods",
     "pytest",  # A fork imports the module of the test that it runs.
     *(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES),
@@ -43,5 +46,8 @@ vllm.model_executor.models.registry._run_in_subprocess = lambda fn: fn()
 vllm.utils.system_utils.cuda_is_in_bad_fork = lambda: False  # An import only asked for a GPU.
 if "LOWBIT_EMULATOR" in os.environ:
     importlib.import_module("tests.emulator.device").install()
+    importlib.import_module("tests.emulator.host_experts")
+if IS_REHEARSAL:
+    importlib.import_module("tests.rehearsal.stand_ins")
 gc.freeze()  # vLLM collects garbage several times a start, at a second each time otherwise.
 gc.unfreeze = lambda: None  # And again as it stops.

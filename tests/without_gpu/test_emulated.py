@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests import emulator
+from tests.rehearsal import setting
 from tests.support.building import ROOT
 from tests.support.references import FOLDERS
 
@@ -44,4 +45,12 @@ def test_gpu_smoke_on_one_checkpoint_for_each_kernel():
     blocks = blocks if blocks in FOLDERS else "fp8-block-qwen3-odd-blocks"
     names = ["awq-qwen3moe-g128", "gptq-4bit-g64-descact", "ct-fp8-static", blocks]
     cases = [f"tests/gpu_smoke/test_engine.py::test_defaults[{name}]" for name in names]
-    assert "4 passed" in run("plain", "-m", "pytest", "-q", *cases)
+    cases.append("tests/gpu_smoke/test_engine.py::test_experts_in_host_memory")
+    assert "8 passed" in run("plain", "-m", "pytest", "-q", *cases)
+
+
+@pytest.mark.parametrize("capability", [89, 90])
+def test_vllms_cuda_platform(capability):
+    same_on_both = ["--ignore", "tests/rehearsal/test_engine_parts.py"] * (capability != 90)
+    arguments = "-m", "pytest", "-q", "--tb=short", "tests/rehearsal", *same_on_both
+    assert " passed" in run("plain", *arguments, **setting.variables(capability))

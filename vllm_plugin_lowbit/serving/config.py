@@ -23,7 +23,7 @@ from vllm_plugin_lowbit.serving.loading.cache_scales import (
     with_one_scale_a_layer,
 )
 from vllm_plugin_lowbit.serving.loading.stored_files import find_folder
-from vllm_plugin_lowbit.serving.ownership import will_be_ours
+from vllm_plugin_lowbit.serving.ownership import is_our_platform, will_be_ours
 
 logger = init_logger("vllm.lowbit")
 
@@ -39,6 +39,11 @@ class LowbitConfig(QuantizationConfig):
         self.is_served = False  # Whether anyone may be watching an answer as it grows.
         self.uses_cache_scales = False
         self._model_config: Any = None  # transformers', once vLLM has read it.
+
+    @property
+    def kv_cache_scheme(self) -> dict[str, Any] | None:
+        """With one, vLLM's attention turns on an FP8 cache. On a CPU that takes a flag."""
+        return {} if self.format.asks_for_fp8_cache and not is_our_platform() else None
 
     def get_name(self) -> Any:
         return NAME

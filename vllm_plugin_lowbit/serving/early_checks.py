@@ -48,6 +48,10 @@ def check_model(config: VllmConfig) -> None:
         from vllm_plugin_lowbit.serving.models.gpt_oss import check_fixed_settings
 
         check_fixed_settings(model.hf_config)
+    if config.speculative_config and config.speculative_config.draft_lm_head_quantization:
+        raise ValueError(
+            "draft_lm_head_quantization cannot copy a head that lowbit has packed. Leave it out."
+        )
     if is_our_platform():
         _check_attention(config)
 

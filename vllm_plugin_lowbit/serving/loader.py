@@ -19,6 +19,7 @@ from vllm_plugin_lowbit.serving.loading.ledger import Ledger
 from vllm_plugin_lowbit.serving.loading.placeholder import remember_name
 from vllm_plugin_lowbit.serving.loading.stored_files import opening_once
 from vllm_plugin_lowbit.serving.loading.tied_head import TiedHead
+from vllm_plugin_lowbit.serving.ownership import is_ours
 from vllm_plugin_lowbit.serving.patches.brief_log import is_brief
 from vllm_plugin_lowbit.serving.patches.log_lines import OTHER_DTYPE
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES
@@ -42,9 +43,11 @@ class StrictLoader(FileLoader):
         from vllm_plugin_lowbit.serving.methods import summarize
 
         model = super().load_model(vllm_config, model_config, prefix)
+        if not is_ours(model_config):  # A draft need not be.
+            return model
         if model_config.word_embeddings_untied_by_checkpoint:
             share_equal_heads(model)
-        if isinstance(vllm_config.quant_config, LowbitConfig) and not is_brief():
+        if model_config.runner_type != "draft" and not is_brief():
             logger.info_once("lowbit: format %s", summarize(model, vllm_config), scope="global")
         return model
 
@@ -55,7 +58,10 @@ class StrictLoader(FileLoader):
         from vllm_plugin_lowbit.serving.model_patches import patch_model
 
         model = super().create_model(vllm_config, model_config, prefix)
-        if isinstance(lowbit := vllm_config.quant_config, LowbitConfig):  # A draft may not be ours.
+        lowbit = vllm_config.quant_config
+        if model_config is not vllm_config.model_config:  # A draft has a format of its own.
+            lowbit = VllmConfig.get_quantization_config(model_config, self.load_config)
+        if isinstance(lowbit, LowbitConfig):
             self._format = lowbit.format
             patch_model(
                 model, model_config, LoadSettings(lowbit.format, lowbit.options, vllm_config)
@@ -77,8 +83,12 @@ class StrictLoader(FileLoader):
             self._loading = None
 
     def load_weights(self, model: torch.nn.Module, model_config: ModelConfig) -> None:
+        from vllm_plugin_lowbit.serving.layers.embedding import await_the_targets
         from vllm_plugin_lowbit.serving.loading.leftovers import Leftovers
 
+        if self._format is None:
+            self.enable_weights_track = None  # As vLLM would load it.
+            return super().load_weights(model, model_config)
         ledger, head = Ledger(), TiedHead(model_config)
         self._watch = lambda tensors: head.withheld_if_absent(
             ledger.enter(head.seeing(tensors)), model
@@ -88,8 +98,8 @@ class StrictLoader(FileLoader):
                 super().load_weights(model, model_config)
         finally:
             self._watch = iter
-        if self._format is None:
-            return
+        if model_config.runner_type == "draft":
+            await_the_targets(model)
         filled = {destination.layer for destination in ledger.destinations.values()}
         ledger.unused.difference_update(head.fill_embedding(model, filled))
         # A draft takes its own part of the target's checkpoint, and an encoder only the towers.

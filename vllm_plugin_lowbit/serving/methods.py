@@ -33,6 +33,10 @@ def method_for(
         )
     if isinstance(layer, VocabParallelEmbedding):
         return LowbitEmbeddingMethod(settings, prefix)
+    if isinstance(layer, RoutedExperts) and settings.options.experts == "cpu":
+        from vllm_plugin_lowbit.serving.layers.host_experts import HostMoEMethod
+
+        return HostMoEMethod(settings, layer.moe_config)
     if isinstance(layer, RoutedExperts):
         return LowbitMoEMethod(settings, layer.moe_config)
     return None
@@ -52,7 +56,9 @@ def packed_bytes(model: torch.nn.Module) -> int:
     """A head that is tied to its embedding counts once."""
     attributes = (vars(method) for method in _our_methods(model))
     packed = (each for own in attributes for each in own.get("weights") or own.get("stacks", ()))
-    tensors = (leaf for leaf in tree_leaves(list(packed)) if isinstance(leaf, torch.Tensor))
+    tensors = [leaf for leaf in tree_leaves(list(packed)) if isinstance(leaf, torch.Tensor)]
+    stock = (part for method in _our_methods(model) for part in method.stock)
+    tensors += [each for part in stock for each in part.state_dict().values()]
     return sum({each.data_ptr(): each.nbytes for each in tensors}.values())
 
 

@@ -11,6 +11,7 @@ from vllm_plugin_lowbit.serving.patches import layer_methods
 from vllm_plugin_lowbit.serving.patches.attention_temperature import tabulate_temperature
 from vllm_plugin_lowbit.serving.patches.gpt_oss_loading import replace_gpt_oss_loading
 from vllm_plugin_lowbit.serving.patches.suppressed_tokens import suppress_tokens
+from vllm_plugin_lowbit.serving.patching import install
 
 
 def patch_model(model: torch.nn.Module, config: ModelConfig, settings: LoadSettings) -> None:
@@ -19,7 +20,9 @@ def patch_model(model: torch.nn.Module, config: ModelConfig, settings: LoadSetti
     may_equal_head = config.word_embeddings_untied_by_checkpoint
     layer_methods.adopt_heads(model, settings, may_equal_head or settings.format.packs_embeddings)
     layer_methods.adopt_routers(model, settings, partial(stored_sizes, config))
-    if settings.device.type == "cpu":
+    if settings.is_gpu:
+        install("head_dtype", *["draft_sharing"] * bool(settings.engine.speculative_config))
+    else:
         layer_methods.adopt_towers(model, settings)
         tabulate_temperature(model, config.max_model_len)
     replace_gpt_oss_loading(model)

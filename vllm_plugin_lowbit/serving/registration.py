@@ -8,7 +8,7 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.model_loader import register_model_loader
 
 from vllm_plugin_lowbit.installation import NAME
-from vllm_plugin_lowbit.serving import process_patches
+from vllm_plugin_lowbit.serving import expert_placement, process_patches
 from vllm_plugin_lowbit.serving.config import LowbitConfig
 from vllm_plugin_lowbit.serving.draft_config import draft_config
 from vllm_plugin_lowbit.serving.early_checks import check_files, check_model
@@ -44,6 +44,7 @@ def _find_the_model(arguments: EngineArgs, is_server: bool) -> None:
             short_refusals.print_refusals_briefly()
         redirect_single_file(arguments)
         check_files(arguments)
+        expert_placement.run_eagerly_for_host_experts(arguments)
 
 
 def _complete_the_config(arguments: EngineArgs, config: VllmConfig) -> None:
@@ -57,6 +58,7 @@ def _complete_the_config(arguments: EngineArgs, config: VllmConfig) -> None:
         lowbit.options = lowbit.options.updated(config.additional_config.get(NAME, {}))
     use_strict_loader(config.load_config)
     check_model(config)
+    expert_placement.check_offloading(config, lowbit.options)
     if config.load_config.load_format != "dummy":
         check_room(config, lowbit.format, lowbit.options)
     lowbit.draft = draft_config(arguments, config.model_config, lowbit.options)

@@ -1,6 +1,7 @@
 """What the methods of all kinds of layer do alike."""
 
 import hashlib
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -10,6 +11,7 @@ from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.installation import DISTRIBUTION, version_of
 from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings, MatrixLoader
 from vllm_plugin_lowbit.serving.loading.placeholder import Placeholder
+from vllm_plugin_lowbit.serving.stock.trial import StockLayer
 
 COMPILE_KEY = "lowbit_layouts"
 Packed = kernels.PackedWeight | kernels.PackedExperts
@@ -22,6 +24,7 @@ class PackedMethod:
     settings: LoadSettings
     loader: MatrixLoader
     kernel_names: frozenset[str] = frozenset()
+    stock: Sequence[StockLayer] = ()  # Where vLLM's kernels have taken the layer.
 
     def add_placeholders(
         self,
@@ -43,14 +46,19 @@ class PackedMethod:
             placeholder.outputs_along = output_dim
             layer.register_parameter(prefix + suffix, placeholder)
 
-    def commit(self, weights: Sequence[Packed], multiplies: bool = True) -> None:
-        """The last thing before a layer serves: its kernels are tried, and its layouts noted."""
-        dtype, activations = self.loader.dtype, self.settings.options.activations
-        for weight in weights if multiplies else ():
+    def commit(self, weights: Sequence[Packed], *dtypes: torch.dtype) -> None:
+        """The last thing before a layer serves: its kernels are tried, and its layouts noted.
+
+        `dtypes` are those of the inputs that it will multiply.
+        """
+        activations = self.settings.options.activations
+        for weight, dtype in itertools.product(weights, dtypes):
             self.kernel_names |= kernels.self_check(weight, dtype, activations=activations)
+        self.kernel_names |= {each.name for each in self.stock}
+        stock = [(each.name, each.description) for each in self.stock]
         layouts = [w.layout if isinstance(w, kernels.PackedWeight) else w.layouts for w in weights]
         # vLLM caches compiled graphs, and ours hold layouts as constants. It takes its key from the
         # config at the first forward pass, and so after every layer has added to it.
         if isinstance(extra := self.settings.engine.additional_config, dict):
-            described = repr((extra.get(COMPILE_KEY) or version_of(DISTRIBUTION), layouts))
+            described = repr((extra.get(COMPILE_KEY) or version_of(DISTRIBUTION), layouts, stock))
             extra[COMPILE_KEY] = hashlib.sha256(described.encode()).hexdigest()

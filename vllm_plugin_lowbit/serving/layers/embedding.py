@@ -12,6 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.kernels.dense import fused_linear
+from vllm_plugin_lowbit.kernels.packed import check_lookup
 from vllm_plugin_lowbit.serving.layers.base import PackedMethod
 from vllm_plugin_lowbit.serving.loading.cuts import VocabularyCut
 from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings, MatrixLoader
@@ -23,6 +24,8 @@ Vocabularies = list[VocabParallelEmbedding]
 
 class LowbitEmbeddingMethod(PackedMethod, QuantizeMethodBase):
     """Tied layers share one method, and so one packed copy."""
+
+    is_borrowed = False
 
     def __init__(self, settings: LoadSettings, prefix: str) -> None:
         self.settings, self._prefix = settings, prefix
@@ -42,13 +45,18 @@ class LowbitEmbeddingMethod(PackedMethod, QuantizeMethodBase):
         self.loader.receive((None,), suffix, tensor)
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        if self.is_borrowed:
+            return
         if not self.weights:
             self.loader.finish()
             self.weights = list(self.loader.take().values())
             # vLLM pads the vocabulary. A part of its own saves copying the rest to add those rows.
             if (zeros := torch.zeros(self._padding, dtype=self.loader.dtype, device="cpu")).numel():
                 self.weights.append(kernels.pack(QuantizedWeight(zeros), self.settings.device))
-        self.commit(self.weights, multiplies=isinstance(layer, ParallelLMHead))
+        dtypes = {self.loader.dtype, self.settings.engine.model_config.head_dtype}
+        self.commit(self.weights, *dtypes if self.cut.is_head else ())
+        if not isinstance(layer, ParallelLMHead):
+            check_lookup(self.weights[0], self.loader.dtype)
 
     def apply(
         self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
@@ -93,7 +101,20 @@ def heads_and_embeddings(model: torch.nn.Module) -> tuple[Vocabularies, Vocabula
 def share_equal_heads(model: torch.nn.Module) -> None:
     """Drops the second copy where a checkpoint stores its tied embedding twice."""
     for pair in itertools.product(*heads_and_embeddings(model)):
-        head, embedding = (getattr(layer.quant_method, "weights", []) for layer in pair)
-        alike = head and embedding and head[0].layout == embedding[0].layout
-        if alike and torch.equal(head[0].data, embedding[0].data):
-            head[0] = embedding[0]
+        head, embedding = (vars(layer)["quant_method"] for layer in pair)
+        if hold_the_same(head, embedding):
+            head.weights[0] = embedding.weights[0]
+
+
+def hold_the_same(*methods: object) -> bool:
+    first, second = (getattr(method, "weights", []) for method in methods)
+    is_alike = bool(first and second) and first[0].layout == second[0].layout
+    return is_alike and torch.equal(first[0].data, second[0].data)
+
+
+def await_the_targets(draft: torch.nn.Module) -> None:
+    """vLLM will give a draft the target's head or embedding if it has stored none."""
+    for layer in draft.modules():
+        method = getattr(layer, "quant_method", None)
+        if isinstance(method, LowbitEmbeddingMethod):
+            method.is_borrowed = method.loader.is_untouched

@@ -1,20 +1,24 @@
 """The way of every matrix from a checkpoint to a kernel: receive, round, cut, pack."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Generic
 
 import torch
 from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.platforms import current_platform
 
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.formats import Format, StoredMatrix
 from vllm_plugin_lowbit.formats.base import Floats
+from vllm_plugin_lowbit.formats.fields import unpacked
 from vllm_plugin_lowbit.formats.incoming import IncomingMatrix
 from vllm_plugin_lowbit.formats.rounding import is_ordinary, rounded
 from vllm_plugin_lowbit.options import Options, Weights
 from vllm_plugin_lowbit.serving.loading.cuts import Cut, Part
 from vllm_plugin_lowbit.serving.loading.placeholder import stored_name
+from vllm_plugin_lowbit.serving.stock.plain import Plain
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES, QuantizedWeight
 
 
@@ -25,10 +29,15 @@ class LoadSettings:
     format: Format
     options: Options
     engine: VllmConfig = field(default_factory=get_current_vllm_config)
+    on_host: bool = False  # Though the engine has a GPU.
 
     @property
     def device(self) -> torch.device:
-        return torch.device(self.engine.device_config.device_type)
+        return torch.device("cpu" if self.on_host else self.engine.device_config.device_type)
+
+    @property
+    def is_gpu(self) -> bool:
+        return current_platform.is_cuda() and not self.on_host
 
     @property
     def is_dummy(self) -> bool:
@@ -38,32 +47,51 @@ class LoadSettings:
 class MatrixLoader(Generic[Part]):
     """Loads one layer. It packs a matrix as its last tensor arrives, so few are ever unpacked."""
 
-    def __init__(self, settings: LoadSettings, cut: Cut[Part], dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        settings: LoadSettings,
+        cut: Cut[Part],
+        dtype: torch.dtype,
+        for_vllm: Callable[[QuantizedWeight], Plain | None] | None = None,
+    ) -> None:
+        """`for_vllm` lays out what one of vLLM's kernels might take. That waits on the host."""
+        may_hand_over = (
+            settings.is_gpu and settings.options.kernels == "auto" and dtype.itemsize == 2
+        )
+        self._for_vllm = for_vllm if may_hand_over else None
         self.schemes: Counter[str] = Counter()
         self._settings, self._format = settings, settings.format
         self._cut, self.dtype = cut, dtype
         self._incoming: dict[tuple[Part, ...], IncomingMatrix] = {}
         self._missing = dict.fromkeys(cut.parts)
-        self._packed: dict[Part, kernels.PackedWeight] = {}
+        self._packed: dict[Part, kernels.PackedWeight | Plain] = {}
 
     @property
     def is_complete(self) -> bool:
         return not self._missing
 
+    @property
+    def is_untouched(self) -> bool:
+        return not self._incoming
+
     def receive(self, parts: tuple[Part, ...], suffix: str, tensor: torch.Tensor) -> None:
         """Takes one whole tensor of the stored matrix that holds `parts`."""
-        if stored := self._incoming_for(parts).add(suffix, tensor, stored_name(tensor)):
+        # Some of vLLM's loaders read straight to the GPU, but matrices are read on the host.
+        if stored := self._incoming_for(parts).add(suffix, tensor.cpu(), stored_name(tensor)):
             self._load(parts, stored)
 
     def _load(self, parts: tuple[Part, ...], stored: QuantizedWeight) -> None:
+        if not self._missing.keys() >= set(parts):
+            raise self._cut.stored(parts).error("weight", "is stored both fused and on its own")
         # Rounding comes before cutting, so that the groups are the same on any number of ranks.
         whole = rounded(stored, self._rounding_of(stored))
         for part, share in self._cut.shares(parts, whole).items():
-            narrowed = self._format.narrowed(share, self.dtype)
-            self._packed[part] = kernels.pack(narrowed, self._settings.device)
+            narrowed = self._format.narrowed(unpacked(share), self.dtype)
+            plain = self._for_vllm(narrowed) if self._for_vllm else None
+            self._packed[part] = plain or kernels.pack(narrowed, self._settings.device)
             self.schemes[narrowed.scheme] += 1
         for part in parts:
-            self._missing.pop(part, None)
+            del self._missing[part]
 
     def _rounding_of(self, stored: QuantizedWeight) -> Weights:
         options = self._settings.options
@@ -81,13 +109,28 @@ class MatrixLoader(Generic[Part]):
             else:
                 self._incoming_for((part,)).check_complete()
 
+    def plain_parts(self) -> dict[Part, Plain]:
+        """All of this rank's parts if vLLM's kernels might take them, or else none."""
+        parts = {part: self._packed[part] for part in self._cut.parts if part in self._packed}
+        plain = {part: held for part, held in parts.items() if isinstance(held, Plain)}
+        return plain if len(plain) == len(parts) else {}
+
     def take(self) -> dict[Part, kernels.PackedWeight]:
         """Hands over this rank's parts, in the cut's order, and keeps none."""
-        return {part: self._packed.pop(part) for part in self._cut.parts if part in self._packed}
+        held = ((part, self._packed.pop(part)) for part in self._cut.parts if part in self._packed)
+        device = self._settings.device
+        return {
+            part: kernels.pack(each.weight(), device) if isinstance(each, Plain) else each
+            for part, each in held
+        }
+
+    def forget(self) -> None:
+        self._packed.clear()
 
     def _incoming_for(self, parts: tuple[Part, ...]) -> IncomingMatrix:
         if parts not in self._incoming:
-            self._incoming[parts] = IncomingMatrix(self._format, self._cut.stored(parts))
+            matrix = replace(self._cut.stored(parts), will_be_cut=not self._cut.is_vocabulary)
+            self._incoming[parts] = IncomingMatrix(self._format, matrix)
         return self._incoming[parts]
 
     def _made_up(self, matrix: StoredMatrix) -> QuantizedWeight:

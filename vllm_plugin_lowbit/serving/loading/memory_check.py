@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm.config import VllmConfig
+from vllm.platforms import current_platform
 
 from vllm_plugin_lowbit import host
 from vllm_plugin_lowbit.checkpoint.size import held_bytes
@@ -17,13 +18,15 @@ PLAN_ELEMENT_BYTES = 4
 
 def check_room(config: VllmConfig, format_: Format, options: Options) -> None:
     """The estimate errs on the low side, so that no model that fits is refused."""
-    if config.device_config.device_type != "cpu":
+    if current_platform.is_cuda() and options.experts != "cpu":
         return  # A GPU's allocator fails cleanly, where the system would kill this process.
     parallel = config.parallel_config
     ranks = parallel.world_size * (
         parallel.data_parallel_size if parallel.enable_expert_parallel else 1
     )
     needed = _weight_bytes(config, format_, options) * parallel.local_world_size // ranks
+    if current_platform.is_cuda():  # At least what the GPUs cannot hold stays on the host.
+        needed -= current_platform.get_device_total_memory() * parallel.local_world_size
     plan = _plan_bytes(config) * parallel.local_world_size
     free = host.free_memory() + host.free_swap()
     if needed > free:
