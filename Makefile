@@ -15,7 +15,7 @@ export HF_HUB_DISABLE_TELEMETRY = 1
 export VLLM_HOST_IP = 127.0.0.1
 export GLOO_SOCKET_IFNAME = lo
 
-.PHONY: serve test lint format benchmark install gpu-build gpu-check gpu-rehearsal gpu-smoke
+.PHONY: serve test lint format benchmark install gpu-build gpu-check gpu-rehearsal gpu-pack gpu-smoke
 
 serve: install
 	VLLM_PLUGINS=lowbit $(BIN)/vllm serve "$(MODEL)" --quantization lowbit \
@@ -51,8 +51,12 @@ gpu-check:
 gpu-rehearsal: install
 	$(BIN)/python -m tests.emulator -m tests.gpu_check
 
-gpu-smoke: gpu-build
-	$(BIN)/pytest tests/gpu_smoke/test_engine.py $(ARGS)
+# PYTHON must be of the version that the other machine has.
+gpu-pack: $(BIN)/uv
+	UV_SYSTEM_CERTS=1 $(BIN)/python -m tests.gpu_smoke.pack $(PYTHON)
+
+gpu-smoke: $(if $(wildcard build/gpu-pack),,gpu-build)
+	$(GPU_PYTHON) -m tests.gpu_smoke $(ARGS)
 
 install: $(PLUGIN_STAMP)
 

@@ -5,24 +5,13 @@ import json
 import pytest
 import torch
 
+from tests.gpu_smoke.settings import GPUS, NAMES, OPTIONS
 from tests.support.engine import MODES, assert_agrees, error
 from tests.support.families import OLDER
 from tests.support.models import DEEPSEEK_V32, write_model
-from tests.support.references import FOLDERS, SPLITS, reference_checkpoint
-from tests.support.server import serve
+from tests.support.references import SPLITS, reference_checkpoint
+from tests.support.tiny_server import forked_server
 
-GPUS = torch.cuda.device_count()
-OPTIONS = {
-    "lowbit": {"weights": "keep"},
-    "max_model_len": 64,
-    "max_num_seqs": 2,
-    "max_num_batched_tokens": 64,
-    "kv_cache_memory_bytes": 64 << 20,
-    "enforce_eager": GPUS == 0,  # The step plan knows only the CPU's kernels.
-}
-# These are there for their families, not for their formats.
-FAMILIES = ("gguf-gemma4", "gguf-gpt-oss", "gguf-qwen3.5", "mlx-deepseek", "mlx-qwen3-next")
-NAMES = [name for name in FOLDERS if not name.startswith(FAMILIES)]
 HAS_LATENT_ATTENTION = ("ct-w4a16-g32-kimi-moe", "fp8-block-deepseek-v3")  # Not in fp32 on a GPU.
 
 
@@ -45,12 +34,25 @@ def test_fp32(name):
     assert_checkpoint_agrees(name, "exact", enforce_eager=True)
 
 
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", ["awq-qwen3moe-g128", "gguf-gpt-oss"])
+def test_experts_in_host_memory(name, mode):
+    assert_checkpoint_agrees(name, mode, lowbit={"weights": "keep", "experts": "cpu"})
+
+
 @pytest.mark.parametrize("case", OLDER)
 def test_other_families(tmp_path, case):
     family, format_, settings = OLDER[case]
     assert_agrees(
         tmp_path, write_model(tmp_path, family, format_, **settings), "default", **OPTIONS
     )
+
+
+@pytest.mark.skipif(GPUS == 0, reason="needs a GPU")
+@pytest.mark.parametrize("loader", ["fastsafetensors", "instanttensor"])
+def test_a_loader_that_reads_straight_to_the_gpu(loader):
+    pytest.importorskip(loader)
+    assert_checkpoint_agrees("gptq-4bit-g64-descact", "default", load_format=loader)
 
 
 @pytest.mark.skipif(GPUS < 2, reason="needs two GPUs")
@@ -69,12 +71,9 @@ def test_deepseek_v32_is_served_on_every_gpu(tmp_path):
     config = DEEPSEEK_V32 | sizes | heads | {"vocab_size": 256 * GPUS}
     (tmp_path / "config.json").write_text(json.dumps(config))
     flags = ["--load-format", "dummy", "--enforce-eager", "--skip-tokenizer-init"]
-    with serve(tmp_path, tmp_path / "log", *flags, "--tensor-parallel-size", str(GPUS)) as client:
-        reply = client.completions.create(
-            model=str(tmp_path),
-            prompt=list(range(3, 200)),
-            max_tokens=8,
-            extra_body={"ignore_eos": True},
-        )
-    assert reply.usage.completion_tokens == 8
-    assert "FAILED its self-check" not in (tmp_path / "log").read_text()
+    flags += ["--tensor-parallel-size", str(GPUS), "--gpu-memory-utilization", "0.3"]
+    with forked_server(tmp_path, *flags) as server:
+        request = {"prompt": list(range(3, 200)), "max_tokens": 8, "ignore_eos": True}
+        reply = server.http.post("/v1/completions", json=request).json()
+        assert reply["usage"]["completion_tokens"] == 8
+        assert "FAILED lowbit's self-check" not in server.log.read_text()
