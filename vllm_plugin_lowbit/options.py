@@ -21,7 +21,7 @@ class Options(BaseModel):
     weights: Weights = "int8"
     head: Literal["keep", "int8"] = "keep"
     kernels: Literal["auto", "lowbit"] = "auto"
-    experts: Literal["auto", "cpu"] = "auto"
+    experts: Literal["gpu", "cpu"] = "gpu"
     speculation: Literal["auto", "off"] = "auto"
     draft: str | None = Field(default=None, min_length=1)
 

@@ -14,7 +14,7 @@ from tests.support.engine import in_fork, model_context
 from tests.support.families import EXPERTS
 from tests.support.models import AWQ, BLOCK_FP8, GPTQ, write_model
 from tests.support.weights import GPU_SCHEMES, floats, integers, scale_grid
-from vllm_plugin_lowbit.serving.stock.plain import plain_blocks, plain_integers
+from vllm_plugin_lowbit.serving.gpu.plain import plain_blocks, plain_integers
 from vllm_plugin_lowbit.weight import Grid
 
 MACHETE = "vLLM's Machete"
@@ -49,7 +49,7 @@ def read_back(codes, scales, zeros, kind):
 
 
 def check_dense_layouts(folder):
-    from vllm_plugin_lowbit.serving.stock.linear import candidates, hand_over_linear
+    from vllm_plugin_lowbit.serving.gpu.linear import candidates, hand_over_linear
 
     cpu, chosen = torch.device("cpu"), {}
     with model_context(folder):
@@ -75,8 +75,8 @@ def test_a_linear_layer_reads_back_whole_and_machete_gets_no_zero_points(tmp_pat
 
 
 def check_expert_layouts():
-    from vllm_plugin_lowbit.serving.stock.experts import BlockExperts, MarlinExperts
-    from vllm_plugin_lowbit.serving.stock.linear import code_type
+    from vllm_plugin_lowbit.serving.gpu.experts import BlockExperts, MarlinExperts
+    from vllm_plugin_lowbit.serving.gpu.linear import code_type
 
     moe, cpu = SimpleNamespace(in_dtype=None, activation=None), torch.device("cpu")
 

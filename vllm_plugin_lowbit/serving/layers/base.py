@@ -9,9 +9,9 @@ import torch
 
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.installation import DISTRIBUTION, version_of
+from vllm_plugin_lowbit.serving.gpu.trial import StockLayer
 from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings, MatrixLoader
 from vllm_plugin_lowbit.serving.loading.placeholder import Placeholder
-from vllm_plugin_lowbit.serving.stock.trial import StockLayer
 
 COMPILE_KEY = "lowbit_layouts"
 Packed = kernels.PackedWeight | kernels.PackedExperts

@@ -11,11 +11,11 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm_plugin_lowbit.formats.rounding import is_ordinary
 from vllm_plugin_lowbit.kernels.dense import fused_linear
 from vllm_plugin_lowbit.kernels.packed import PackedWeight, join
+from vllm_plugin_lowbit.serving.gpu.plain import plain_integers
 from vllm_plugin_lowbit.serving.layers.base import PackedMethod
 from vllm_plugin_lowbit.serving.loading.cuts import LinearCut, ShardId
 from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings, MatrixLoader
 from vllm_plugin_lowbit.serving.loading.placeholder import Placeholder
-from vllm_plugin_lowbit.serving.stock.plain import plain_integers
 
 
 class LowbitLinearMethod(PackedMethod, LinearMethodBase):
@@ -61,7 +61,7 @@ class LowbitLinearMethod(PackedMethod, LinearMethodBase):
     def _join_if_complete(self) -> None:
         if self.loader.is_complete and not (self.weights or self.stock):
             if plain := self.loader.plain_parts():
-                from vllm_plugin_lowbit.serving.stock.linear import hand_over_linear
+                from vllm_plugin_lowbit.serving.gpu.linear import hand_over_linear
 
                 self.stock = hand_over_linear(list(plain.values()), self.settings.device)
             if not self.stock:

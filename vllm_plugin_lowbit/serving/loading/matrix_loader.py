@@ -16,9 +16,9 @@ from vllm_plugin_lowbit.formats.fields import unpacked
 from vllm_plugin_lowbit.formats.incoming import IncomingMatrix
 from vllm_plugin_lowbit.formats.rounding import is_ordinary, rounded
 from vllm_plugin_lowbit.options import Options, Weights
+from vllm_plugin_lowbit.serving.gpu.plain import Plain
 from vllm_plugin_lowbit.serving.loading.cuts import Cut, Part
 from vllm_plugin_lowbit.serving.loading.placeholder import stored_name
-from vllm_plugin_lowbit.serving.stock.plain import Plain
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES, QuantizedWeight
 
 

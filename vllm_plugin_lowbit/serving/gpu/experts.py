@@ -14,9 +14,9 @@ from vllm.model_executor.layers.fused_moe.oracle import int_wna16
 from vllm.model_executor.layers.quantization.utils import quant_utils
 
 from vllm_plugin_lowbit.kernels.gpu import probes
-from vllm_plugin_lowbit.serving.stock.linear import code_type
-from vllm_plugin_lowbit.serving.stock.plain import BLOCK, Plain
-from vllm_plugin_lowbit.serving.stock.trial import StockLayer, first_that_works
+from vllm_plugin_lowbit.serving.gpu.linear import code_type
+from vllm_plugin_lowbit.serving.gpu.plain import BLOCK, Plain
+from vllm_plugin_lowbit.serving.gpu.trial import StockLayer, first_that_works
 
 # This rank's experts by their ids, in the order of their places: the gate, up and down of each.
 Experts = Mapping[int, Sequence[Plain]]

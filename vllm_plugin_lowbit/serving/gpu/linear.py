@@ -19,8 +19,8 @@ from vllm.scalar_type import ScalarType, scalar_types
 from vllm_plugin_lowbit.formats.fields import WORD_BITS
 from vllm_plugin_lowbit.kernels.gpu import probes
 from vllm_plugin_lowbit.kernels.gpu.device import gpu_of
-from vllm_plugin_lowbit.serving.stock.plain import Plain
-from vllm_plugin_lowbit.serving.stock.trial import StockLayer, first_that_works
+from vllm_plugin_lowbit.serving.gpu.plain import Plain
+from vllm_plugin_lowbit.serving.gpu.trial import StockLayer, first_that_works
 
 KERNELS = {MacheteLinearKernel: "vLLM's Machete", MarlinLinearKernel: "vLLM's Marlin"}
 BEFORE_MACHETE = 89
