@@ -1,8 +1,10 @@
 """The one representation that every format is read into and every device packs from."""
 
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -15,6 +17,7 @@ FLOAT_CODES = {
     torch.bfloat16: "bf16",
     torch.float32: "fp32",
 }
+SIGN = 8  # The bit of a 4-bit code that a codebook may leave out.
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -62,6 +65,33 @@ class Grid:
 
 
 @dataclass(frozen=True, eq=False)
+class Codebook:
+    """The runs of 4 or 8 codes that a weight can have. With `has_signs`, each lacks `SIGN`."""
+
+    entries: torch.Tensor  # uint8 [count, width]
+    has_signs: bool = False
+
+    def __post_init__(self) -> None:
+        is_matrix = self.entries.dtype == torch.uint8 and self.entries.shape[1:] in ((4,), (8,))
+        if not is_matrix or not 0 < len(self.entries) <= 1 << (14 if self.width == 8 else 11):
+            raise ValueError("a codebook has up to 2**11 rows of 4 uint8 codes, or 2**14 of 8")
+
+    @property
+    def width(self) -> int:
+        return self.entries.shape[1]
+
+    @property
+    def index_bits(self) -> int:
+        return max(1, (len(self.entries) - 1).bit_length())
+
+    @cached_property
+    def number(self) -> int:
+        """Layouts name it by this, which is the same in every process."""
+        content = bytes([self.width, self.has_signs, *self.entries.flatten().tolist()])
+        return zlib.crc32(content) >> 2 | 1
+
+
+@dataclass(frozen=True, eq=False)
 class QuantizedWeight:
     """A matrix of `(value(code) - zero) * scale + minimum`, with a row for each output.
 
@@ -76,6 +106,8 @@ class QuantizedWeight:
         permuted_inputs: How many inputs `permutation` chooses from.
         input_scale: The checkpoint's static scale for this layer's activations.
         minimums: The levels whose product is added to scaled integer codes, as in `scales`.
+        codebook: If there is one, each run of `codes` is one of its entries, but for any signs.
+        indices: Which entry each run is, as int16. Kernels keep these in place of the codes.
     """
 
     codes: torch.Tensor
@@ -87,6 +119,8 @@ class QuantizedWeight:
     permuted_inputs: int | None = None
     input_scale: float | None = None
     minimums: tuple[Grid, ...] = ()
+    codebook: Codebook | None = None
+    indices: Grid | None = None
 
     def __post_init__(self) -> None:
         if self.codes.dim() != 2 or self.codes.numel() == 0:
@@ -102,7 +136,10 @@ class QuantizedWeight:
             raise ValueError("only plain integer codes have a zero point or minimums")
         if isinstance(self.zero, Grid) and self.zero.values.dtype != torch.uint8:
             raise ValueError(f"zero points must be uint8, not {self.zero.values.dtype}")
-        for grid in self.grids:
+        runs = self.indices and (self.indices.rows, self.indices.columns, self.table is not None)
+        if runs != (self.codebook and (1, self.codebook.width, True)):
+            raise ValueError("a codebook needs a table, and an index for each run of its width")
+        for grid in self.all_grids:
             if grid.values.shape != (needed := grid.shape_for(*self.codes.shape)):
                 raise ValueError(
                     f"{list(self.codes.shape)} codes in {grid.rows}x{grid.columns} blocks need a "
@@ -132,10 +169,16 @@ class QuantizedWeight:
         return (*self.scales, *zeros, *self.minimums)
 
     @property
+    def all_grids(self) -> tuple[Grid, ...]:
+        return (*self.grids, self.indices) if self.indices else self.grids
+
+    @property
     def scheme(self) -> str:
         """A short name for people, such as `int4 g128 asymmetric`."""
         if self.bits is None:
             words = [FLOAT_CODES[self.codes.dtype]]
+        elif book := self.codebook:
+            words = [f"vectors of {book.index_bits / book.width + book.has_signs:.2g} bits"]
         else:
             words = [f"{'table' if self.table else 'int'}{self.bits}"]
         for grid in self.scales[:1]:
@@ -168,7 +211,7 @@ class QuantizedWeight:
         return values.to(dtype)
 
     def to(self, device: torch.device | str) -> Self:
-        tensors = (self.codes, self.permutation, *(grid.values for grid in self.grids))
+        tensors = (self.codes, self.permutation, *(grid.values for grid in self.all_grids))
         if all(each is None or each.device == torch.device(device) for each in tensors):
             return self  # A new one would be checked again.
         return self._with(
@@ -203,13 +246,13 @@ class QuantizedWeight:
         by_row = [
             [
                 grid.take_rows(torch.arange(part.out_features, device=part.codes.device))
-                for grid in part.grids
+                for grid in part.all_grids
             ]
             for part in parts
         ]
         joined = {
             grid: replace(level[0], values=torch.cat([one.values for one in level]))
-            for grid, level in zip(first.grids, zip(*by_row, strict=True), strict=True)
+            for grid, level in zip(first.all_grids, zip(*by_row, strict=True), strict=True)
         }
         return first._with(torch.cat([part.codes for part in parts]), joined.__getitem__)
 
@@ -219,12 +262,13 @@ class QuantizedWeight:
             [(grid.values.dtype, grid.columns, grid.column_start) for grid in self.grids],
             (len(self.scales), None if isinstance(self.zero, Grid) else self.zero),
             None if self.permutation is None else self.permutation.tolist(),
-            self.input_scale,
+            (self.input_scale, self.codebook and self.codebook.number),
         )
 
     def _with(self, codes: torch.Tensor, change: Callable[[Grid], Grid], **fields: Any) -> Self:
         zero = change(self.zero) if isinstance(self.zero, Grid) else self.zero
         scales, minimums = (tuple(map(change, grids)) for grids in (self.scales, self.minimums))
+        fields["indices"] = self.indices and change(self.indices)
         return replace(self, codes=codes, scales=scales, zero=zero, minimums=minimums, **fields)
 
 

@@ -27,6 +27,7 @@ PYBIND11_MODULE(_cpu, m) {
       {"float8_e4m3fn", ScaleType::kE4M3}, {"float8_e8m0fnu", ScaleType::kE8M0},
       {"float16", ScaleType::kF16}, {"bfloat16", ScaleType::kBF16}, {"float32", ScaleType::kF32},
       {"int8", ScaleType::kI8}, {"uint8", ScaleType::kLowNibble},
+      {"odd nibble", ScaleType::kOddNibble},
       {"high nibble", ScaleType::kHighNibble}, {"none", ScaleType::kNone}});
   // clang-format on
   m.attr("PANEL_ROWS") = kPanelRows;
@@ -43,6 +44,7 @@ PYBIND11_MODULE(_cpu, m) {
             count);
     set_thread_count(count);
   });
+  m.def("add_codebook", Codebooks::add);
   m.def("packed_bytes", [](const LayoutFields& fields) { return as_layout(fields).bytes(); });
   m.def("header_bytes",
         [](const LayoutFields& fields) { return as_layout(fields).header_bytes(); });

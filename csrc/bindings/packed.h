@@ -1,13 +1,14 @@
 // A packed weight as operators receive it: a uint8 tensor and the fields of its Layout.
 #pragma once
 
+#include "bindings/codebooks.h"
 #include "bindings/tensors.h"
 #include "cpu/layout.h"
 
 namespace lowbit {
 
 using LayoutFields = std::vector<int64_t>;
-constexpr size_t kLayoutFields = 11;
+constexpr size_t kLayoutFields = 12;
 
 inline Layout as_layout(const LayoutFields& fields) {
   require(fields.size() == kLayoutFields, "layout must have ", kLayoutFields, " fields, not ",
@@ -28,13 +29,20 @@ inline Layout as_layout(const LayoutFields& fields) {
                       bool(field("has_zeros", 0, 1)),
                       int(field("zero", 0, 255)),
                       bool(field("has_column_map", 0, 1)),
-                      ScaleType(field("minimum_type", 0, int(ScaleType::kHighNibble)))};
+                      ScaleType(field("minimum_type", 0, int(ScaleType::kHighNibble))),
+                      Codebooks::find(*next)};
   require(layout.columns % kChunkColumns == 0 && kMaxGroupSize % layout.group_size == 0 &&
               (layout.has_column_map || layout.inputs <= layout.columns),
           "layout's columns, inputs and group_size do not fit together");
   const bool has_two_levels = is_inner(layout.scale_type);
   require(has_two_levels ? !layout.has_zeros : !is_inner(layout.minimum_type),
           "layout's scales, minimums and zero points do not fit together");
+  const bool is_odd = layout.scale_type == ScaleType::kOddNibble;
+  require(is_odd ? layout.minimum_type == ScaleType::kNone
+                 : layout.minimum_type != ScaleType::kOddNibble,
+          "layout's odd scales take no minimums");
+  require(!layout.codebook.entries || layout.code == Code::kTable,
+          "layout's codebook needs a table");
   return layout;
 }
 

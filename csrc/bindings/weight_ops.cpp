@@ -11,7 +11,7 @@ namespace {
 void pack_op(Tensor packed, LayoutFields fields, Tensor codes, Tensor code_columns,
              OptionalTensor input_columns, OptionalTensor table, Tensor row_scales,
              OptionalTensor scales, OptionalTensor zeros, OptionalTensor minimums,
-             OptionalTensor outer) {
+             OptionalTensor outer, OptionalTensor indices) {
   const Layout layout = as_layout(fields);
   const int64_t code_bytes = ceil_div(layout.code_bits(), 8);
   require(codes.dim() == 2 && codes.size(0) == layout.rows &&
@@ -22,7 +22,8 @@ void pack_op(Tensor packed, LayoutFields fields, Tensor codes, Tensor code_colum
               scales.has_value() == (layout.scale_type != ScaleType::kNone) &&
               zeros.has_value() == layout.has_zeros &&
               minimums.has_value() == (bytes_of(layout.minimum_type) > 0) &&
-              outer.has_value() == (layout.outer_levels() > 0),
+              outer.has_value() == (layout.outer_levels() > 0) &&
+              indices.has_value() == (layout.codebook.entries != nullptr),
           "each optional tensor must be given just where the layout has them");
   const int64_t cells = layout.rows * layout.groups();
   const UnpackedWeight weight{
@@ -39,7 +40,9 @@ void pack_op(Tensor packed, LayoutFields fields, Tensor codes, Tensor code_colum
                         cells * bytes_of(layout.minimum_type)),
       as_array<uint16_t>(
           outer, "outer", ScalarType::Half,
-          layout.outer_levels() * layout.rows * ceil_div(layout.columns, kSlabColumns))};
+          layout.outer_levels() * layout.rows * ceil_div(layout.columns, kSlabColumns)),
+      as_array<int16_t>(indices, "indices", ScalarType::Short,
+                        layout.rows * layout.columns / 8 * layout.codebook.parts())};
   const int64_t available = codes.size(1);
   for (int64_t i = 0; i < layout.columns; ++i) {
     require(weight.code_columns[i] < available, "code_columns[", i, "] is past the last column");
@@ -87,7 +90,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(lowbit, m) {
   m.def(
       "pack(Tensor(a!) packed, int[] layout, Tensor codes, Tensor code_columns, "
       "Tensor? input_columns, Tensor? table, Tensor row_scales, Tensor? scales, Tensor? zeros, "
-      "Tensor? minimums, Tensor? outer) -> ()");
+      "Tensor? minimums, Tensor? outer, Tensor? indices) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(lowbit, CPU, m) {

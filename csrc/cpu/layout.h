@@ -18,6 +18,12 @@
 // columns of each of the 16 rows in turn, which is what a dot-product instruction takes. A code
 // narrower than a byte is split into planes of 4, 2 and 1 bits, low bits first; a plane of width
 // w fills w lines of 64 bytes, with 8 / w quads to a line.
+//
+// With a codebook, a chunk stands for the four lines of 4-bit codes for a table. An octet is the
+// eight columns that a row has in one line, and is one entry of the codebook, or two. The chunk is:
+//   for each entry of an octet: a line of [row][octet] bytes, the low bits of its index
+//   [byte][row]: the row's high bits, of its first octet's first entry first
+//   if has_signs: a line of [row] words. A code's sign is in its nibble, at the bit of its octet.
 #pragma once
 
 #include "common.h"
@@ -37,17 +43,41 @@ constexpr int kOuterBytes = kPanelRows * 2;
 
 enum class Code { kInteger, kTable, kE4M3, kE5M2, kF16, kBF16, kF32, kFloatTable };
 // From kI8 on they are inner levels. The two nibbles are a scale and a minimum in one byte.
-enum class ScaleType { kNone, kE4M3, kE8M0, kF16, kBF16, kF32, kI8, kLowNibble, kHighNibble };
+// kOddNibble is an odd scale below 32, stored as its half, two rows to a byte.
+enum class ScaleType {
+  kNone,
+  kE4M3,
+  kE8M0,
+  kF16,
+  kBF16,
+  kF32,
+  kI8,
+  kOddNibble,
+  kLowNibble,
+  kHighNibble
+};
 
 constexpr bool is_inner(ScaleType type) { return type >= ScaleType::kI8; }
 
+// Before packing, for kOddNibble.
 constexpr int bytes_of(ScaleType type) {
-  constexpr int kBytes[] = {0, 1, 1, 2, 2, 4, 1, 1, 0};
+  constexpr int kBytes[] = {0, 1, 1, 2, 2, 4, 1, 1, 1, 0};
   return kBytes[int(type)];
 }
 
 // Where a bit plane lies in a code (shift), which is also its first line in a chunk.
 constexpr int plane_shift(int bits, int width) { return bits & ~(2 * width - 1); }
+
+struct Codebook {
+  const uint32_t* entries = nullptr;  // 256 << high_bits of them, each as a row's word of a line.
+  int high_bits = 0;
+  bool has_halves = false;  // An entry is four codes, in the low nibbles.
+  bool has_signs = false;   // They are the top bits of the codes.
+
+  int parts() const { return 1 + has_halves; }
+  int high_bytes() const { return parts() * high_bits / 2; }
+  int chunk_bytes() const { return (parts() + has_signs) * kLineBytes + high_bytes() * kPanelRows; }
+};
 
 struct Layout {
   int64_t rows;
@@ -61,6 +91,7 @@ struct Layout {
   int zero;  // The zero point of the whole weight, unless has_zeros.
   bool has_column_map;
   ScaleType minimum_type;
+  Codebook codebook = {};
 
   bool is_integer() const { return code == Code::kInteger || code == Code::kTable; }
 
@@ -83,20 +114,28 @@ struct Layout {
   int64_t panels() const { return ceil_div(rows, kPanelRows); }
   int64_t groups() const { return ceil_div(columns, group_size); }
   int group_bytes() const {
+    if (scale_type == ScaleType::kOddNibble) return kPanelRows / 2;
     return kPanelRows * (bytes_of(scale_type) + bytes_of(minimum_type) + has_zeros);
   }
   int outer_levels() const { return is_inner(scale_type) + is_inner(minimum_type); }
   int slab_groups() const { return columns < kSlabColumns ? groups() : kSlabColumns / group_size; }
   int outer_offset() const { return slab_groups() * group_bytes(); }
-  int column_bytes() const { return kPanelRows * code_bits() / 8; }
+  int chunk_bytes() const {
+    return codebook.entries ? codebook.chunk_bytes() : kChunkColumns * kPanelRows * code_bits() / 8;
+  }
 
   int64_t header_bytes() const { return kLineBytes + (has_column_map ? columns * 4 : 0); }
   int slab_groups_bytes() const {
-    return round_up(outer_offset() + outer_levels() * kOuterBytes, kLineBytes);
+    // A codebook's chunks do not keep to lines anyway.
+    return round_up(outer_offset() + outer_levels() * kOuterBytes,
+                    codebook.entries ? 8 : kLineBytes);
   }
-  int slab_bytes() const { return slab_groups_bytes() + kSlabColumns * column_bytes(); }
+  int slab_bytes() const {
+    return slab_groups_bytes() + kSlabColumns / kChunkColumns * chunk_bytes();
+  }
   int64_t row_scales_offset() const {
-    return ceil_div(columns, kSlabColumns) * slab_groups_bytes() + columns * column_bytes();
+    return ceil_div(columns, kSlabColumns) * slab_groups_bytes() +
+           columns / kChunkColumns * chunk_bytes();
   }
   int64_t panel_bytes() const { return row_scales_offset() + kPanelRows * sizeof(float); }
   int64_t panel_offset(int64_t panel) const { return header_bytes() + panel * panel_bytes(); }

@@ -77,6 +77,31 @@ void pack_float_chunk(const ChunkSource& source, int bits, uint8_t* chunk) {
   if (bits == 32) source.copy_to<uint32_t, 1>(chunk);
 }
 
+// `indices` are those of the chunk's first row, and `stride` leads to the next row's.
+void pack_vector_chunk(const ChunkSource& source, const Codebook& book, const int16_t* indices,
+                       int64_t stride, uint8_t* chunk) {
+  uint8_t* const highs = chunk + book.parts() * kLineBytes;
+  for (int row = 0; row < source.rows; ++row, indices += stride) {
+    uint32_t high = 0;
+    for (int i = 0; i < 4 * book.parts(); ++i) {
+      chunk[i % book.parts() * kLineBytes + row * 4 + i / book.parts()] = uint8_t(indices[i]);
+      high |= (indices[i] >> 8 & ((1 << book.high_bits) - 1)) << i * book.high_bits;
+    }
+    for (int byte = 0; byte < book.high_bytes(); ++byte) {
+      highs[byte * kPanelRows + row] = high >> 8 * byte;
+    }
+  }
+  if (!book.has_signs) return;
+  uint8_t lines[4 * kLineBytes] = {};
+  pack_integer_chunk(source, 4, lines);
+  for (int byte = 0; byte < kLineBytes; ++byte) {
+    uint8_t& signs = highs[book.high_bytes() * kPanelRows + byte];
+    for (int octet = 0; octet < 4; ++octet) {
+      signs |= (lines[octet * kLineBytes + byte] & 0x88) >> (3 - octet);
+    }
+  }
+}
+
 void pack_scales(const UnpackedWeight& weight, const Layout& layout, int64_t first_row, int rows,
                  uint8_t* panel) {
   std::memcpy(panel + layout.row_scales_offset(), weight.row_scales + first_row,
@@ -94,6 +119,12 @@ void pack_scales(const UnpackedWeight& weight, const Layout& layout, int64_t fir
   for (int64_t group = 0; group < groups; ++group) {
     uint8_t* to =
         panel + group / per_slab * layout.slab_bytes() + group % per_slab * layout.group_bytes();
+    if (layout.scale_type == ScaleType::kOddNibble) {
+      for (int row = 0; row < rows; ++row) {
+        to[row / 2] |= (weight.scales[(first_row + row) * groups + group] >> 1 & 15) << row % 2 * 4;
+      }
+      continue;
+    }
     to = gather(weight.scales, bytes_of(layout.scale_type), groups, group, to);
     to = gather(weight.minimums, bytes_of(layout.minimum_type), groups, group, to);
     gather(weight.zeros, layout.has_zeros, groups, group, to);
@@ -115,10 +146,16 @@ void pack_panel(const UnpackedWeight& weight, const Layout& layout, int64_t inde
   uint8_t* chunk = panel;
   for (int64_t column = 0; column < layout.columns; column += kChunkColumns) {
     if (column % kSlabColumns == 0) chunk += layout.slab_groups_bytes();
-    pack_chunk({weight.codes + first_row * weight.row_stride, rows, weight.row_stride,
-                weight.column_stride, weight.code_columns + column},
-               layout.code_bits(), chunk);
-    chunk += kChunkColumns * layout.column_bytes();
+    const ChunkSource source{weight.codes + first_row * weight.row_stride, rows, weight.row_stride,
+                             weight.column_stride, weight.code_columns + column};
+    if (const Codebook& book = layout.codebook; book.entries) {
+      const int64_t first = (first_row * layout.columns + column) / 8 * book.parts();
+      pack_vector_chunk(source, book, weight.indices + first, layout.columns / 8 * book.parts(),
+                        chunk);
+    } else {
+      pack_chunk(source, layout.code_bits(), chunk);
+    }
+    chunk += layout.chunk_bytes();
   }
 }
 

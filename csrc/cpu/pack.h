@@ -17,6 +17,7 @@ struct UnpackedWeight {
   const uint8_t* zeros;          // [rows, groups], if has_zeros.
   const uint8_t* minimums;       // [rows, groups] of minimum_type.
   const uint16_t* outer;         // [outer levels, rows, slabs]
+  const int16_t* indices;        // [rows, entries of a packed row], with a codebook.
 };
 
 // Writes all layout.bytes() bytes of `packed`.

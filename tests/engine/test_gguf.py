@@ -56,11 +56,13 @@ def test_the_parts_of_a_fused_layer_may_differ_and_come_in_any_order(tmp_path):
     assert_agrees(tmp_path / "m.gguf", reference, "exact")
 
 
-def test_experts_on_two_ranks_with_a_type_that_goes_through_int8(tmp_path):
-    kinds = by_name({"down_exps": "Q5_K", "gate_exps": "TQ2_0", "embd": "Q4_K"}, "Q8_0")
-    settings = EXPERTS | {"hidden_size": 256, "moe_intermediate_size": 256, "num_experts": 2}
-    reference = write_gguf(tmp_path / "m.gguf", "qwen3_moe", kinds, **settings)
-    assert_agrees(tmp_path / "m.gguf", reference, "default", tensor_parallel_size=2)
+@pytest.mark.parametrize(("mode", "ranks"), [("default", 1), ("exact", 2)])
+def test_experts_and_layers_of_1_to_3_bits(tmp_path, mode, ranks):
+    kinds = {"down_exps": "IQ3_XXS", "gate_exps": "IQ1_M", "up_exps": "TQ1_0", "embd": "IQ2_S"}
+    kinds |= {"attn_q": "IQ2_XXS", "attn_k": "IQ2_XXS", "attn_v": "IQ3_S", "attn_output": "IQ2_XS"}
+    settings = EXPERTS | {"hidden_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
+    reference = write_gguf(tmp_path / "m.gguf", "qwen3_moe", by_name(kinds, "TQ2_0"), **settings)
+    assert_agrees(tmp_path / "m.gguf", reference, mode, tensor_parallel_size=ranks)
 
 
 def logprobs_with_and_without(file, adapter, tokens):

@@ -42,12 +42,11 @@ def test_every_part_of_a_gguf_counts(tmp_path):
     assert "need at least 1.7" in in_fork(complaint, min(tmp_path.glob("*.gguf")), MIB)
 
 
-def test_a_gguf_of_few_bits_counts_as_it_will_be_held(tmp_path):
+def test_a_gguf_of_few_bits_needs_no_more_than_its_size(tmp_path):
     file = tmp_path / "m.gguf"
     sizes = {"hidden_size": 256, "intermediate_size": 2048, "head_dim": 64}
     write_gguf(file, kind_of=lambda name: "IQ2_XXS", **sizes)
-    assert file.stat().st_size < MIB
-    assert "need at least 3.5" in in_fork(complaint, file, 3 * MIB)
+    assert in_fork(complaint, file, file.stat().st_size) == ""
 
 
 def test_the_step_plans_buffers_count(tmp_path):

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import gguf
 import pytest
@@ -9,11 +10,10 @@ from tests.support.gguf_files import Type, encode, random_blocks
 from tests.without_gpu.dry_run import dry_run, pack_on_the_host
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.formats.gguf import read_blocks
-from vllm_plugin_lowbit.formats.gguf.blocks import LOSSLESS, can_decode
+from vllm_plugin_lowbit.formats.gguf.blocks import TYPES
 
 FLOATS = ["F32", "F16", "BF16"]
-QUANTIZED = [kind for kind in LOSSLESS if kind not in FLOATS]
-LOSSY = [kind.name for kind in Type if kind.name not in LOSSLESS and can_decode(kind)]
+QUANTIZED = [kind for kind in TYPES if kind not in FLOATS]
 
 
 def blocks_and_values(kind, rows, columns):
@@ -49,7 +49,9 @@ def test_floats_are_exact(kind):
 @pytest.mark.parametrize("kind", QUANTIZED)
 @pytest.mark.parametrize("columns", [256, 4096])
 def test_packed_weights_are_within_15_percent_of_the_file_on_either_device(kind, columns):
-    data, _ = blocks_and_values(kind, 64, columns)
+    # Beside so few bits, a float for each row and a header show in a matrix smaller than a model's.
+    is_tiny = kind.startswith(("IQ1", "IQ2", "TQ1"))
+    data, _ = blocks_and_values(kind, *(768, max(columns, 768)) if is_tiny else (64, columns))
     weight = read_blocks(data, kind)
     assert kernels.pack(weight).data.numel() <= 1.15 * data.numel()
     with dry_run(90):
@@ -64,17 +66,26 @@ def test_a_matrix_narrower_than_a_slab_is_too():
 @pytest.mark.parametrize("kind", QUANTIZED)
 def test_a_shard_that_cuts_a_block(kind):
     data, expected = blocks_and_values(kind, 20, 768)
-    for start, stop in [(0, 384), (384, 768), (96, 192)]:
+    for start, stop in [(0, 384), (384, 768), (96, 192), (3, 259)]:
         packed = kernels.pack(read_blocks(data, kind).slice_columns(start, stop))
         assert_same_to_rounding(kernels.dequantize(packed), expected[:, start:stop])
 
 
-@pytest.mark.parametrize("kind", LOSSY)
-def test_any_other_type_goes_through_int8(kind):
-    data, expected = blocks_and_values(kind, 40, 512)
-    weight = read_blocks(data, kind)
-    assert weight.scheme == "int8 g128"
-    assert (weight.dequantize() - expected).norm() < 0.01 * expected.norm()
+def test_every_type_that_the_gguf_package_decodes_is_read():
+    assert {kind.name for kind in gguf.quants._type_traits} <= TYPES.keys()
+    assert all(Type[name] == kind.number for name, kind in TYPES.items())
+
+
+@pytest.mark.parametrize("kind", ["IQ1_S", "IQ2_XS", "IQ3_S", "TQ1_0"])
+def test_vectors_give_the_bits_of_their_plain_codes_and_pass_gradients(kind):
+    data, values = blocks_and_values(kind, 70, 512)
+    weight, x = read_blocks(data, kind), torch.randn(40, 512, requires_grad=True)
+    packed, plain = map(kernels.pack, (weight, replace(weight, codebook=None, indices=None)))
+    assert len(packed.data) < len(plain.data)
+    for tokens in (1, 5, 40):
+        assert torch.equal(kernels.linear(x[:tokens], packed), kernels.linear(x[:tokens], plain))
+    kernels.linear(x, packed).sum().backward()
+    torch.testing.assert_close(x.grad[0], values.sum(0), rtol=0, atol=1e-5 * values.abs().max())
 
 
 @pytest.mark.parametrize(

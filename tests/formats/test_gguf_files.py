@@ -116,23 +116,11 @@ def test_any_part_opens_the_whole_and_a_missing_one_is_named(write, tmp_path):
         GgufModel(parts[2])
 
 
-def test_one_line_says_what_int8_costs(tmp_path, write):
-    assert GgufModel(write()).warning() is None
-    write_gguf(
-        tmp_path / "m.gguf",
-        kind_of=lambda name: "TQ2_0" if "attn_v" in name else "F16",
-        hidden_size=256,
-    )
-    assert (
-        GgufModel(tmp_path / "m.gguf").warning().startswith("2 x TQ2_0 will be rounded to int8, at")
-    )
-
-
-def test_the_bytes_held_are_those_after_rounding_to_int8(tmp_path):
-    write_gguf(tmp_path / "m.gguf", kind_of=lambda name: "TQ2_0", hidden_size=256, **WIDE)
+def test_a_file_of_few_bits_loses_nothing_and_keeps_its_size(tmp_path):
+    write_gguf(tmp_path / "m.gguf", kind_of=lambda name: "IQ1_S", hidden_size=256, **WIDE)
     model = GgufModel(tmp_path / "m.gguf")
-    weights = sum(np.prod(tensor.shape) for tensor in model.file.tensors.values())
-    assert 3 * model.stored_bytes < weights < model.held_bytes < 1.03 * weights
+    assert model.warning() is None
+    assert 0.9 * model.stored_bytes < model.held_bytes <= model.stored_bytes
 
 
 @pytest.mark.parametrize("number", [42, 139, 31])

@@ -4,18 +4,16 @@ import gguf
 import pytest
 import torch
 
-from vllm_plugin_lowbit.formats import Unquantized
 from vllm_plugin_lowbit.formats.gguf import read_blocks
-from vllm_plugin_lowbit.formats.gguf.format import Gguf
 from vllm_plugin_lowbit.formats.rounding import round_to_nearest
 from vllm_plugin_lowbit.serving.loading.precision import precision_of
 
 
 def rounded(original, kind):
     if kind.islower():
-        return round_to_nearest(original, kind), Unquantized()
+        return round_to_nearest(original, kind)
     blocks = gguf.quants.quantize(original.numpy(), gguf.GGMLQuantizationType[kind])
-    return read_blocks(torch.from_numpy(blocks), kind), Gguf()
+    return read_blocks(torch.from_numpy(blocks), kind)
 
 
 @pytest.mark.parametrize(
@@ -27,14 +25,14 @@ def rounded(original, kind):
 )
 def test_the_original_passes_and_a_changed_matrix_does_not(kind, change):
     original = torch.randn(500, 512) * (torch.rand(500, 1) + 0.5)
-    weight, format_ = rounded(original, kind)
+    weight = rounded(original, kind)
     served = weight.dequantize()
-    allowed = precision_of(weight, format_).allowed_errors(served)
+    allowed = precision_of(weight).allowed_errors(served)
     trained = original + change * original.std(1, keepdim=True) * torch.randn_like(original)
     assert ((original - served).square().mean(1).sqrt() <= allowed).all()
     assert ((trained - served).square().mean(1).sqrt() > allowed).all()
 
 
-def test_a_type_that_was_converted_to_int8_keeps_its_own_coarseness():
-    weight, format_ = rounded(torch.randint(-1, 2, (8, 256)).float(), "TQ2_0")
-    assert precision_of(weight, format_).share == 0.25
+def test_vectors_are_far_coarser_than_their_table():
+    weight = rounded(torch.randint(-1, 2, (8, 256)).float(), "TQ1_0")
+    assert precision_of(weight).share == 0.25

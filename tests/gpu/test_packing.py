@@ -11,7 +11,7 @@ from vllm_plugin_lowbit.kernels.dense import fused_linear
 from vllm_plugin_lowbit.kernels.gpu import int4, packing
 from vllm_plugin_lowbit.kernels.gpu.reference import read_panel
 from vllm_plugin_lowbit.kernels.packed import join
-from vllm_plugin_lowbit.weight import Grid
+from vllm_plugin_lowbit.weight import Codebook, Grid
 
 
 def assert_same_values(actual, expected):
@@ -149,3 +149,16 @@ def test_a_weight_on_the_gpu_is_packed_there(device):
     packed = kernels.pack(weight.to(device))
     assert packed.data.device == device
     assert torch.equal(kernels.dequantize(packed), weight.to(device).dequantize())
+
+
+def test_vectors_without_signs_and_of_more_than_a_byte_and_a_half(device):
+    book = Codebook(torch.randint(16, (6561, 8), dtype=torch.uint8))
+    indices = torch.randint(6561, (40, 48))
+    values, places = tuple(map(float, range(-8, 8))), Grid(indices.short(), 1, 8)
+    weight = QuantizedWeight(
+        book.entries[indices].flatten(1), 4, values, codebook=book, indices=places
+    )
+    packed = kernels.pack(weight, device)
+    assert packed.layout.index_bits == 13
+    assert torch.equal(kernels.dequantize(packed).cpu(), weight.dequantize())
+    assert kernels.self_check(packed, torch.float16)

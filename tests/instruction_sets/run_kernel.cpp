@@ -44,9 +44,14 @@ Element* file() {
 Rows rows() { return {file(), DType(number()), number()}; }
 Heads heads() { return {rows(), number()}; }
 
+Codebook codebook() {
+  if (!number<bool>()) return {};
+  return {file<uint32_t>(), number(), number<bool>(), number<bool>()};
+}
+
 PackedWeight weight() {
   return {{number(), number(), number(), Code(number()), number(), number(), ScaleType(number()),
-           number<bool>(), number(), number<bool>(), ScaleType(number())},
+           number<bool>(), number(), number<bool>(), ScaleType(number()), codebook()},
           file<uint8_t>()};
 }
 

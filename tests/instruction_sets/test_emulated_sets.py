@@ -11,6 +11,7 @@ from tests.support.attention import make_batch
 from tests.support.weights import SCHEMES, integers
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.kernels.cpu.library import native
+from vllm_plugin_lowbit.kernels.cpu.packing import entry_words
 from vllm_plugin_lowbit.kernels.nonlinearities import NONLINEARITIES, activate
 from vllm_plugin_lowbit.step_plan.program import SLACK, Op
 from vllm_plugin_lowbit.weight import Grid
@@ -46,9 +47,13 @@ def heads(tensor):
     return *rows(tensor), tensor.stride(1)
 
 
-def weight_arguments(packed):
+def weight_arguments(packed, book=None):
     data, layout = packed
-    return *map(int, layout), data
+    if not layout.codebook:
+        return *map(int, layout), data
+    high_bits = book.index_bits - 8 + (book.width == 8 and book.index_bits % 2)
+    entries = torch.nn.functional.pad(entry_words(book).int(), (0, 1 << 14))
+    return *map(int, layout), entries, high_bits, int(book.width == 4), int(book.has_signs), data
 
 
 def assert_nearly_equal(actual, expected):
@@ -61,7 +66,8 @@ def assert_same_product(run_kernel, weight, x, activations="auto"):
     packed, bias = kernels.pack(weight), torch.linspace(-1, 1, weight.out_features)
     out = x.new_full((len(x), len(bias)), torch.nan)
     operands = *rows(x), *rows(bias), *rows(out)
-    run_kernel("linear", *weight_arguments(packed), *operands, len(x), int(activations == "auto"))
+    stored = weight_arguments(packed, weight.codebook)
+    run_kernel("linear", *stored, *operands, len(x), int(activations == "auto"))
     assert_nearly_equal(out, kernels.linear(x, packed, bias, activations=activations))
     return out
 

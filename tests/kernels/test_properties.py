@@ -244,10 +244,12 @@ def test_spoiled_steps_never_crash_a_plan(isa):
 
 def test_any_bytes_in_any_layout_that_is_accepted(isa):
     draw, accepted = random.Random(isa), 0
+    packed = (kernels.pack(SCHEMES[name](1, 32)) for name in ("int4", "vectors", "half-vectors"))
+    books = [each.layout.codebook for each in packed]
     while accepted < 150:
         sizes = draw.randint(1, 70), draw.randint(1, 330), 32 * draw.randint(1, 10)
-        ranges = range(7), range(2, 9), (16, 32, 64, 128), range(8), (0, 1), range(256), (0, 1)
-        layout = [*sizes, *map(draw.choice, ranges), draw.randrange(9)]
+        ranges = range(7), range(2, 9), (16, 32, 64, 128), range(9), (0, 1), range(256), (0, 1)
+        layout = [*sizes, *map(draw.choice, ranges), draw.randrange(10), draw.choice(books)]
         try:
             data = torch.randint(256, (native.packed_bytes(layout),), dtype=torch.uint8)
         except RuntimeError:

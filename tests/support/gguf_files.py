@@ -21,6 +21,9 @@ SCALE_OFFSETS = {
     "Q2_K": (80, 82),
     "Q3_K": (108,),
     "Q6_K": (208,),
+    "TQ1_0": (52,),
+    "TQ2_0": (64,),
+    **dict.fromkeys(("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"), (0,)),
 }
 ARCHITECTURES = {
     "mixtral": "llama",
@@ -44,7 +47,10 @@ def random_blocks(kind, rows, columns, seed=0):
         spread = gguf.dequantize(blocks, Type[kind]).std()
         for scale in scales:
             scale[:] = scale.astype(np.float32) / spread / columns**0.5
+    elif kind == "IQ1_M":  # Its scale's exponent is in the top bits of the last two words.
+        blocks[:, -1] = blocks[:, -1] & 0x8F | 0x10
     else:
+        blocks[:, :4] &= 0x7F if kind == "NVFP4" else 0xFF  # Its scales have no sign.
         with np.errstate(all="ignore"):
             largest = np.abs(gguf.dequantize(blocks, Type[kind])).max(1)
         is_tame = (largest > 1e-3) & (largest < 1e3)

@@ -1,12 +1,12 @@
 """Random weights in every scheme that `QuantizedWeight` holds."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 
 from vllm_plugin_lowbit import QuantizedWeight
-from vllm_plugin_lowbit.weight import Grid, ceil_div
+from vllm_plugin_lowbit.weight import SIGN, Codebook, Grid, ceil_div
 
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 WIDE_TABLE = (-127, -100, -80, -60, -45, -30, -20, -9, 1, 12, 25, 40, 55, 70, 90, 128)
@@ -63,6 +63,25 @@ def table(rows, columns, values, group, dtype, outer=None):
     return QuantizedWeight(codes, 4, values, tuple(scales))
 
 
+@cache
+def codebook(count, width):
+    generator = torch.Generator().manual_seed(count)
+    return Codebook(torch.randint(SIGN, (count, width), generator=generator).byte(), has_signs=True)
+
+
+def vectors(rows, columns, count, width, group, largest):
+    """As ggml's types of 1 to 3 bits are, with odd inner scales."""
+    book, sizes = codebook(count, width), torch.linspace(1, largest, SIGN).round() / 8
+    indices = torch.randint(count, (rows, ceil_div(columns, width)))
+    codes = book.entries[indices].flatten(1)[:, :columns]
+    codes = codes | SIGN * torch.randint_like(codes, 2)
+    odd = 2 * torch.randint(16, (rows, ceil_div(columns, group)), dtype=torch.int8) + 1
+    outer = scale_grid(rows, columns, (1, 256), torch.float16)
+    scales = Grid(odd, 1, group), replace(outer, values=outer.values / 16)
+    values, places = tuple(torch.cat([sizes, -sizes]).tolist()), Grid(indices.short(), 1, width)
+    return QuantizedWeight(codes, 4, values, scales, codebook=book, indices=places)
+
+
 SCHEMES = {
     **{f"int{bits}": partial(integers, bits=bits) for bits in range(2, 9)},
     "int4-g128-symmetric": partial(integers, group=128, zeros=False, dtype=torch.bfloat16),
@@ -76,6 +95,8 @@ SCHEMES = {
     "nvfp4": partial(table, values=E2M1, group=16, dtype=torch.float8_e4m3fn, outer=(9999, 9999)),
     "two-level-table": partial(table, values=WIDE_TABLE, group=32, dtype=torch.half, outer=(1, 64)),
     "float-table": partial(table, values=FLOAT_TABLE, group=64, dtype=torch.float32),
+    "vectors": partial(vectors, count=2000, width=8, group=16, largest=43),
+    "half-vectors": partial(vectors, count=300, width=4, group=32, largest=15),
     "e4m3-block": partial(floats, dtype=torch.float8_e4m3fn, block=(128, 128)),
     "e5m2-channel": partial(floats, dtype=torch.float8_e5m2, block=(1, 9999)),
     "fp16": partial(floats, dtype=torch.float16),

@@ -40,7 +40,7 @@ def chosen(weight, capability, tokens=1, dtype=BF16, has_library=True, may_quant
         ("e4m3-channel", 86, {}, "Triton"),
         ("e5m2-channel", 90, {}, "Triton"),
         ("bf16", 80, {}, "cuBLAS"),
-        ("fp16", 80, {}, "Triton"),
+        ("fp16", 80, {}, "cuBLAS in fp16"),
     ],
 )
 def test_choice(scheme, capability, options, kernel):

@@ -66,6 +66,26 @@ def zero_points(weight: QuantizedWeight, rows: Tensor, columns: Columns) -> Tens
     return weight.zero.at(rows, columns.of_groups) if isinstance(weight.zero, Grid) else None
 
 
+def placed_indices(weight: QuantizedWeight, columns: Columns) -> Tensor | None:
+    """[rows, runs] of a codebook. None if a cut has split its runs: the plain codes then serve."""
+    if (indices := weight.indices) is None or indices.column_start:
+        return None
+    runs = columns.codes.view(-1, indices.columns)
+    is_whole = runs == runs[:, :1] // indices.columns * indices.columns + torch.arange(
+        indices.columns
+    )
+    if not (is_whole | (runs == PADDING)).all():
+        return None
+    return indices.values.index_select(1, runs[:, 0].clamp(min=0) // indices.columns)
+
+
+def are_odd_nibbles(weight: QuantizedWeight, scales: Tensor | None) -> bool:
+    """Whether half a byte holds each inner scale. That matters only beside a codebook."""
+    if weight.codebook is None or scales is None or scales.dtype != torch.int8:
+        return False
+    return bool((scales & ~30 == 1).all())
+
+
 class Factors(NamedTuple):
     """[rows, groups] grids, or None, by which a value is `(code - zero) * scales + minimums`."""
 

@@ -38,6 +38,15 @@ inline void store_f16(void* to, Floats a) {
   store(to, _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
 }
 
+inline Words gather(const uint32_t* table, Words index) {
+#if defined(__AVX512F__)
+  return Words(_mm512_i32gather_epi32(__m512i(index), table, 4));
+#else  // Emulated, for the tests.
+  for (int i = 0; i < kLanes; ++i) index[i] = table[index[i]];
+  return index;
+#endif
+}
+
 inline Ints look_up(const uint8_t* table, Ints bytes) {
   return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(bytes)));
 }

@@ -76,6 +76,12 @@ inline void store_i8(void* to, Ints a) { store_narrowed<int8_t>(to, a); }
 inline void store_u16(void* to, Ints a) { store_narrowed<uint16_t>(to, a); }
 inline void store_f16(void* to, Floats a) { store_u16(to, to_f16_bits(a)); }
 
+inline Words gather(const uint32_t* table, Words index) {
+  Words found{};
+  for (int i = 0; i < kLanes; ++i) found[i] = table[index[i]];
+  return found;
+}
+
 inline Ints look_up(const uint8_t* table, Ints bytes) {
   uint8_t values[sizeof(Ints)];
   store(values, bytes);

@@ -1,7 +1,7 @@
 // Vector types of kLanes 32-bit lanes. An instruction set's header defines kLanes, includes this
 // file inside its namespace, and adds what the compiler's vector operators cannot say.
 //
-// It provides the conversions, `paired_e4m3_as_f16`, `fma`, `max_lane`, `look_up`,
+// It provides the conversions, `paired_e4m3_as_f16`, `fma`, `max_lane`, `gather`, `look_up`,
 // `multiply_shorts`, the tile shapes, the three settings for few tokens, and DotSum<Bits, Quads>:
 // the exact sum of (code - kBias) * input over runs of Quads quads, for codes below 2^Bits and
 // inputs within +-127.

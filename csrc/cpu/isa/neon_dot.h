@@ -43,6 +43,12 @@ inline void store_i8(void* to, Ints a) {
 inline void store_u16(void* to, Ints a) { store(to, vmovn_s32(a)); }
 inline void store_f16(void* to, Floats a) { store(to, vcvt_f16_f32(a)); }
 
+inline Words gather(const uint32_t* table, Words index) {
+  Words found{};
+  for (int i = 0; i < kLanes; ++i) found[i] = table[index[i]];
+  return found;
+}
+
 inline Ints look_up(const uint8_t* table, Ints bytes) {
   return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(bytes)));
 }

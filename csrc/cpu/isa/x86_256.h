@@ -46,6 +46,10 @@ inline void store_f16(void* to, Floats a) {
   store(to, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
 }
 
+inline Words gather(const uint32_t* table, Words index) {
+  return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(index), 4));
+}
+
 inline Ints look_up(const uint8_t* table, Ints bytes) {
   return Ints(
       _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(bytes)));

@@ -9,6 +9,7 @@ namespace lowbit::LOWBIT_ISA {
 template <int StoredBits, int ValueBits = StoredBits, bool Table = false>
 struct IntegerCodec {
   static constexpr bool kInteger = true;
+  static constexpr bool kHasTable = Table;
   static constexpr int kValueBits = ValueBits;
   static constexpr int kColumnBytes = kPanelRows * StoredBits / 8;
   static constexpr int kChunkBytes = kChunkColumns * kColumnBytes;
@@ -110,6 +111,15 @@ LOWBIT_INLINE Floats load_scales(const uint8_t* group, ScaleType type, int lane)
 
 LOWBIT_INLINE Floats load_inner(const uint8_t* group, ScaleType type, int lane) {
   if (type == ScaleType::kI8) return to_floats(load_i8(group + lane));
+  if (type == ScaleType::kOddNibble) {
+    static constexpr uint32_t kShifts[] = {0, 4, 8, 12, 16, 20, 24, 28,
+                                           0, 4, 8, 12, 16, 20, 24, 28};
+    static constexpr int32_t kIsSecond[] = {0, 0, 0, 0, 0, 0, 0, 0, -1, -1, -1, -1, -1, -1, -1, -1};
+    Ints words = splat(load<int32_t>(group + lane / 8 * 4));
+    if constexpr (kLanes > 8)
+      words = load<Ints>(kIsSecond) ? splat(load<int32_t>(group + 4)) : words;
+    return to_floats(Ints((Words(words) >> load<Words>(kShifts + lane) & 15) * 2 + 1));
+  }
   const Ints bytes = load_u8(group + lane);
   return to_floats(type == ScaleType::kLowNibble ? bytes & 15 : bytes >> 4);
 }
@@ -135,6 +145,7 @@ void with_codec(const Layout& layout, const Body& body) {
       return with_constant<7>(layout.value_bits - 1,
                               [&](auto bits) { body(IntegerCodec<bits + 1>{}); });
     case Code::kTable:
+      if (layout.value_bits == 6 || layout.value_bits == 7) return body(IntegerCodec<4, 7, true>{});
       return layout.value_bits <= 5 ? body(IntegerCodec<4, 5, true>{})
                                     : body(IntegerCodec<4, 8, true>{});
     case Code::kE4M3: return body(FloatCodec<Code::kE4M3>{});

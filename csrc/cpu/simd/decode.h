@@ -2,15 +2,20 @@
 #pragma once
 
 #include "cpu/simd/slab_factors.h"
+#include "cpu/simd/vectors.h"
 
 namespace lowbit::LOWBIT_ISA {
 
 inline void decode(const PackedWeight& weight, int64_t panel, int64_t index, float* values) {
-  WeightSlab slab(weight, {panel, 0});
+  WeightSlab slab(weight, {panel, 0, 1});
   slab.skip(index);
   slab.columns = std::min<int64_t>(kSlabColumns, weight.layout.columns - index * kSlabColumns);
   alignas(kLineBytes) float codes[kSlabColumns][kPanelRows];
-  with_codec(weight.layout, [&]<class Codec>(Codec) { unpack_floats<Codec>(slab, 0, codes[0]); });
+  with_codec(weight.layout, [&]<class Codec>(Codec) {
+    with_plain_codes<Codec>(slab, weight.layout, [&](const WeightSlab& plain) {
+      unpack_floats<Codec>(plain, 0, codes[0]);
+    });
+  });
   const FlatScales flat(slab, 1);
   for (int lane = 0; lane < kPanelRows; lane += kLanes) {
     const Floats row_scales = load<Floats>(weight.row_scales(panel) + lane * sizeof(float));

@@ -4,6 +4,7 @@
 
 #include "cpu/simd/few_tokens.h"
 #include "cpu/simd/tiles.h"
+#include "cpu/simd/vectors.h"
 
 namespace lowbit::LOWBIT_ISA {
 
@@ -146,7 +147,9 @@ void multiply_slabs(const PackedWeight& weight, const Activations& activations,
   WeightSlab slab(weight, block);
   for (int64_t left = weight.layout.columns; left > 0; left -= kSlabColumns) {
     slab.columns = std::min<int64_t>(left, kSlabColumns);
-    multiply_slab<Product, Codec>(slab, block, left <= kSlabColumns, x, sums);
+    with_plain_codes<Codec>(slab, weight.layout, [&](const WeightSlab& plain) {
+      multiply_slab<Product, Codec>(plain, block, left <= kSlabColumns, x, sums);
+    });
     slab.skip(1);
     x += activations.tokens;
   }
@@ -191,10 +194,11 @@ inline void multiply(const PackedWeight& weight, const Activations& activations,
   std::fill_n(sums, block.tokens * kBlockRows, 0.0f);
   with_codec(weight.layout, [&]<class Codec>(Codec) {
     if constexpr (Codec::kInteger) {
-      if (activations.is_one_int8_token()) {
+      const bool streams = activations.int8 && !weight.layout.codebook.entries;
+      if (streams && activations.tokens == 1) {
         return multiply_one_token<Codec>(weight, activations, block, sums);
       }
-      if (activations.int8 && multiply_few_tokens<Codec>(weight, activations, block, sums)) return;
+      if (streams && multiply_few_tokens<Codec>(weight, activations, block, sums)) return;
       if (activations.int8)
         return multiply_slabs<Int8Product, Codec>(weight, activations, block, sums);
     }

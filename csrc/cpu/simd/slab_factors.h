@@ -9,7 +9,7 @@ namespace lowbit::LOWBIT_ISA {
 class FlatScales {
  public:
   explicit FlatScales(const WeightSlab& slab, int panels = kBlockPanels) {
-    with_common_type(slab.scale_type, [&](ScaleType type) __attribute__((always_inline)) {
+    const auto fill = [&](ScaleType type) __attribute__((always_inline)) {
       for (int v = 0; v < panels * kPanelVectors; ++v) {
         const int panel = slab.panel_of(v), lane = slab.lane_of(v), groups = slab.group_count();
         const Floats outer = is_inner(type) ? slab.outer(0, panel, lane) : Floats{};
@@ -18,7 +18,9 @@ class FlatScales {
           scales_[index][v] = load_factors(group, type, lane, outer);
         }
       }
-    });
+    };
+    const bool is_odd = slab.scale_type == ScaleType::kOddNibble;
+    is_odd ? fill(ScaleType::kOddNibble) : with_common_type(slab.scale_type, fill);
   }
 
   Floats at(int index, int vector) const { return scales_[index][vector]; }

@@ -28,6 +28,7 @@ struct WeightSlab {
   int columns;
   int group_size;
   int group_bytes;
+  int groups_bytes;
   int bytes;
   int outer_offset;
   ScaleType scale_type;
@@ -44,6 +45,7 @@ struct WeightSlab {
         columns(0),
         group_size(weight.layout.group_size),
         group_bytes(weight.layout.group_bytes()),
+        groups_bytes(weight.layout.slab_groups_bytes()),
         bytes(weight.layout.slab_bytes()),
         outer_offset(weight.layout.outer_offset()),
         scale_type(weight.layout.scale_type),
@@ -55,7 +57,7 @@ struct WeightSlab {
       const int64_t panel =
           block.first_panel + std::min(first + p, block.panels - 1) * block.panel_stride;
       groups[p] = weight.panel(std::min(panel, weight.layout.panels() - 1));
-      codes[p] = groups[p] + weight.layout.slab_groups_bytes();
+      codes[p] = groups[p] + groups_bytes;
     }
   }
 
@@ -74,7 +76,7 @@ struct WeightSlab {
   template <Prefetch Into = Prefetch::kSecondLevel>
   LOWBIT_INLINE void prefetch_after_groups(int count = kBlockPanels) const {
     for (int p = 0; p < count; ++p) {
-      prefetch_after<Into>(groups[p] - kLineBytes, codes[p] - groups[p] + kLineBytes);
+      prefetch_after<Into>(groups[p] - kLineBytes, groups_bytes + kLineBytes);
     }
   }
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from vllm_plugin_lowbit.checkpoint.weight_files import check_not_a_pointer
-from vllm_plugin_lowbit.formats.gguf.blocks import can_decode
+from vllm_plugin_lowbit.formats.gguf.blocks import TYPES
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
 PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
@@ -130,10 +130,10 @@ class Container:
     def _add(self, file: Path, tensor: gguf.ReaderTensor) -> None:
         if tensor.name in self.tensors:
             raise self.error(f"holds {tensor.name!r} twice")
-        if not can_decode(tensor.tensor_type):
+        if tensor.tensor_type.name not in TYPES:
             raise CheckpointError(
-                f"{tensor.name!r} in {file} has the type {tensor.tensor_type.name}, which the gguf "
-                "package cannot decode. Use another quantization of this model."
+                f"{tensor.name!r} in {file} has the type {tensor.tensor_type.name}, which lowbit "
+                "cannot decode. Use another quantization of this model."
             )
         with warnings.catch_warnings(action="ignore"):  # The mapping is read-only, and only read.
             data = torch.from_numpy(tensor.data.view(np.uint8))

@@ -2,7 +2,6 @@
 
 import copy
 import json
-from collections import Counter
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,19 +20,15 @@ from vllm_plugin_lowbit.checkpoint.kinds import Contents, LoneFile, Store
 from vllm_plugin_lowbit.checkpoint.model_config import SUPPRESSED
 from vllm_plugin_lowbit.checkpoint.text_files import GENERATION
 from vllm_plugin_lowbit.formats.base import Tensors
-from vllm_plugin_lowbit.formats.gguf.blocks import LOSSLESS
 from vllm_plugin_lowbit.formats.gguf.format import Gguf
 from vllm_plugin_lowbit.installation import version_of
 
-INT8_BYTES = 1 + 2 / 128  # A weight, with its share of a scale.
 MOST_NAMED_KEYS = 50
 POOLINGS = {-1: None, 0: None, 1: "MEAN", 2: "CLS", 3: "LAST"}  # By `pooling_type`.
 
 
 def _held_bytes(tensor: StoredTensor) -> int:
     count = torch.Size(tensor.shape).numel()
-    if tensor.ggml_type.name not in LOSSLESS:
-        return int(count * INT8_BYTES)
     return min(tensor.data.nbytes, 2 * count)  # F32 may become the model's dtype.
 
 
@@ -159,30 +154,15 @@ class GgufModel(LoneFile):
         return config | {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]]}
 
     def warning(self) -> str | None:
-        """What loading loses: precision, and keys that it does not apply."""
+        """What loading loses: keys that it does not apply, and a template that it lacks."""
         unknown = ", ".join(f"{key!r:.100}" for key in self.unknown_keys[:MOST_NAMED_KEYS])
         notes = [
-            self._rounding_note(),
             unknown
             and f"{self.file.path.name} has keys that lowbit does not apply, so its answers may "
             f"differ from llama.cpp's: {unknown}.",
             vocabulary.template_note(self.file),
         ]
         return " ".join(filter(None, notes)) or None
-
-    def _rounding_note(self) -> str | None:
-        lossy = [t for t in self.file.tensors.values() if t.ggml_type.name not in LOSSLESS]
-        if not lossy:
-            return None
-        types = ", ".join(
-            f"{count} x {name}" for name, count in Counter(t.ggml_type.name for t in lossy).items()
-        )
-        stored = sum(tensor.data.numel() for tensor in lossy)
-        rounded = sum(torch.Size(tensor.shape).numel() for tensor in lossy) * INT8_BYTES
-        return (
-            f"{types} will be rounded to int8, at {rounded / 1e6:.1f} MB in place of "
-            f"{stored / 1e6:.1f} MB, int8's speed, and an added error of under 1% a matrix."
-        )
 
     def _check_counts(self) -> None:
         # On a copy of its own, since to check a key is not to use it.

@@ -1,4 +1,4 @@
-"""ggml's block types, read without loss. A block holds 32 or 256 columns of one row."""
+"""ggml's block types, read without loss. A block holds 32 to 256 columns of one row."""
 
 import os
 from collections.abc import Callable
@@ -9,40 +9,19 @@ from typing import NamedTuple
 import torch
 
 from vllm_plugin_lowbit.formats.fp4 import E2M1
-from vllm_plugin_lowbit.formats.rounding import round_to_nearest
+from vllm_plugin_lowbit.formats.gguf import vector_types
+from vllm_plugin_lowbit.formats.gguf.fields import aligned, fields, halves
 from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div
 
 IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-EVERY_BYTE = 0x0101010101010101
 ELEMENTS_PER_PIECE = 1 << 20
 MOST_THREADS = 4  # More would wait for the interpreter.
 
 
-def _fields(stored: torch.Tensor, bits: int, run: int) -> torch.Tensor:
-    """A byte for each field. Each `run` of bytes holds its lowest fields first, then its next."""
-    if run % 8:
-        lanes, mask = stored.reshape(len(stored), -1, run), (1 << bits) - 1
-    else:  # Eight bytes at a time.
-        lanes = _aligned(stored).view(torch.int64).view(len(stored), -1, run // 8)
-        mask = EVERY_BYTE * ((1 << bits) - 1)
-    parts = [(lanes >> shift).bitwise_and_(mask) for shift in range(0, 8, bits)]
-    return torch.stack(parts, dim=2).view(torch.uint8).view(len(stored), -1)
-
-
-def _aligned(stored: torch.Tensor) -> torch.Tensor:
-    """A [rows, bytes] copy. numpy moves a block's field at once, where torch goes byte by byte."""
-    fields = stored.numpy().view(f"V{stored.shape[-1]}").copy()
-    return torch.from_numpy(fields.reshape(len(stored), -1).view("u1"))
-
-
-def _halves(stored: torch.Tensor, columns: int) -> Grid:
-    return Grid(_aligned(stored).view(torch.float16), 1, columns)
-
-
 def _levels(inner: torch.Tensor, outer: torch.Tensor, offset: int = 0) -> tuple[Grid, Grid]:
     """A K-quant's small integers, less `offset`, and the fp16 for each 256 columns."""
-    small = _aligned(inner).view(torch.int8) - offset
-    return Grid(small, 1, 256 * outer.shape[1] // small.shape[1]), _halves(outer, 256)
+    small = aligned(inner).view(torch.int8) - offset
+    return Grid(small, 1, 256 * outer.shape[1] // small.shape[1]), halves(outer, 256)
 
 
 def _subtracted(inner: torch.Tensor, outer: torch.Tensor) -> tuple[Grid, Grid]:
@@ -51,35 +30,35 @@ def _subtracted(inner: torch.Tensor, outer: torch.Tensor) -> tuple[Grid, Grid]:
 
 
 def _five_bits(high: torch.Tensor, low: torch.Tensor) -> torch.Tensor:
-    return _fields(low, 4, 16) | _fields(high, 1, 1) << 4
+    return fields(low, 4, 16) | fields(high, 1, 1) << 4
 
 
 def _q4_0(scale: torch.Tensor, codes: torch.Tensor) -> QuantizedWeight:
-    return QuantizedWeight(_fields(codes, 4, 16), 4, scales=(_halves(scale, 32),), zero=8)
+    return QuantizedWeight(fields(codes, 4, 16), 4, scales=(halves(scale, 32),), zero=8)
 
 
 def _q4_1(scale: torch.Tensor, minimum: torch.Tensor, codes: torch.Tensor) -> QuantizedWeight:
-    return replace(_q4_0(scale, codes), zero=0, minimums=(_halves(minimum, 32),))
+    return replace(_q4_0(scale, codes), zero=0, minimums=(halves(minimum, 32),))
 
 
 def _q5_0(scale: torch.Tensor, high: torch.Tensor, low: torch.Tensor) -> QuantizedWeight:
-    return QuantizedWeight(_five_bits(high, low), 5, scales=(_halves(scale, 32),), zero=16)
+    return QuantizedWeight(_five_bits(high, low), 5, scales=(halves(scale, 32),), zero=16)
 
 
 def _q5_1(scale: torch.Tensor, minimum: torch.Tensor, *codes: torch.Tensor) -> QuantizedWeight:
-    return replace(_q5_0(scale, *codes), zero=0, minimums=(_halves(minimum, 32),))
+    return replace(_q5_0(scale, *codes), zero=0, minimums=(halves(minimum, 32),))
 
 
 def _q8_0(scale: torch.Tensor, codes: torch.Tensor) -> QuantizedWeight:
-    unsigned = _aligned(codes).bitwise_xor_(128)
-    return QuantizedWeight(unsigned, 8, scales=(_halves(scale, 32),), zero=128)
+    unsigned = aligned(codes).bitwise_xor_(128)
+    return QuantizedWeight(unsigned, 8, scales=(halves(scale, 32),), zero=128)
 
 
 def _q2_k(
     pairs: torch.Tensor, codes: torch.Tensor, scale: torch.Tensor, minimum: torch.Tensor
 ) -> QuantizedWeight:
     scales, minimums = _levels(pairs & 15, scale), _subtracted(pairs >> 4, minimum)
-    return QuantizedWeight(_fields(codes, 2, 32), 2, scales=scales, minimums=minimums)
+    return QuantizedWeight(fields(codes, 2, 32), 2, scales=scales, minimums=minimums)
 
 
 def _q3_k(
@@ -89,8 +68,8 @@ def _q3_k(
     inner_high: torch.Tensor,
     scale: torch.Tensor,
 ) -> QuantizedWeight:
-    inner = _fields(inner_low, 4, 8) | _fields(inner_high, 2, 4) << 4
-    codes = _fields(low, 2, 32) | _fields(high, 1, 32) << 2
+    inner = fields(inner_low, 4, 8) | fields(inner_high, 2, 4) << 4
+    codes = fields(low, 2, 32) | fields(high, 1, 32) << 2
     return QuantizedWeight(codes, 3, scales=_levels(inner, scale, 32), zero=4)
 
 
@@ -104,7 +83,7 @@ def _q4_k(
         for first, low in ((first_scales, nibbles & 15), (first_minimums, nibbles >> 4))
     )
     return QuantizedWeight(
-        _fields(codes, 4, 32),
+        fields(codes, 4, 32),
         4,
         scales=_levels(scales, scale),
         minimums=_subtracted(minimums, minimum),
@@ -114,13 +93,13 @@ def _q4_k(
 def _q5_k(*parts: torch.Tensor) -> QuantizedWeight:
     scale, minimum, inner, high, low = parts
     weight = _q4_k(scale, minimum, inner, low)
-    return replace(weight, codes=weight.codes | _fields(high, 1, 32) << 4, bits=5)
+    return replace(weight, codes=weight.codes | fields(high, 1, 32) << 4, bits=5)
 
 
 def _q6_k(
     low: torch.Tensor, high: torch.Tensor, inner: torch.Tensor, scale: torch.Tensor
 ) -> QuantizedWeight:
-    codes = _fields(low, 4, 64) | _fields(high, 2, 32) << 4
+    codes = fields(low, 4, 64) | fields(high, 2, 32) << 4
     return QuantizedWeight(codes, 6, scales=_levels(inner, scale), zero=32)
 
 
@@ -131,17 +110,28 @@ def _iq4_nl(scale: torch.Tensor, codes: torch.Tensor) -> QuantizedWeight:
 def _iq4_xs(
     scale: torch.Tensor, inner_high: torch.Tensor, inner_low: torch.Tensor, codes: torch.Tensor
 ) -> QuantizedWeight:
-    inner = _fields(inner_low, 4, 1) | _fields(inner_high, 2, 1) << 4
-    return QuantizedWeight(_fields(codes, 4, 16), 4, IQ4, _levels(inner, scale, 32))
+    inner = fields(inner_low, 4, 1) | fields(inner_high, 2, 1) << 4
+    return QuantizedWeight(fields(codes, 4, 16), 4, IQ4, _levels(inner, scale, 32))
 
 
 def _mxfp4(exponent: torch.Tensor, codes: torch.Tensor) -> QuantizedWeight:
-    scales = Grid(_aligned(exponent).view(torch.float8_e8m0fnu), 1, 32)
-    return QuantizedWeight(_fields(codes, 4, 16), 4, E2M1, (scales,))
+    scales = Grid(aligned(exponent).view(torch.float8_e8m0fnu), 1, 32)
+    return QuantizedWeight(fields(codes, 4, 16), 4, E2M1, (scales,))
+
+
+def _nvfp4(scales: torch.Tensor, codes: torch.Tensor) -> QuantizedWeight:
+    """The scales have no sign, and the byte that would be NaN is 0."""
+    stored = aligned(scales)
+    sizes = (stored & 0x7F).masked_fill_(stored == 0x7F, 0).view(torch.float8_e4m3fn)
+    return QuantizedWeight(fields(codes, 4, 8), 4, E2M1, (Grid(sizes, 1, 16),))
+
+
+def _tq2_0(codes: torch.Tensor, scale: torch.Tensor) -> QuantizedWeight:
+    return QuantizedWeight(fields(codes, 2, 32), 2, scales=(halves(scale, 256),), zero=1)
 
 
 def _floats(values: torch.Tensor, name: str) -> QuantizedWeight:
-    return QuantizedWeight(_aligned(values).view(FLOAT_TYPES[name]))
+    return QuantizedWeight(aligned(values).view(FLOAT_TYPES[name]))
 
 
 class BlockType(NamedTuple):
@@ -151,7 +141,7 @@ class BlockType(NamedTuple):
 
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-LOSSLESS = {
+TYPES = {
     "F32": BlockType(0, (4,), lambda data: _floats(data, "F32")),
     "F16": BlockType(1, (2,), lambda data: _floats(data, "F16")),
     "BF16": BlockType(30, (2,), lambda data: _floats(data, "BF16")),
@@ -168,18 +158,29 @@ LOSSLESS = {
     "IQ4_NL": BlockType(20, (2, 16), _iq4_nl),
     "IQ4_XS": BlockType(23, (2, 2, 4, 128), _iq4_xs),
     "MXFP4": BlockType(39, (1, 16), _mxfp4),
+    "NVFP4": BlockType(40, (4, 32), _nvfp4),
+    "TQ2_0": BlockType(35, (64, 2), _tq2_0),
+    "TQ1_0": BlockType(34, (32, 16, 4, 2), vector_types.tq1_0),
+    "IQ1_S": BlockType(19, (2, 32, 16), vector_types.iq1_s),
+    "IQ1_M": BlockType(29, (32, 16, 8), vector_types.iq1_m),
+    "IQ2_XXS": BlockType(16, (2, 64), vector_types.iq2_xxs),
+    "IQ2_XS": BlockType(17, (2, 64, 8), vector_types.iq2_xs),
+    "IQ2_S": BlockType(22, (2, 32, 32, 8, 8), vector_types.iq2_s),
+    "IQ3_XXS": BlockType(18, (2, 64, 32), vector_types.iq3_xxs),
+    "IQ3_S": BlockType(21, (2, 64, 8, 32, 4), vector_types.iq3_s),
 }
-_BY_NAME_OR_NUMBER = LOSSLESS | {kind.number: kind for kind in LOSSLESS.values()}
+_BY_NAME_OR_NUMBER = TYPES | {kind.number: kind for kind in TYPES.values()}
 
 
 def read_blocks(data: torch.Tensor, ggml_type: int | str) -> QuantizedWeight:
     """Reads a matrix from uint8 [rows, bytes of a row], given its type's name or number.
 
-    A type that is not in `LOSSLESS` is decoded by the `gguf` package and rounded to int8.
+    The types IQ1 to IQ3 need the `gguf` package, for their codebooks.
     """
     if data.dim() != 2 or data.dtype != torch.uint8 or not data.numel():
         raise ValueError(f"data must be a uint8 matrix, not {data.dtype} {list(data.shape)}")
-    kind = _BY_NAME_OR_NUMBER.get(ggml_type) or _through_int8(ggml_type)
+    if (kind := _BY_NAME_OR_NUMBER.get(ggml_type)) is None:
+        raise ValueError(f"lowbit cannot decode the type {getattr(ggml_type, 'name', ggml_type)}")
     if data.shape[1] % sum(kind.parts):
         raise ValueError(
             f"a row of {data.shape[1]} bytes is no whole number of {sum(kind.parts)}-byte blocks"
@@ -188,7 +189,7 @@ def read_blocks(data: torch.Tensor, ggml_type: int | str) -> QuantizedWeight:
 
 
 def _read_in_pieces(blocks: torch.Tensor, kind: BlockType) -> QuantizedWeight:
-    """A few rows stay in the cache, and their floats, if any, are never those of a whole matrix."""
+    """A few rows stay in the cache."""
     first = kind.read(*blocks[:1].split(kind.parts, dim=2))
     codes, *levels = wholes = [
         part.new_empty(len(blocks), part.shape[1]) for part in _parts_of(first)
@@ -204,39 +205,12 @@ def _read_in_pieces(blocks: torch.Tensor, kind: BlockType) -> QuantizedWeight:
     # While a model loads, torch itself may have only one thread.
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_THREADS)) as pool:
         list(pool.map(read, *(whole.split(rows) for whole in (blocks, *wholes))))
-    grids = [replace(grid, values=level) for grid, level in zip(first.grids, levels, strict=True)]
-    count = len(first.scales)
-    return replace(first, codes=codes, scales=tuple(grids[:count]), minimums=tuple(grids[count:]))
+    pairs = zip(first.all_grids, levels, strict=True)
+    grids, count = [replace(grid, values=level) for grid, level in pairs], len(first.scales)
+    indices = grids.pop() if first.indices else None
+    scales, minimums = tuple(grids[:count]), tuple(grids[count:])
+    return replace(first, codes=codes, scales=scales, minimums=minimums, indices=indices)
 
 
 def _parts_of(weight: QuantizedWeight) -> list[torch.Tensor]:
-    return [weight.codes, *(grid.values for grid in weight.grids)]
-
-
-def _through_int8(ggml_type: int | str) -> BlockType:
-    import gguf
-
-    types = gguf.GGMLQuantizationType
-    kind = next((kind for kind in types if ggml_type in (kind.name, kind.value)), None)
-    if kind is None or not can_decode(kind):
-        raise ValueError(
-            f"the gguf package cannot decode the type {kind.name if kind else ggml_type}"
-        )
-
-    def read(blocks: torch.Tensor) -> QuantizedWeight:
-        values = gguf.dequantize(blocks.flatten(1).contiguous().numpy(), kind)
-        return round_to_nearest(torch.from_numpy(values), "int8")
-
-    return BlockType(kind.value, (gguf.GGML_QUANT_SIZES[kind][1],), read)
-
-
-def can_decode(ggml_type: int) -> bool:
-    import gguf
-
-    kind = gguf.GGMLQuantizationType(ggml_type)
-    block = torch.zeros(1, gguf.GGML_QUANT_SIZES[kind][1], dtype=torch.uint8, device="cpu")
-    try:
-        gguf.dequantize(block.numpy(), kind)
-    except NotImplementedError:
-        return False
-    return True
+    return [weight.codes, *(grid.values for grid in weight.all_grids)]

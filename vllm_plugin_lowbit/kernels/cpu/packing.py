@@ -1,5 +1,6 @@
 """Packs any `QuantizedWeight` in the layout of csrc/cpu/layout.h."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from vllm_plugin_lowbit.kernels import fitting
 from vllm_plugin_lowbit.kernels.cpu.library import native
 from vllm_plugin_lowbit.kernels.cpu.memory import allocate
-from vllm_plugin_lowbit.weight import FLOAT_DTYPES, QuantizedWeight
+from vllm_plugin_lowbit.weight import FLOAT_DTYPES, Codebook, QuantizedWeight
 
 SCALE_DTYPES = (torch.float8_e4m3fn, torch.float8_e8m0fnu, *FLOAT_DTYPES)
 
@@ -25,6 +26,7 @@ class Layout(NamedTuple):
     zero: int
     has_column_map: int
     minimum_type: int
+    codebook: int
 
 
 Packed = tuple[torch.Tensor, Layout]
@@ -51,6 +53,8 @@ def pack_arguments(weight: QuantizedWeight) -> tuple:
     zeros = fitting.zero_points(weight, rows, columns)
     code = _type_of(values.codes) if values.table is None else f"{_type_of(values.table)} table"
     minimum_type = "high nibble" if minimums is None and weight.minimums else _type_of(minimums)
+    scale_type = "odd nibble" if fitting.are_odd_nibbles(weight, scales) else _type_of(scales)
+    indices = fitting.placed_indices(weight, columns) if code == "uint8 table" else None
     layout = Layout(
         rows=weight.out_features,
         inputs=weight.in_features,
@@ -58,11 +62,12 @@ def pack_arguments(weight: QuantizedWeight) -> tuple:
         code=native.CODES[code],
         value_bits=values.bits,
         group_size=columns.group_size,
-        scale_type=native.SCALE_TYPES[_type_of(scales)],
+        scale_type=native.SCALE_TYPES[scale_type],
         has_zeros=int(zeros is not None),
         zero=values.zero,
         has_column_map=int(columns.inputs is not None),
         minimum_type=native.SCALE_TYPES[minimum_type],
+        codebook=0 if indices is None else _number_of(weight.codebook),
     )
     return (
         allocate(native.packed_bytes(layout)),
@@ -78,7 +83,20 @@ def pack_arguments(weight: QuantizedWeight) -> tuple:
             for grid in (scales, zeros, minimums)
         ),
         torch.stack(outer) if outer else None,
+        indices,
     )
+
+
+def entry_words(book: Codebook) -> torch.Tensor:
+    """Each entry as a row has its columns in a line of 4-bit codes."""
+    columns = torch.arange(book.width)
+    return (book.entries << columns % 4 * 8 + columns // 4 * 4).sum(1)
+
+
+@functools.cache
+def _number_of(book: Codebook) -> int:
+    native.add_codebook(book.number, entry_words(book).tolist(), book.width == 4, book.has_signs)
+    return book.number
 
 
 def _type_of(tensor: torch.Tensor | None) -> str:

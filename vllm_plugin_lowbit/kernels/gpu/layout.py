@@ -30,8 +30,10 @@ FLOAT_TYPES = (
     torch.float32,
     torch.int8,  # An inner level, which has an outer one in fp16 for each 128 columns.
     torch.uint8,  # The same, with a scale in its low nibble and a minimum in its high one.
+    # An odd inner level below 32, stored as its half, two rows to a byte.
+    torch.uint4,  # type: ignore[attr-defined]
 )
-E4M3, E5M2, E8M0, F16, BF16, F32, INNER, INNER_PAIR = range(1, len(FLOAT_TYPES))
+E4M3, E5M2, E8M0, F16, BF16, F32, INNER, INNER_PAIR, INNER_ODD = range(1, len(FLOAT_TYPES))
 
 
 class Layout(NamedTuple):
@@ -54,10 +56,18 @@ class Layout(NamedTuple):
     minimum_type: int
     has_column_map: int
     has_input_scale: int
+    # With a codebook, the codes are each row's indices, bit after bit. Signs are the high plane.
+    codebook: int = 0
+    index_bits: int = 0
+    run_columns: int = 0
 
     @property
     def padded_rows(self) -> int:
         return ceil_div(self.first_row + self.rows, PANEL_ROWS) * PANEL_ROWS
+
+    @property
+    def index_bytes(self) -> int:
+        return ceil_div(self.columns // self.run_columns * self.index_bits, 8)
 
     @property
     def is_int4(self) -> bool:
@@ -142,6 +152,10 @@ def sections_of(layout: Layout) -> dict[str, Section]:
         "outer_minimums": has_inner_minimums and outer,
         "row_scales": layout.has_row_scales and Section(torch.float32, (rows,), 0),
     }
+    if layout.codebook:
+        possible["codes"] = Section(torch.uint8, (rows, layout.index_bytes), 0)
+    if layout.scale_type == INNER_ODD:
+        possible["scales"] = Section(torch.uint8, (groups, rows // 2), 1)
     return {name: section for name, section in possible.items() if isinstance(section, Section)}
 
 
@@ -171,6 +185,17 @@ PLANES = {2: (2, 0), 3: (2, 1), 4: (4, 0), 5: (4, 1), 6: (4, 2), 7: (8, 0), 8: (
 
 def _shifts(bits: int) -> list[int]:
     return [column // 2 * bits + column % 2 * 16 for column in range(32 // bits)]
+
+
+def index_bytes(indices: torch.Tensor, bits: int) -> torch.Tensor:
+    """Each row's indices, low bits first. Eight of them fill whole bytes."""
+    eights = indices.int().unflatten(1, (-1, 8))
+    packed = eights.new_zeros(*eights.shape[:2], bits + 2)
+    for place in range(8):
+        first, shift = divmod(place * bits, 8)
+        for byte in range(3):
+            packed[..., first + byte] |= eights[..., place] << shift >> 8 * byte
+    return packed[..., :bits].byte().flatten(1)
 
 
 def write_plane(words: torch.Tensor, codes: torch.Tensor, sources: torch.Tensor, bits: int) -> None:

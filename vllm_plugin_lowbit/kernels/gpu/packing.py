@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from vllm_plugin_lowbit.kernels import fitting
+from vllm_plugin_lowbit.kernels.gpu import codebooks
 from vllm_plugin_lowbit.kernels.gpu import layout as layouts
 from vllm_plugin_lowbit.kernels.gpu.device import gpu_of
 from vllm_plugin_lowbit.kernels.gpu.layout import (
@@ -18,7 +19,7 @@ from vllm_plugin_lowbit.kernels.gpu.layout import (
     write_plane,
 )
 from vllm_plugin_lowbit.kernels.gpu.self_check import repack_works
-from vllm_plugin_lowbit.weight import FLOAT_DTYPES, Grid, QuantizedWeight, ceil_div
+from vllm_plugin_lowbit.weight import FLOAT_DTYPES, SIGN, Grid, QuantizedWeight, ceil_div
 
 Sections = dict[str, torch.Tensor | None]
 
@@ -49,6 +50,17 @@ def pack(weight: QuantizedWeight, device: torch.device) -> Packed:
         for name in {"table", "scales", "minimums"} & {*given}
     }
     low_bits, high_bits = _planes_for(weight)
+    indices, book, vectors = fitting.placed_indices(weight, columns), weight.codebook, {}
+    if book and indices is not None:
+        high_bits = int(book.has_signs)
+        vectors = {
+            "codebook": book.number,
+            "index_bits": book.index_bits,
+            "run_columns": book.width,
+        }
+    if fitting.are_odd_nibbles(weight, given.get("scales")):
+        halved, types["scales"] = given["scales"].view(torch.uint8) >> 1, layouts.INNER_ODD
+        given["scales"] = halved[:, ::2] | halved[:, 1::2] << 4
     layout = Layout(
         rows=weight.out_features,
         inputs=weight.in_features,
@@ -67,11 +79,15 @@ def pack(weight: QuantizedWeight, device: torch.device) -> Packed:
         minimum_type=types.get("minimums", 0),
         has_column_map=int("column_map" in given),
         has_input_scale=int("input_scale" in given),
+        **vectors,
     )
     data = allocate(layouts.offsets_of(layout).end, device)
     for name, section in given.items():
         view(data, layout, name).copy_(section)
-    if not weight.bits:
+    if book and indices is not None:
+        codebooks.add(book, data.device)
+        _write_vectors(data, layout, indices.to(device), values.codes, columns.codes)
+    elif not weight.bits:
         _write_floats(data, layout, values.codes, columns.codes)
     else:
         may_use_cuda = gpu.has_library and layout.is_int4 and repack_works(data.device)
@@ -135,6 +151,19 @@ def _write_floats(
         target[:, : len(places)].copy_(codes.view(bits))
     else:
         target.index_copy_(1, places.to(data.device), codes.view(bits).to(data.device))
+
+
+def _write_vectors(
+    data: torch.Tensor,
+    layout: Layout,
+    indices: torch.Tensor,
+    codes: torch.Tensor,
+    sources: torch.Tensor,
+) -> None:
+    view(data, layout, "codes")[: layout.rows] = layouts.index_bytes(indices, layout.index_bits)
+    if layout.high_bits:
+        signs = codes.to(data.device) // SIGN
+        write_plane(view(data, layout, "high_codes"), signs, sources.to(data.device), 1)
 
 
 def _write_integers(

@@ -2,7 +2,9 @@
 
 import torch
 
+from vllm_plugin_lowbit.kernels.gpu import codebooks
 from vllm_plugin_lowbit.kernels.gpu.layout import (
+    INNER_ODD,
     INNER_PAIR,
     PANEL_ROWS,
     Layout,
@@ -10,6 +12,7 @@ from vllm_plugin_lowbit.kernels.gpu.layout import (
     sections_of,
     view,
 )
+from vllm_plugin_lowbit.weight import SIGN
 
 
 def read_panel(data: torch.Tensor, layout: Layout, panel: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -28,12 +31,20 @@ def read_panel(data: torch.Tensor, layout: Layout, panel: int) -> tuple[torch.Te
     if layout.code_type:
         values = fetch("codes", panel * PANEL_ROWS, PANEL_ROWS).double()
     else:
-        codes = read_plane(fetch("codes", panel, 1), layout.low_bits)
+        if (entries := codebooks.entries_for(data, layout)) is not None:
+            stored = fetch("codes", panel * PANEL_ROWS, PANEL_ROWS)
+            codes, shift = _vectors(stored, entries.cpu(), layout), SIGN.bit_length() - 1
+        else:
+            codes, shift = read_plane(fetch("codes", panel, 1), layout.low_bits), layout.low_bits
         if layout.high_bits:
-            codes |= read_plane(fetch("high_codes", panel, 1), layout.high_bits) << layout.low_bits
+            codes |= read_plane(fetch("high_codes", panel, 1), layout.high_bits) << shift
         values = (fetch("table")[codes] if layout.table_type else codes).double()
         values -= grid("zeros") if layout.has_zeros else layout.zero
-    scales = grid("scales", layout.block_rows) if layout.scale_type else torch.ones(())
+    if layout.scale_type == INNER_ODD:
+        pairs = grid("scales", 2)
+        scales = torch.stack([pairs % 16, pairs // 16], 1).flatten(0, 1) * 2 + 1
+    else:
+        scales = grid("scales", layout.block_rows) if layout.scale_type else torch.ones(())
     minimums = grid("minimums") if layout.minimum_type else torch.zeros(())
     if layout.scale_type == INNER_PAIR:
         scales, minimums = scales % 16, scales // 16
@@ -52,3 +63,9 @@ def read_panel(data: torch.Tensor, layout: Layout, panel: int) -> tuple[torch.Te
     rows -= layout.first_row
     is_real = (rows >= 0) & (rows < layout.rows)
     return rows[is_real], values[is_real, : layout.inputs]
+
+
+def _vectors(stored: torch.Tensor, entries: torch.Tensor, layout: Layout) -> torch.Tensor:
+    bits = (stored[..., None] >> torch.arange(8) & 1).view(len(stored), -1, layout.index_bits)
+    words = entries[(bits << torch.arange(layout.index_bits)).sum(2)]
+    return (words[..., None] >> 4 * torch.arange(layout.run_columns) & 15).flatten(1)

@@ -32,7 +32,7 @@ class LowbitEmbeddingMethod(PackedMethod, QuantizeMethodBase):
         self.weights: list[kernels.PackedWeight] = []
 
     def create_weights(self, layer: Any, *sizes: object, **attributes: object) -> None:
-        self.cut = VocabularyCut(layer, self._prefix, self.settings.format)
+        self.cut = VocabularyCut(layer, self._prefix)
         self.loader = MatrixLoader(self.settings, self.cut, layer.params_dtype)
         self._padding = layer.num_embeddings_per_partition - len(self.cut.rows), layer.embedding_dim
         self.add_placeholders(layer, self._receive)

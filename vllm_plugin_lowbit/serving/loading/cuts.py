@@ -13,7 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from vllm_plugin_lowbit.formats import Format, StoredMatrix
+from vllm_plugin_lowbit.formats import StoredMatrix
 from vllm_plugin_lowbit.serving.loading.precision import Precision, precision_of
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
@@ -166,9 +166,9 @@ class VocabularyCut(Cut[None]):
     parts = (None,)
     precision = Precision()  # Of the stored values, for comparing an adapter's copy with them.
 
-    def __init__(self, layer: VocabParallelEmbedding, name: str, format_: Format) -> None:
+    def __init__(self, layer: VocabParallelEmbedding, name: str) -> None:
         self.layer = name or ("lm_head" if isinstance(layer, ParallelLMHead) else "embed_tokens")
-        self._shape, self._format = (layer.org_vocab_size, layer.embedding_dim), format_
+        self._shape = layer.org_vocab_size, layer.embedding_dim
         self.is_head = isinstance(layer, ParallelLMHead)
         indices = layer.shard_indices
         self.rows = range(indices.org_vocab_start_index, indices.org_vocab_end_index)
@@ -179,5 +179,5 @@ class VocabularyCut(Cut[None]):
     def shares(
         self, parts: tuple[None, ...], whole: QuantizedWeight
     ) -> dict[None, QuantizedWeight]:
-        self.precision = precision_of(whole, self._format)
+        self.precision = precision_of(whole)
         return {None: whole.slice_rows(self.rows.start, self.rows.stop)} if self.rows else {}

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_plugin_lowbit.formats import Format
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
 TABLE_BITS = 3.5  # Its 16 values lie unevenly, so the widest gaps are wider than those of 4 bits.
@@ -28,12 +27,12 @@ class Precision(NamedTuple):
         return self.share * sizes.clamp(min=sizes.median() / 8)
 
 
-def precision_of(weight: QuantizedWeight, format_: Format) -> Precision:
+def precision_of(weight: QuantizedWeight) -> Precision:
     cast = Precision().share
     if weight.bits is None:
         return Precision(cast + torch.finfo(weight.codes.dtype).eps / 2)
     grid = weight.scales[0]
-    if format_.quant_method == "gguf" and (weight.bits, grid.columns) == (8, 128):
-        return Precision(2**-2, 32)  # It was converted from a type of 1 to 3 bits.
+    if weight.codebook:
+        return Precision(2**-2, 32)
     bits = TABLE_BITS if weight.table else weight.bits
     return Precision(cast + 2.0**-bits, min(grid.columns, weight.in_features), grid.rows > 1)

@@ -9,6 +9,7 @@ PANEL_ROWS = tl.constexpr(layouts.PANEL_ROWS)
 E4M3, E5M2, E8M0 = map(tl.constexpr, (layouts.E4M3, layouts.E5M2, layouts.E8M0))
 F16, BF16, F32 = map(tl.constexpr, (layouts.F16, layouts.BF16, layouts.F32))
 INNER, INNER_PAIR = map(tl.constexpr, (layouts.INNER, layouts.INNER_PAIR))
+INNER_ODD = tl.constexpr(layouts.INNER_ODD)
 OUTER_COLUMNS = tl.constexpr(layouts.COLUMN_MULTIPLE)
 # 2**23, whose last bit is worth 1. Setting its low bits is far cheaper than converting an integer.
 CARRIER_BITS = tl.constexpr(0x4B000000)
@@ -72,6 +73,32 @@ def _load_plane(
 
 
 @triton.jit
+def _load_vectors(
+    section: tl.tensor,
+    entries: tl.tensor,
+    rows: tl.tensor,
+    mask: tl.tensor,
+    start: tl.tensor,
+    layout: tl.constexpr,
+    tile_columns: tl.constexpr,
+) -> tl.tensor:
+    """A row's indices fill whole bytes, and one lies in at most three of them."""
+    width: tl.constexpr = layout.run_columns
+    bits: tl.constexpr = layout.index_bits
+    places = (start // width + tl.arange(0, tile_columns // width))[None, :] * bits
+    first = section + rows[:, None] * (layout.columns // width * bits // 8) + places // 8
+    stored = tl.load(first, mask, other=0).to(tl.int32)
+    for byte in tl.static_range(1, (bits + 14) // 8):
+        is_needed = mask & (places % 8 + bits > 8 * byte)
+        stored |= tl.load(first + byte, is_needed, other=0).to(tl.int32) << 8 * byte
+    words = tl.load(entries + (stored >> places % 8 & ((1 << bits) - 1)))
+    if width == 8:
+        words = tl.interleave(words, words >> 16)
+    words = tl.interleave(words, words >> 8)
+    return tl.interleave(words, words >> 4) & 15
+
+
+@triton.jit
 def _look_up(section: tl.tensor, codes: tl.tensor) -> tl.tensor:
     """The 16 bytes of a table fit in registers, which is faster than a load for each code."""
     halves = section.to(tl.pointer_type(tl.int64))
@@ -82,6 +109,7 @@ def _look_up(section: tl.tensor, codes: tl.tensor) -> tl.tensor:
 @triton.jit
 def decode(
     weight: tl.tensor,
+    entries: tl.tensor,  # Of its codebook, if it has one.
     rows: tl.tensor,
     is_row: tl.tensor,
     start: tl.tensor,
@@ -102,15 +130,20 @@ def decode(
         index = rows[:, None] * layout.columns + start + tl.arange(0, tile_columns)[None, :]
         values = tl.reshape(load_floats(weight + at.codes, layout.code_type, index, mask), by_group)
     else:
-        codes = _load_plane(
-            weight + at.codes, rows, mask, start, layout.columns, layout.low_bits, tile_columns
-        )
+        if layout.codebook != 0:
+            codes = _load_vectors(
+                weight + at.codes, entries, rows, mask, start, layout, tile_columns
+            )
+        else:
+            codes = _load_plane(
+                weight + at.codes, rows, mask, start, layout.columns, layout.low_bits, tile_columns
+            )
         if layout.high_bits != 0:
             high = weight + at.high_codes
             top = _load_plane(
                 high, rows, mask, start, layout.columns, layout.high_bits, tile_columns
             )
-            codes |= top << layout.low_bits
+            codes |= top << (layout.low_bits if layout.codebook == 0 else 3)
         if layout.table_type == F32:
             values = tl.reshape(load_as(weight + at.table, tl.float32, codes, mask), by_group)
         else:
@@ -126,7 +159,11 @@ def decode(
     if layout.scale_type != 0:
         blocks: tl.constexpr = (at.padded_rows + layout.block_rows - 1) // layout.block_rows
         block_cells = groups[None, :] * blocks + rows[:, None] // layout.block_rows
-        scales = load_floats(weight + at.scales, layout.scale_type, block_cells, mask)
+        if layout.scale_type == INNER_ODD:
+            pairs = load_as(weight + at.scales, tl.uint8, cells // 2, mask).to(tl.int32)
+            scales = ((pairs >> (rows[:, None] % 2 * 4).to(tl.int32) & 15) * 2 + 1).to(tl.float32)
+        else:
+            scales = load_floats(weight + at.scales, layout.scale_type, block_cells, mask)
         if at.outer_scales >= 0:
             scales *= load_floats(weight + at.outer_scales, F16, outer_cells, mask)
         values *= scales[:, :, None]

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from vllm_plugin_lowbit.kernels.gpu.codebooks import entries_for
 from vllm_plugin_lowbit.kernels.gpu.layout import COLUMN_MULTIPLE, PANEL_ROWS, Layout, offsets_of
 from vllm_plugin_lowbit.kernels.gpu.triton_kernels.decoding import decode
 
@@ -12,6 +13,7 @@ from vllm_plugin_lowbit.kernels.gpu.triton_kernels.decoding import decode
 def dequantize_kernel(
     out: tl.tensor,
     data: tl.tensor,
+    entries: tl.tensor,
     ids: tl.tensor,
     first: tl.tensor,
     count: tl.tensor,
@@ -27,11 +29,11 @@ def dequantize_kernel(
     start = tl.program_id(0) % column_tiles * tile_columns
     if ids is None:
         is_stored = first + lines < at.padded_rows - layout.first_row
-        values = decode(data, first + lines, is_stored, start, layout, at, tile_columns)
+        values = decode(data, entries, first + lines, is_stored, start, layout, at, tile_columns)
     else:
         rows = tl.load(ids + lines, lines < count, other=0)
         is_row = (rows >= 0) & (rows < layout.rows)
-        values = decode(data, rows, is_row, start, layout, at, tile_columns)
+        values = decode(data, entries, rows, is_row, start, layout, at, tile_columns)
         # To raise an error, the host would have to wait for the ids.
         values = tl.where(is_row[:, None], values, float("nan"))
     columns = start + tl.arange(0, tile_columns)
@@ -69,7 +71,7 @@ def _fill(
     ids_and_first = (None, rows.start) if isinstance(rows, range) else (rows, 0)
     if blocks := triton.cdiv(len(out), PANEL_ROWS) * (layout.columns // COLUMN_MULTIPLE):
         dequantize_kernel[(blocks,)](
-            *(out, data, *ids_and_first, *out.shape, scatters),
+            *(out, data, entries_for(data, layout), *ids_and_first, *out.shape, scatters),
             *(layout, offsets_of(layout), PANEL_ROWS, COLUMN_MULTIPLE),
         )
     return out

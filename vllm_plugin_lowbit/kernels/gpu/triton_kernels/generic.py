@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from vllm_plugin_lowbit.kernels.gpu import tiling
+from vllm_plugin_lowbit.kernels.gpu.codebooks import entries_for
 from vllm_plugin_lowbit.kernels.gpu.device import gpu_of
 from vllm_plugin_lowbit.kernels.gpu.layout import F16, Layout, offsets_of
 from vllm_plugin_lowbit.kernels.gpu.routes import Group, group_arguments
@@ -21,6 +22,7 @@ def product_kernel(
     out: tl.tensor,  # [splits, tokens, rows]
     x: tl.tensor,
     data: tl.tensor,
+    entries: tl.tensor,
     bias: tl.tensor,
     tokens: tl.tensor,
     x_stride: tl.tensor,
@@ -60,7 +62,9 @@ def product_kernel(
         columns = stage * tile_columns + tl.arange(0, tile_columns)
         is_input = is_route[None, :] & (columns < inputs)[:, None]
         x_tile = tl.load(x_rows[None, :] + columns[:, None], is_input, other=0.0)
-        weight = decode(data, rows, is_stored, stage * tile_columns, layout, at, tile_columns)
+        weight = decode(
+            data, entries, rows, is_stored, stage * tile_columns, layout, at, tile_columns
+        )
         sums = tl.dot(weight.to(x_tile.dtype), x_tile, sums, input_precision="ieee")
 
     is_row = rows < layout.rows
@@ -128,7 +132,8 @@ def write_product(
     is_narrow = layout.code_type < F16
     ids, *stack = group_arguments(group)
     product_kernel[blocks, splits](
-        *(partials, x, data, bias if splits == 1 else None, tokens, x.stride(0), splits),
+        *(partials, x, data, entries_for(data, layout)),
+        *(bias if splits == 1 else None, tokens, x.stride(0), splits),
         *(group.routes[1:] if group else (None, None)),
         *stack,
         per_input=tokens // len(x),
