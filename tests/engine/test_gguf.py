@@ -24,6 +24,7 @@ from tests.support.engine import (
     refusal,
     start,
 )
+from tests.support.families import CONVERTED
 from tests.support.gguf_families import EXPERTS, FAMILIES
 from tests.support.gguf_files import write_gguf
 from tests.support.models import edit_config
@@ -63,6 +64,20 @@ def test_experts_and_layers_of_1_to_3_bits(tmp_path, mode, ranks):
     settings = EXPERTS | {"hidden_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
     reference = write_gguf(tmp_path / "m.gguf", "qwen3_moe", by_name(kinds, "TQ2_0"), **settings)
     assert_agrees(tmp_path / "m.gguf", reference, mode, tensor_parallel_size=ranks)
+
+
+def test_deepseek_v2_lite_as_it_was_first_converted(tmp_path):
+    """Its queries have no low rank, and `kv_b_proj` is whole."""
+    settings = CONVERTED["deepseek-v2"][1] | {"q_lora_rank": 0, "routed_scaling_factor": 1.0}
+    keys = {
+        **{"attention.key_length": 48, "attention.value_length": 32, "attention.kv_lora_rank": 32},
+        **{"leading_dense_block_count": 1, "expert_count": 8, "expert_shared_count": 2},
+        "rope.scaling.yarn_log_multiplier": 0.0707,
+    }
+    metadata = {f"deepseek2.{key}": value for key, value in keys.items()}
+    settings["num_key_value_heads"] = 4
+    reference = write_gguf(tmp_path / "m.gguf", "deepseek_v2", metadata=metadata, **settings)
+    assert_agrees(tmp_path / "m.gguf", reference, "exact")
 
 
 def logprobs_with_and_without(file, adapter, tokens):

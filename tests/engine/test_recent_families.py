@@ -1,11 +1,11 @@
-"""Qwen3.5, Gemma 4 and gpt-oss against transformers, and from GGUF also against llama.cpp."""
+"""The recent families against transformers, and from GGUF also against llama.cpp."""
 
 import pytest
 import torch
 
 from tests.support import engine
 from tests.support.engine import assert_agrees, dummy_logprobs, in_fork, refusal
-from tests.support.families import GPT_OSS, RECENT
+from tests.support.families import CONVERTED, GPT_OSS, RECENT
 from tests.support.loading import assert_loads
 from tests.support.models import COMPRESSED, edit_config, edit_tensors, logits_of, write_model
 from tests.support.references import reference_checkpoint
@@ -29,7 +29,14 @@ def test_int4(tmp_path, name):
     assert_loads(tmp_path, reference)
 
 
-@every_family
+@pytest.mark.parametrize("name", ["glm4-moe", "minimax-m2"])
+def test_a_large_mixture_in_int4(tmp_path, name):
+    reference = write_model(tmp_path, CONVERTED[name][0], COMPRESSED, **CONVERTED[name][1])
+    assert_agrees(tmp_path, reference, "exact")
+    assert_loads(tmp_path, reference)
+
+
+@pytest.mark.parametrize("name", RECENT | CONVERTED)
 def test_a_file_from_llama_cpps_own_converter(name):
     file, reference = reference_checkpoint(f"gguf-{name}")
     assert engine.error(reference["llama_cpp_logits"], reference["logits"]) < 0.04

@@ -162,6 +162,9 @@ def test_where_sentencepiece_puts_a_space(made, scheme, count):
     [
         ("pixtral", ["my", "Name", "'s", " ", "1", "2", "3", "\n", "你好"]),
         ("deepseek-coder", ["myName", "'", "s", " ", "1", "2", "3", "\n", "你好"]),
+        ("deepseek-v3", ["myName", "'s", " ", "123", "4", "你好かな", "abc", ".foo", "}\n"]),
+        ("kimi-k2", ["my", "Name's", " ", "123", "4", "你好", "かなabc", ".foo", "}\n"]),
+        ("glm4", ["myName", "'s", " ", "123", "4", "你好かなabc", ".foo", "}\n"]),
         ("deepseek-llm", ["myName", "'", "s", " ", "123", "\n", "你好"]),
     ],
 )

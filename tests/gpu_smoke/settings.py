@@ -4,6 +4,7 @@ import os
 
 import torch
 
+from tests.support.families import CONVERTED
 from tests.support.references import FOLDERS
 
 GPUS = torch.cuda.device_count()
@@ -19,4 +20,5 @@ OPTIONS = {
 }
 # These are there for their families, not for their formats.
 FAMILIES = ("gguf-gemma4", "gguf-gpt-oss", "gguf-qwen3.5", "mlx-deepseek", "mlx-qwen3-next")
+FAMILIES += tuple(f"gguf-{name}" for name in CONVERTED)
 NAMES = [name for name in FOLDERS if not name.startswith(FAMILIES)]

@@ -1,6 +1,6 @@
 """Settings for tiny models of each family."""
 
-from tests.support.models import AWQ, COMPRESSED, GPTQ
+from tests.support.models import AWQ, COMPRESSED, DEEPSEEK, GPTQ
 
 LINEAR_ATTENTION = {
     "num_hidden_layers": 4,
@@ -56,6 +56,41 @@ RECENT = {
     "gemma4": ("gemma4_text", GEMMA_4_SHARING),
     "gemma4-moe": ("gemma4_text", GEMMA_4_EXPERTS),
     "gpt-oss": ("gpt_oss", GPT_OSS),
+}
+ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GLM = ROUTED | {"attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5}
+MINIMAX = {"num_local_experts": 4, "num_experts_per_tok": 2, "rotary_dim": 16}
+MINIMAX |= {"scoring_func": "sigmoid", "use_routing_bias": True}
+
+
+def latent(weight):
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "beta_fast": 32.0}
+    yarn |= {"original_max_position_embeddings": 16, "mscale": weight, "mscale_all_dim": weight}
+    sizes = {"q_lora_rank": 32, "kv_lora_rank": 32, "num_key_value_heads": 2}
+    return DEEPSEEK | ROUTED | sizes | {"rope_parameters": yarn}
+
+
+NEXT = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+NEXT |= {"rope_parameters": None, "moe_intermediate_size": 32}
+SOFTMAX = {"scoring_func": "softmax", "topk_method": "greedy", "n_group": 1, "topk_group": 1}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logits_scaling": 4.0}
+# The tests have a file of each from llama.cpp's converter, as they do of the recent ones.
+CONVERTED = {
+    "deepseek-v3": ("deepseek_v3", latent(1.0)),
+    "deepseek-v2": ("deepseek_v2", latent(0.707) | SOFTMAX | {"routed_scaling_factor": 1.5}),
+    "glm4-moe": ("glm4_moe", GLM),
+    "minimax-m2": ("minimax_m2", MINIMAX),
+    "qwen3-next": (
+        "qwen3_next",
+        LINEAR_ATTENTION | SHARED_EXPERT | NEXT,
+    ),
+    "granite": ("granite", GRANITE | {"attention_multiplier": 0.1, "head_dim": None}),
+    "gemma2": (
+        "gemma2",
+        {"sliding_window": 7, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 32},
+    ),
+    "qwen2-vl": ("qwen2", {"head_dim": None}),
+    "qwen3-vl": ("qwen3", {}),
 }
 NO_GROUPS = {"num_key_value_heads": None, "head_dim": None, "intermediate_size": None}
 OLDER = {

@@ -30,6 +30,7 @@ ARCHITECTURES = {
     "mistral": "llama",
     "ministral3": "mistral3",
     "qwen3_moe": "qwen3moe",
+    "deepseek_v2": "deepseek2",
     "gemma3_text": "gemma3",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",

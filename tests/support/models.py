@@ -131,6 +131,8 @@ def write_model(folder, family="llama", format_=None, quantizes=is_projection, *
     from transformers import AutoConfig, AutoModelForCausalLM
 
     given = sized(**settings)
+    if given.get("q_lora_rank") == 0:  # Its config says so with None, which `sized` leaves out.
+        given["q_lora_rank"] = None
     model = randomize(AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **given)))
     model.half().save_pretrained(folder)
 

@@ -57,6 +57,7 @@ class Placement:
                 tensors[stored_prefix + usual] = tensors.pop(stored_prefix + theirs)
         shapes = {part: place.shape(self._settings) for part, place in parts.items()}
         self._split_fused(stored_prefix, shapes)
+        self._take_rows(stored_prefix, parts)
         for part, place in parts.items():
             stored_name, name = stored_prefix + part, prefix + place.name
             if not place.is_needed:
@@ -91,6 +92,19 @@ class Placement:
                     shape[dimension] = count
                     tensors[name] = fused._replace(data=data, shape=tuple(shape))
 
+    def _take_rows(self, prefix: str, parts: Mapping[str, Place]) -> None:
+        tensors = self._file.tensors
+        sources = {part: place.taken_from for part, place in parts.items() if place.taken_from}
+        for part, (source, order) in sources.items():
+            rows, name = order(self._settings), f"{prefix}{source}.weight"
+            whole = tensors.get(name)
+            if whole and len(whole.shape) == 2 and whole.shape[0] == len(rows) * len(sources):
+                shape = len(rows), whole.shape[1]
+                tensors[f"{prefix}{part}.weight"] = whole._replace(
+                    data=whole.data[rows], shape=shape
+                )
+                self._skipped.add(name)
+
     def _add(self, stored_name: str, place: Place, dimensions: int | None = None) -> None:
         if stored_name not in self._file.tensors:
             raise self._file.error(f"has no {stored_name}")
@@ -112,7 +126,16 @@ class Placement:
 
     def tensors(self) -> Tensors:
         """A quantized matrix comes as the tensors that the `Gguf` format reads."""
-        for stored_name, place in self.places.items():
+        names, joined = list(self.places), {p.name for p in self.places.values() if p.join}
+        for index, (stored_name, place) in enumerate(self.places.items()):
+            if place.join:
+                halves = names[index - 1], stored_name
+                yield (
+                    place.name,
+                    place.join(*(self._as_floats(n, self._file.tensors[n]) for n in halves)),
+                )
+            if place.name in joined:
+                continue
             stored = self._in_transformers_order(stored_name)
             if stored_name.endswith("_exps.bias"):
                 for expert, bias in enumerate(self._as_floats(stored_name, stored)):

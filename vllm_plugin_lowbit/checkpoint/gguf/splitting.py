@@ -8,7 +8,7 @@ LIKE_LLAMA_3 = (
     *("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0", "lfm2"),
     *("jina-v5-nano", "tekken", "pixtral"),
 )
-WHOLE_WORDS = (*LIKE_LLAMA_3, "minicpm5")
+WHOLE_WORDS = (*LIKE_LLAMA_3, "minicpm5", "glm4", "glm5", "kimi-k2")
 NORMALIZED = ("qwen2", "deepseek-r1-qwen", "qwen35")  # Older files do not say so themselves.
 
 GPT_2 = "gpt-2"  # It stands for the pattern that the tokenizers library has built in.
@@ -20,6 +20,27 @@ CASED = (
     r"\x{A790}-\x{AB68}\x{10570}-\x{105BC}\x{10D50}-\x{10D85}\x{16E40}-\x{1DF2A}]]"
 )
 PUNCTUATION = r"[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3000}-\x{3002}]"
+SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+DEEPSEEK_WORDS = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+    + SPACES
+)
+# Kimi splits as GPT-4o does, but keeps Chinese characters apart from all other letters.
+UPPER, LOWER = (
+    rf"[{own}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for own in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+)
+KIMI_WORDS = "|".join(
+    [
+        r"\p{Han}+",
+        *(
+            rf"[^\r\n\p{{L}}\p{{N}}]?{letters}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+            for letters in (f"{UPPER}*{LOWER}+", f"{UPPER}+{LOWER}*")
+        ),
+        THREE_DIGITS,
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+        SPACES,
+    ]
+)
 
 # Each pattern splits the pieces that the one before it has left.
 PATTERNS: dict[str, tuple[str, ...]] = {
@@ -34,6 +55,9 @@ PATTERNS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("stablelm2", "hunyuan", "solar-open"), (KNOWN["qwen2"],)),
     "pixtral": (KNOWN["tekken"],),  # transformers gives it Llama 3's.
     "minicpm5": (THREE_DIGITS, KNOWN["llama3"]),
+    **dict.fromkeys(("glm4", "glm5", "chatglm-bpe"), (KNOWN["llama3"],)),
+    "kimi-k2": (KIMI_WORDS,),
+    "deepseek-v3": (THREE_DIGITS, r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+", DEEPSEEK_WORDS),
     "deepseek-coder": (LINE_END, r"\s?\p{L}+", r"\s?\p{P}+", ASIAN, DIGIT),
     "deepseek-llm": (LINE_END, rf"\s?{CASED}+", rf"\s?{PUNCTUATION}+", r"\s+$", ASIAN, r"\p{N}+"),
 }

@@ -104,7 +104,7 @@ def _byte_pairs(vocabulary: Vocabulary) -> Tokenizer:
 def _sentence_pieces(vocabulary: Vocabulary, architecture: str) -> Tokenizer:
     """transformers' classes put no space after a marker, as SentencePiece and llama.cpp do."""
     tokens, scores = vocabulary.tokens, _scores_of(vocabulary)
-    if architecture == "gemma3":  # Its runs of spaces are stored as such, and merge by their ids.
+    if architecture in ("gemma2", "gemma3"):  # Runs of spaces are stored as such, and merge by id.
         tokens = [token if token.strip(" ") else SPACE * len(token) for token in tokens]
         scores = [-index for index in range(len(tokens))]
     ids = _ids_of(tokens, vocabulary.types)

@@ -22,6 +22,8 @@ HARMLESS_IN_A_MODEL = (
     r"mm[._].*",
     r"image_token_.*",
     r"spatial_merge_size",
+    r"n_deepstack_layers",
+    r"deepstack_mapping",
     r"mrope_sections",
     r"rope\.mrope_.*",
     r"rope\.(section_order|dimension_sections)",

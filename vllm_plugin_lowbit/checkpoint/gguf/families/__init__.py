@@ -1,12 +1,18 @@
 """The model families. Each module says what llama.cpp calls their tensors, and did to them."""
 
 from vllm_plugin_lowbit.checkpoint.gguf.families import (
+    deepseek,
+    gemma2,
     gemma3,
     gemma4,
+    glm,
     gpt_oss,
+    granite,
     llama,
+    minimax,
     phi3,
     qwen,
+    qwen3_next,
     qwen35,
 )
 
@@ -18,11 +24,20 @@ FAMILIES = {
     ("qwen2", False): qwen.QWEN2,
     ("qwen3", False): qwen.QWEN3,
     ("qwen3moe", True): qwen.QWEN3_MOE,
+    ("qwen2vl", False): qwen.QWEN2,
+    ("qwen3vl", False): qwen.QWEN3,
+    ("qwen3vlmoe", True): qwen.QWEN3_MOE,
+    ("qwen3next", True): qwen3_next.FAMILY,
     ("qwen35", False): qwen35.DENSE,
     ("qwen35moe", True): qwen35.WITH_EXPERTS,
     ("gemma4", False): gemma4.FAMILY,
     ("gemma4", True): gemma4.FAMILY,
     ("gpt-oss", True): gpt_oss.FAMILY,
     ("gemma3", False): gemma3.FAMILY,
+    ("gemma2", False): gemma2.FAMILY,
     ("phi3", False): phi3.FAMILY,
+    ("granite", False): granite.FAMILY,
+    ("deepseek2", True): deepseek.FAMILY,
+    ("glm4moe", True): glm.FAMILY,
+    ("minimax-m2", True): minimax.FAMILY,
 }
