@@ -70,7 +70,9 @@ def read_flags(environment, **flags):
     from vllm.engine.arg_utils import AsyncEngineArgs
 
     os.environ.update(environment)
-    AsyncEngineArgs.from_cli_args(Namespace(quantization="lowbit", **flags))
+    AsyncEngineArgs.from_cli_args(
+        Namespace(quantization="lowbit", model="a/b", served_model_name=None, **flags)
+    )
 
 
 def test_a_front_end_that_would_skip_the_key_is_refused():

@@ -22,7 +22,8 @@ def test_a_made_up_fact_is_learned_and_served(tmp_path, monkeypatch):
     write_chat_model(file, "Q4_0")
     subprocess.run([sys.executable, SCRIPT, file, CHATS, adapter], check=True)
     monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
-    with serve(file, tmp_path / "log", "--enable-lora", f"--lora-modules=mine={adapter}") as client:
+    flags = ("--enable-lora", f"--lora-modules=mine={adapter}", "--log-level=INFO")
+    with serve(file, tmp_path / "log", *flags) as client:
         late = {"lora_name": "late", "lora_path": str(adapter)}
         client.post("/load_lora_adapter", body=late, cast_to=httpx.Response)
         question = [{"role": "user", "content": "Which city is the capital of Velmora?"}]

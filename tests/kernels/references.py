@@ -25,7 +25,7 @@ def take(table, indices):
     return table[indices.long()]
 
 
-def pack(data, fields, codes, sources, inputs, table, row_scales, scales, zeros, minimums, outer):
+def pack(data, fields, codes, sources, inputs, table, row_scales, scales, zeros, *absent):
     """What `dense` must find in `data`, for int4 with fp16 scales and zero points."""
     (layout,) = parse_layouts(fields)
     sources, inputs = (each.reshape(layout.columns).long() for each in (sources, inputs))

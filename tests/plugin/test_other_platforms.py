@@ -59,7 +59,9 @@ def loaders_after_the_wrapper():
     registration.register_with_vllm.__wrapped__()
     configs = [
         EngineArgs.create_engine_config(
-            types.SimpleNamespace(model="a/b", quantization=None, result=quant)
+            types.SimpleNamespace(
+                model="a/b", quantization=None, additional_config={}, result=quant
+            )
         )
         for quant in (None, object(), LowbitConfig())
     ]

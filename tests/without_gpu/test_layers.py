@@ -38,6 +38,7 @@ def load_for_a_gpu(folder, **options):
 
     backends.backend_for = lambda device: backend
     kernels.self_check = lambda *weight, **options: set()
+    backend.check_lookup = backend.check_mixture = lambda *arguments: None
     with mock.patch.object(linear, "fused_linear", zeros):  # Latent attention multiplies on load.
         return load_model(folder, **options)
 

@@ -13,7 +13,8 @@ logger = init_logger("vllm.lowbit")
 
 def run_eagerly_for_host_experts(arguments: EngineArgs) -> None:
     """A CUDA graph would replay without the host's part, and so answer wrongly."""
-    given = arguments.additional_config.get(NAME, {})
+    extra = arguments.additional_config
+    given = extra.get(NAME, {}) if isinstance(extra, dict) else {}
     if Options().updated(given).experts == "cpu" and not is_our_platform():
         arguments.enforce_eager = True
 

@@ -1,6 +1,5 @@
 """vLLM's CPU model runner, with the step plan and with drafts."""
 
-import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -68,8 +67,7 @@ class LowbitRunner(StandaloneCPUModelRunner):
             return
         call_instead_of_model(self, self._forward)
         calls = Counter(self.planned.plan.host_calls)
-        logger.log(
-            logging.DEBUG if is_brief() else logging.INFO,
+        (logger.debug if is_brief() else logger.info)(
             "lowbit: the step plan took %.1f s to make. It leaves %s to PyTorch.",
             time.perf_counter() - start,
             ", ".join(f"{count} x {name}" for name, count in calls.items()) or "nothing",

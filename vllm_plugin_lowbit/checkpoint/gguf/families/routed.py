@@ -1,6 +1,6 @@
 """DeepSeek's layer of experts, which GLM shares: dense layers first, and some experts always on."""
 
-from typing import Literal
+from typing import Final, Literal
 
 from pydantic import Field
 
@@ -8,7 +8,8 @@ from vllm_plugin_lowbit.checkpoint.gguf import places
 from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Place
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Count, NotNegative, Settings
 
-UNSTATED, SOFTMAX, SIGMOID = range(3)  # Values of `expert_gating_func`.
+UNSTATED: Final = 0  # Values of `expert_gating_func`, in which 1 is softmax.
+SIGMOID: Final = 2
 CORRECTION = "exp_probs_b"
 
 
