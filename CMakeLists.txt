@@ -24,8 +24,10 @@ pybind11_add_module(_cpu NO_EXTRAS
   csrc/bindings/attention_ops.cpp
   csrc/bindings/expert_ops.cpp
   csrc/bindings/gated_delta_ops.cpp
+  csrc/bindings/latent_ops.cpp
   csrc/bindings/logit_ops.cpp
   csrc/bindings/module.cpp
+  csrc/bindings/plan_attention.cpp
   csrc/bindings/plan_builder.cpp
   csrc/bindings/plan_instructions.cpp
   csrc/bindings/runner/batch_ops.cpp
@@ -35,7 +37,9 @@ pybind11_add_module(_cpu NO_EXTRAS
   csrc/cpu/attention.cpp
   csrc/cpu/dequantize.cpp
   csrc/cpu/gated_delta.cpp
+  csrc/cpu/indexer.cpp
   csrc/cpu/kernel_table.cpp
+  csrc/cpu/latent.cpp
   csrc/cpu/linear.cpp
   csrc/cpu/moe.cpp
   csrc/cpu/nibbles.cpp

@@ -63,6 +63,9 @@ class Grid:
         values = self.values.index_select(0, (rows + self.row_start) // self.rows)
         return replace(self, values=values, rows=1, row_start=0)
 
+    def transposed(self) -> Self:
+        return type(self)(self.values.T, self.columns, self.rows, self.column_start, self.row_start)
+
 
 @dataclass(frozen=True, eq=False)
 class Codebook:
@@ -236,6 +239,11 @@ class QuantizedWeight:
             permutation=None if self.permutation is None else self.permutation[start:stop],
             permuted_inputs=None if self.permutation is None else self.in_features,
         )
+
+    def transposed(self) -> Self:
+        if self.permutation is not None or self.codebook is not None:
+            raise ValueError("a weight with a permutation or a codebook cannot be transposed")
+        return self._with(self.codes.T, Grid.transposed)
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:

@@ -32,14 +32,20 @@ def measure_ceilings() -> Ceilings:
 
 
 class Cost:
-    """What a token of a dense model takes in its matrices. Attention is left out."""
+    """What a token takes in a model's matrices. Attention is left out."""
 
     def __init__(self, model: Path) -> None:
-        tensors = Container(model).tensors
-        layers = [tensor for name, tensor in tensors.items() if name.startswith("blk.")]
+        file = Container(model)
+        tensors = file.tensors
+        used = next((n for key, n in file.metadata.items() if key.endswith("expert_used_count")), 0)
+        layers = [
+            (tensor, used / tensor.shape[0] if "_exps" in name else 1)
+            for name, tensor in tensors.items()
+            if name.startswith("blk.")
+        ]
         head = tensors.get("output.weight", tensors["token_embd.weight"])
-        self._bytes = sum(tensor.data.numel() for tensor in (*layers, head))
-        self._layer_operations = 2 * sum(math.prod(tensor.shape) for tensor in layers)
+        self._bytes = sum(tensor.data.numel() * share for tensor, share in (*layers, (head, 1)))
+        self._layer_operations = 2 * sum(math.prod(each.shape) * share for each, share in layers)
         self._head_operations = 2 * math.prod(head.shape)
 
     def share(self, workload: Workload, rate: float, ceilings: Ceilings) -> str:

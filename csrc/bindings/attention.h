@@ -27,7 +27,6 @@ inline PagedCache as_cache(const Tensor& cache, int64_t key_size, int64_t value_
           "the cache's block size must be a multiple of ", kKeyPanel);
   require(cache.size(1) <= kMaxCount && std::max(cache.size(0), cache.size(2)) <= kMaxSize,
           "cache is too large");
-  require(!is_latent || !is_fp8(cache_type(cache)), "a latent cache cannot be FP8");
   return {static_cast<char*>(cache.data_ptr()),
           cache_type(cache),
           cache.stride(0),
@@ -38,6 +37,13 @@ inline PagedCache as_cache(const Tensor& cache, int64_t key_size, int64_t value_
           int(key_size),
           int(value_size),
           is_latent};
+}
+
+inline Heads as_heads(const Tensor& tensor, const char* name, int64_t tokens, int64_t heads) {
+  require(tensor.dim() == 3 && tensor.size(0) == tokens && tensor.size(1) == heads, name,
+          " must have the shape [", tokens, ", ", heads, ", head size]");
+  require_unit_stride(tensor, name);
+  return {{tensor.data_ptr(), float_dtype(tensor, name), tensor.stride(0)}, tensor.stride(1)};
 }
 
 inline const int64_t* as_slots(const Tensor& slots, int64_t tokens, const PagedCache& cache) {
@@ -84,8 +90,8 @@ inline Attention attention_settings(const PagedCache& cache, int64_t heads, doub
                                     const OptionalTensor& sinks) {
   require(0 < heads && heads <= kMaxCount && heads % cache.heads == 0, heads,
           " query heads cannot share ", cache.heads, " cached ones");
-  require(!cache.is_latent || round_up(cache.value_size, kKeyPanel) <= cache.key_size,
-          "latent values, rounded up to ", kKeyPanel, ", must fit in their keys");
+  require(!cache.is_latent || cache.value_size <= cache.key_size,
+          "latent values must fit in their keys");
   require(window >= 0, "window must not be negative");
   return {{},
           {},

@@ -6,12 +6,10 @@ namespace {
 
 Heads as_heads(const Tensor& tensor, const char* name, CacheType type, int64_t tokens,
                int64_t heads) {
-  require(tensor.dim() == 3 && tensor.size(0) == tokens && tensor.size(1) == heads, name,
-          " must have the shape [", tokens, ", ", heads, ", head size]");
-  const DType dtype = float_dtype(tensor, name);
-  require(is_fp8(type) || CacheType(dtype) == type, name, " must have the cache's dtype");
-  require_unit_stride(tensor, name);
-  return {{tensor.data_ptr(), dtype, tensor.stride(0)}, tensor.stride(1)};
+  const Heads all = lowbit::as_heads(tensor, name, tokens, heads);
+  require(is_fp8(type) || CacheType(all.tokens.dtype) == type, name,
+          " must have the cache's dtype");
+  return all;
 }
 
 PagedCache cache_for(const Tensor& cache, const Tensor& keys, const Tensor& values) {

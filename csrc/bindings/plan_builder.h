@@ -1,11 +1,11 @@
-// What the declarations in plan_instructions.cpp work with.
+// What the declarations of instructions work with.
 #pragma once
 
 #include <pybind11/stl.h>
 
 #include <map>
 
-#include "bindings/tensors.h"
+#include "bindings/experts.h"
 #include "cpu/plan.h"
 
 namespace lowbit {
@@ -59,8 +59,15 @@ struct Arguments {
   OptionalTensor optional_tensor(const std::string& name) const {
     return get<pybind11::object>(name).is_none() ? OptionalTensor() : tensor(name);
   }
+  Stack stack(const std::string& name) const {
+    return {optional_tensor(name + "_data"), optional_tensor(name + "_table"),
+            get<LayoutFields>(name + "_layouts")};
+  }
   // Room for `count` floats. An argument that is read or written is a list of (Space, offset).
   Place place(const std::string& name, int64_t count, size_t index = 0) const;
+  std::optional<Place> optional_place(const std::string& name, int64_t count) const {
+    return get<pybind11::list>(name).empty() ? std::optional<Place>() : place(name, count);
+  }
   // The argument "group". Its block table will be checked against `cache` at every run.
   int group_of(const PagedCache& cache) const;
 };

@@ -1,8 +1,8 @@
-// Every instruction of a plan: a function that adds its work, and then its row of traits. A new
-// one needs those two here, and a rule in step_plan/lowering.py that emits it.
+// The instructions of a plan: a function that adds its work, and then its row of traits. A new
+// one needs those two, here or in plan_attention.cpp, and a rule in step_plan/lowering.py that
+// emits it.
 #include "bindings/adapters.h"
 #include "bindings/experts.h"
-#include "bindings/gated_delta.h"
 #include "bindings/plan_builder.h"
 #include "cpu/dequantize.h"
 #include "cpu/linear.h"
@@ -113,77 +113,8 @@ void add_top_k(Plan& plan, const Arguments& given) {
 const Declaration kTopK("top_k", add_top_k,
                         {.reads = {"x"}, .writes = {"values", "indices"}, .pace = kByToken});
 
-PagedCache cache_of(const Arguments& given) {
-  return as_cache(given.tensor("cache"), given.get("key_size"), given.get("value_size"));
-}
-
-void add_cache_write(Plan& plan, const Arguments& given) {
-  const PagedCache cache = cache_of(given);
-  require(!cache.is_latent, "a plan cannot write a latent cache");
-  const int group = given.group_of(cache);
-  const Place keys = given.place("keys", cache.heads * cache.key_size);
-  const Place values = given.place("values", cache.heads * cache.value_size);
-  plan.add([=](PlanBatch& batch, const Frame& frame, int64_t token) {
-    write_cache({{frame[keys]}, cache.key_size}, {{frame[values]}, cache.value_size},
-                batch.groups[group].slots + token, 1, cache);
-  });
-}
-const Declaration kCacheWrite("cache_write", add_cache_write,
-                              {.reads = {"keys", "values"},
-                               .pace = kByToken,
-                               .needs_every_token = true});
-
-// Tokens meet only in the cache, so this needs none but those that are wanted.
-void add_attention(Plan& plan, const Arguments& given) {
-  const PagedCache cache = cache_of(given);
-  const int group = given.group_of(cache);
-  const Attention settings =
-      attention_settings(cache, given.get("heads"), given.get<double>("scale"), given.get("window"),
-                         given.get<double>("soft_cap"), given.optional_tensor("alibi_slopes"),
-                         given.optional_tensor("sinks"));
-  const Place query = given.place("query", settings.heads * cache.key_size);
-  const Place out = given.place("out", settings.heads * cache.value_size);
-  plan.add([=](PlanBatch& batch) {
-    Attention attention = settings;
-    attention.query = {batch.kept(query), cache.key_size};
-    attention.out = {batch.kept(out), cache.value_size};
-    attention.sequences = batch.groups[group].sequences;
-    attend(attention);
-  });
-}
-const Declaration kAttention("attention", add_attention, {.reads = {"query"}, .writes = {"out"}});
-
-void add_gated_delta(Plan& plan, const Arguments& given) {
-  const GatedDelta settings =
-      delta_settings(given.tensor("histories"), given.tensor("memories"), given.tensor("filters"),
-                     given.tensor("log_rates"), given.tensor("rate_biases"), given.get("key_heads"),
-                     given.get("key_size"), given.get("value_size"));
-  const DeltaDrafts drafts =
-      as_drafts(settings, given.optional_tensor("drafts"), given.optional_tensor("saved"));
-  const int group = given.group_of(states_as_cache(given.tensor("memories")));
-  const Place inputs = given.place("inputs", settings.channels());
-  const Place gates = given.place("gates", 2 * settings.value_heads);
-  const Place out = given.place("out", settings.value_heads * settings.value_size);
-  plan.add([=](PlanBatch& batch) {
-    GatedDelta layer = settings;
-    layer.inputs = batch.kept(inputs);
-    layer.gates = batch.kept(gates);
-    layer.out = batch.kept(out);
-    layer.sequences = batch.groups[group].sequences;
-    run_gated_delta(layer, drafts);
-  });
-}
-const Declaration kGatedDelta("gated_delta", add_gated_delta,
-                              {.reads = {"inputs", "gates"},
-                               .writes = {"out"},
-                               .needs_every_token = true});
-
 void add_moe(Plan& plan, const Arguments& given) {
-  const auto stack = [&](const std::string& name) {
-    return Stack(given.optional_tensor(name + "_data"), given.optional_tensor(name + "_table"),
-                 given.get<LayoutFields>(name + "_layouts"));
-  };
-  const ExpertLayer layer(stack("gate"), stack("up"), stack("down"),
+  const ExpertLayer layer(given.stack("gate"), given.stack("up"), given.stack("down"),
                           given.get<std::string>("nonlinearity"),
                           given.get<bool>("quantize_activations"), given.optional_tensor("biases"));
   const int64_t hidden = given.get("hidden"), chosen = given.get("chosen");

@@ -82,6 +82,8 @@ struct Attention {
   const float* alibi_slopes;  // [heads] or null.
   const float* sinks;         // [heads] or null.
   const int32_t* last_visible = nullptr;  // [tokens]: an image's tokens also see its later ones.
+  // For a latent cache: each sequence has one query, and the block table has a slot for each key.
+  bool lists_slots = false;
 
   int group() const { return heads / cache.heads; }
   // One row's sums over one segment: its values, then a line with its largest score and its total.
@@ -97,6 +99,15 @@ struct AttentionTile {
   // If threads share the keys, these are the tile's segments, and their sums as [segment][row].
   int32_t first_segment = 0, segments = 0;
   float* partials = nullptr;
+};
+
+// One token's question to the cache of an indexer (indexer.h), in fp32.
+struct IndexQuery {
+  const PagedCache& cache;
+  const int32_t* blocks;
+  int heads;
+  const float* values;   // [heads][key size]
+  const float* weights;  // [heads]
 };
 
 // A negative slot skips its token; the caller has checked the others. For a latent cache, pass

@@ -25,7 +25,8 @@ class AttentionTasks {
     // Large tiles share each key among more rows. So they shrink to a few tokens' worth, then the
     // keys are shared out, and only then the heads that read the same keys.
     const int64_t all_rows = rows_before(cuts_.size()) * attention.cache.heads;
-    while (tile_rows_ > kFewRows && all_rows / tile_rows_ < 2 * threads) tile_rows_ /= 2;
+    const int few_rows = attention.cache.is_latent ? kMaxTileRows : kFewRows;  // Tiles widen those.
+    while (tile_rows_ > few_rows && all_rows / tile_rows_ < 2 * threads) tile_rows_ /= 2;
     while (cut_keys() < kFewestTasks * threads && threads > 1 && tile_rows_ > 1) {
       tile_rows_ = tile_rows_ == kFewRows ? 4 : tile_rows_ / 2;
     }

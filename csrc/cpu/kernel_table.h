@@ -77,6 +77,10 @@ struct KernelTable {
   void (*multiply)(const PackedWeight& weight, const Activations& activations,
                    const ProductBlock& block);
 
+  // sums[token][kSlabColumns] = x @ weight, for the packed columns of one slab. `x` is fp32.
+  void (*multiply_transposed)(const PackedWeight& weight, int64_t slab, const Rows& x, int tokens,
+                              float* sums);
+
   // out = matrix @ x, where the matrix has as many columns as its stride.
   void (*multiply_plain)(const Rows& matrix, int64_t rows, const float* x, float* out);
 
@@ -92,6 +96,10 @@ struct KernelTable {
   void (*attend)(const Attention& attention, const AttentionTile& tile);
   void (*merge_segments)(const Attention& attention, const AttentionTile& tile, int row,
                          int column);
+  // `to` has room up to a multiple of kKeyPanel.
+  void (*widen_latent)(const char* from, CacheType type, int size, float* to);
+  // Writes scores[begin] to scores[end - 1].
+  void (*score_keys)(const IndexQuery& query, int32_t begin, int32_t end, float* scores);
   void (*run_delta_rule)(const GatedDelta& layer, int64_t sequence, int key_head);
   void (*run_row)(const RowInstruction& instruction, const Frame& frame);
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/scratch.h"
 #include "cpu/thread_pool.h"
 
 namespace lowbit {
@@ -19,6 +20,30 @@ int choose_panels(const Layout& layout, const Activations& activations, int thre
   int panels = kBlockPanels;
   while (5 * busiest(panels) > 6 * busiest(1)) panels /= 2;
   return panels;
+}
+
+void project_transposed(const PackedWeight& weight, const Rows& x, int tokens, const Rows& out) {
+  const Layout& layout = weight.layout;
+  float* sums = static_cast<float*>(scratch(tokens * (kSlabColumns + layout.rows) * sizeof(float)));
+  const Rows wide{sums + tokens * kSlabColumns, DType::kF32, layout.rows};
+  for (int t = 0; t < tokens; ++t) {
+    kernels().to_float(x.at(t), x.dtype, layout.rows, static_cast<float*>(wide.at(t)));
+    std::fill_n(static_cast<float*>(out.at(t)), layout.inputs, 0.0f);
+  }
+  for (int64_t first = 0; first < layout.columns; first += kSlabColumns) {
+    kernels().multiply_transposed(weight, first / kSlabColumns, wide, tokens, sums);
+    const int64_t end =
+        layout.has_column_map ? layout.columns : std::min(layout.columns, layout.inputs);
+    const int count = std::clamp<int64_t>(end - first, 0, kSlabColumns);
+    for (int t = 0; t < tokens; ++t) {
+      const float* from = sums + t * kSlabColumns;
+      float* to = static_cast<float*>(out.at(t));
+      if (!layout.has_column_map) std::copy_n(from, count, to + first);
+      for (int i = 0; layout.has_column_map && i < count; ++i) {
+        if (const int64_t input = weight.input_of(first + i); input >= 0) to[input] = from[i];
+      }
+    }
+  }
 }
 
 }  // namespace
@@ -58,6 +83,16 @@ void linear(const PackedWeight& weight, const Rows& x, const Rows& bias,
     kernels().prepare(weight, x.at(token), x.dtype, activations, token);
   });
   multiply(weight, activations, bias, out);
+}
+
+void project(const PackedWeight& weight, bool transposed, bool quantize_activations, const Rows& x,
+             int tokens, const Rows& out) {
+  if (transposed) return project_transposed(weight, x, tokens, out);
+  const bool int8 = quantize_activations && weight.layout.is_integer();
+  const Activations inputs{scratch(Activations::bytes(weight.layout, tokens, int8)), tokens, int8};
+  for (int t = 0; t < tokens; ++t) kernels().prepare(weight, x.at(t), x.dtype, inputs, t);
+  const ProductTasks tasks(weight, inputs, {}, out, 1);
+  for (int64_t task = 0; task < tasks.count(); ++task) tasks.run(task);
 }
 
 }  // namespace lowbit

@@ -29,4 +29,9 @@ void multiply(const PackedWeight& weight, const Activations& activations, const 
 void linear(const PackedWeight& weight, const Rows& x, const Rows& bias,
             const Activations& activations, const Rows& out);
 
+// On this thread alone, for up to kBlockTokens: x @ weight.T, or x @ weight if `transposed`, which
+// never rounds `x`. `out` is fp32.
+void project(const PackedWeight& weight, bool transposed, bool quantize_activations, const Rows& x,
+             int tokens, const Rows& out);
+
 }  // namespace lowbit

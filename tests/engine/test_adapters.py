@@ -81,9 +81,9 @@ def test_default_options_and_more_adapters_than_slots(tmp_path):
     assert assert_served_as_trained(model, reference, tmp_path, "default", ranks=(1, 2, 4))
 
 
-def test_latent_attention_without_a_plan(tmp_path):
+def test_latent_attention(tmp_path):
     reference = write_model(tmp_path, "deepseek_v3", BLOCK_FP8, **DEEPSEEK)
-    assert not assert_served_as_trained(tmp_path, reference, tmp_path)
+    assert assert_served_as_trained(tmp_path, reference, tmp_path)
 
 
 def with_and_without(model, folder, tokens):

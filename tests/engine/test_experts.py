@@ -1,11 +1,10 @@
-"""Mixture-of-experts and latent-attention models beyond the reference checkpoints."""
+"""Mixture-of-experts models beyond the reference checkpoints."""
 
 import re
 
 import pytest
 import torch
 
-from tests.support import engine
 from tests.support.engine import assert_agrees, dummy_logprobs, in_fork, refusal
 from tests.support.families import WIDE_EXPERTS
 from tests.support.models import (
@@ -64,29 +63,6 @@ def test_a_missing_expert_is_named(tmp_path):
     assert f"{name}.qzeros is missing" in refusal(tmp_path)
 
 
-def latent_runs(folder, tokens):
-    llm = engine.start(
-        folder, **engine.EXACT, max_num_batched_tokens=10, max_num_seqs=2, block_size=16
-    )
-    chunked = engine.prefill_logprobs(llm, tokens)
-    (cached,) = engine.generate(llm, [tokens], max_tokens=1, logprobs=-1)
-    layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
-    widths = {layer.kv_cache.shape[-1] for layer in layers if hasattr(layer, "kv_cache")}
-    last = engine.as_tensor(cached.outputs[0].logprobs)
-    return chunked.numpy(), last.numpy(), cached.num_cached_tokens, widths
-
-
-def test_latent_attention_with_chunks_and_a_cached_prefix(tmp_path):
-    reference = write_model(tmp_path, "deepseek_v3", BLOCK_FP8, **DEEPSEEK)
-    chunked, last, cached_tokens, widths = in_fork(
-        latent_runs, tmp_path, reference["input_ids"].tolist()
-    )
-    engine.assert_close(chunked, reference["logits"])
-    engine.assert_close(last, reference["logits"][-1:])
-    assert cached_tokens == 16
-    assert widths == {DEEPSEEK["kv_lora_rank"] + DEEPSEEK["qk_rope_head_dim"]}
-
-
 @pytest.mark.parametrize("format_", [None, GPTQ], ids=["rounded", "gptq"])
 def test_dummy_weights_give_finite_outputs(tmp_path, format_):
     write_model(tmp_path, "qwen3_moe", format_, **WIDE_EXPERTS)
@@ -98,12 +74,8 @@ def test_dummy_weights_give_finite_outputs(tmp_path, format_):
     ("changes", "message"),
     [
         (
-            {
-                "architectures": ["DeepseekV32ForCausalLM"],
-                "model_type": "deepseek_v32",
-                "index_topk": 64,
-            },
-            "cannot run DeepseekV32ForCausalLM on a CPU: it uses sparse attention",
+            {"architectures": ["Glm4MoeLiteForCausalLM"], "index_topk": 64},
+            "on a CPU: it uses another sparse attention",
         ),
         (
             {"architectures": ["Mamba2ForCausalLM"]},

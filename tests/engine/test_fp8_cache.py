@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import engine
-from tests.support.engine import assert_agrees, in_fork, refusal
+from tests.support.engine import assert_agrees, in_fork
 from tests.support.families import GEMMA_4_SHARING, LINEAR_ATTENTION
 from tests.support.models import AWQ, DEEPSEEK, edit_config, edit_tensors, logits_of, write_model
 from tests.support.references import reference_checkpoint
@@ -74,10 +74,19 @@ def test_twice_as_many_tokens_fit_and_the_plan_stays(tmp_path):
     assert in_fork(blocks_and_host_calls, tmp_path, kv_cache_dtype="fp8") == (2 * blocks, [])
 
 
-def test_latent_attention_refuses_it_and_takes_the_cache_that_it_suggests(tmp_path):
-    reference = write_model(tmp_path, "deepseek_v3", **DEEPSEEK)
-    assert "Try --kv-cache-dtype float16" in refusal(tmp_path, kv_cache_dtype="fp8")
-    assert_agrees(tmp_path, reference, "default", {"weights": "keep"}, kv_cache_dtype="float16")
+def test_a_latent_cache(tmp_path, monkeypatch):
+    from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention as Layer
+
+    def expand_rounded(self, *cached, expand=Layer.expand_kv):
+        return expand(self, *(x.to(torch.float8_e4m3fn).float() for x in cached))
+
+    exact = write_model(tmp_path, "deepseek_v3", **DEEPSEEK)
+    monkeypatch.setattr(Layer, "expand_kv", expand_rounded)
+    rounded = exact | {"logits": logits_of(tmp_path, exact["input_ids"])}
+    assert engine.error(rounded["logits"], exact["logits"]) > 0.005
+    assert_agrees(
+        tmp_path, rounded, "exact", {"weights": "keep"}, worst=WORST_WITH_TIES, kv_cache_dtype="fp8"
+    )
 
 
 def test_a_modelopt_checkpoint_chooses_it_unless_the_user_says_otherwise(tmp_path):

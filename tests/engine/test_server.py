@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from tests.support.families import SPARSE
 from tests.support.models import BLOCK_FP8, DEEPSEEK, write_model
 from tests.support.server import held_bytes, serve
 from vllm_plugin_lowbit.cli import main
@@ -86,16 +87,19 @@ def test_an_answer_in_a_json_schema(client):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_a_block_fp8_deepseek_config_on_two_ranks_with_dummy_weights(tmp_path, dtype):
-    write_model(tmp_path, "deepseek_v3", BLOCK_FP8, **DEEPSEEK)
+@pytest.mark.parametrize(
+    ("family", "settings", "dtype"),
+    [("deepseek_v32", SPARSE, "bfloat16"), ("deepseek_v3", DEEPSEEK, "float16")],
+)
+def test_block_fp8_deepseek_on_two_ranks_with_dummy_weights(tmp_path, family, settings, dtype):
+    write_model(tmp_path, family, BLOCK_FP8, **settings)
     (tmp_path / "model.safetensors").unlink()
     flags = f"-tp 2 --load-format dummy --enforce-eager --skip-tokenizer-init --dtype {dtype}"
     with serve(
         tmp_path, tmp_path / "log", *flags.split(), "--return-tokens-as-token-ids"
     ) as client:
         options = {"max_tokens": 5, "logprobs": 1, "extra_body": {"ignore_eos": True}}
-        answer = client.completions.create(model=str(tmp_path), prompt=[5, 6, 7], **options)
+        answer = client.completions.create(model=str(tmp_path), prompt=[5, 6, 7] * 9, **options)
     logprobs = answer.choices[0].logprobs.token_logprobs
     assert len(logprobs) == 5
     assert all(math.isfinite(value) and -100 < value <= 0 for value in logprobs)

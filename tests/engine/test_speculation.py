@@ -5,8 +5,8 @@ import torch
 
 from tests.support.adapters import request_for, write_adapter
 from tests.support.engine import in_fork
-from tests.support.families import OLDER, RECENT, SMALL_STATE
-from tests.support.models import AWQ, DEEPSEEK, write_model
+from tests.support.families import OLDER, RECENT, SMALL_STATE, SPARSE
+from tests.support.models import AWQ, write_model
 from tests.support.speculation import assert_same, prompts, run, without_drafts
 
 SEEDED = {"temperature": 0.8, "seed": 7}
@@ -79,6 +79,7 @@ def test_adapters(model, tmp_path):
         (*RECENT["gemma4"], {}),
         (*RECENT["gpt-oss"], {"kv_cache_dtype": "fp8", "max_model_len": 256}),
         (*RECENT["qwen3.5-moe"], {}),
+        ("deepseek_v32", SPARSE, {}),
         ("qwen3_5_text", SMALL_STATE, {"tensor_parallel_size": 2}),
         pytest.param("llama", {}, {"tensor_parallel_size": 4}, marks=pytest.mark.slow),
     ],
@@ -100,10 +101,5 @@ def test_a_recurrent_state_is_cached_and_restored_without_its_drafts(tmp_path):
     assert assert_same(known, tmp_path, [first, turns], **options)["preempted"]
 
 
-@pytest.mark.parametrize(
-    ("family", "settings", "options"),
-    [("qwen3", {}, {"enforce_eager": True}), ("deepseek_v3", DEEPSEEK, {})],
-)
-def test_it_is_off_where_pytorch_could_change_a_bit(tmp_path, family, settings, options):
-    write_model(tmp_path, family, **settings)
-    assert in_fork(run, tmp_path, [FEW], **options)[1]["drafted"] == 0
+def test_it_is_off_where_pytorch_could_change_a_bit(model):
+    assert in_fork(run, model, [FEW], enforce_eager=True)[1]["drafted"] == 0

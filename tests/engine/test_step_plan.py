@@ -10,7 +10,15 @@ import torch
 from tests.plan.faults import FAULTS
 from tests.support import engine
 from tests.support.engine import as_tensor, generate, in_fork, runner_of
-from tests.support.families import EXPERTS, GEMMA_4_EXPERTS, GEMMA_4_SHARING, GPT_OSS, SMALL_STATE
+from tests.support.families import (
+    CONVERTED,
+    EXPERTS,
+    GEMMA_4_EXPERTS,
+    GEMMA_4_SHARING,
+    GPT_OSS,
+    SMALL_STATE,
+    SPARSE,
+)
 from tests.support.models import (
     AWQ,
     BLOCK_FP8,
@@ -33,6 +41,8 @@ FAMILIES = DENSE | {
     "qwen3_5_text": (None, SMALL_STATE),
     "gemma4_text": (AWQ, GEMMA_4_EXPERTS | GEMMA_4_SHARING),
     "gpt_oss": (None, GPT_OSS),
+    "deepseek_v3": (AWQ, DEEPSEEK),
+    "deepseek_v32": (None, SPARSE),
 }
 STEPS = 6
 FP32_LIMIT = 1e-4
@@ -205,6 +215,7 @@ def plan_line(model, **options):
     return start_and_listen(model, **options)[1]
 
 
+GROUPS = {"topk_method": "group_limited_greedy", "n_group": 2, "num_key_value_heads": 4}
 SHORT_STEPS = {"enable_lora": True, "max_num_batched_tokens": 8, "max_num_seqs": 2}
 
 
@@ -213,7 +224,9 @@ SHORT_STEPS = {"enable_lora": True, "max_num_batched_tokens": 8, "max_num_seqs":
     [
         ("llama", {}, {"enforce_eager": True}, "because --enforce-eager is set."),
         ("llama", {}, SHORT_STEPS, "because its steps are very short."),
-        ("deepseek_v3", DEEPSEEK, {}, "because it has latent attention."),
+        ("deepseek_v2", CONVERTED["deepseek-v2"][1] | GROUPS, {}, "It leaves nothing to PyTorch."),
+        (*CONVERTED["glm4-moe"], {}, "It leaves nothing to PyTorch."),
+        (*CONVERTED["minimax-m2"], {}, "It leaves nothing to PyTorch."),
         ("cohere", {}, {}, "It leaves nothing to PyTorch."),
     ],
 )

@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from tests.support import attention
+from tests.support import attention, latent
 from tests.support.experts import FUNCTIONS
 from vllm_plugin_lowbit.kernels.cpu.library import native
 from vllm_plugin_lowbit.kernels.cpu.packing import parse_layouts
@@ -76,21 +76,23 @@ def dequant_int4(qweight, scales, zeros, signed):
     return ((codes - offsets) * scales[..., None]).flatten(2)
 
 
+def matrix_of(stack, number):
+    data, table, layouts = stack
+    offset, index = table.reshape(-1, 2)[number].tolist()
+    assert min(offset, index) >= 0
+    layout = parse_layouts(layouts)[index]
+    return dense(data.flatten()[offset:][: native.packed_bytes(layout)], layout)
+
+
 def moe(x, weights, ids, *arguments):
     layer, out = ExpertLayer.of(arguments), torch.zeros(x.shape, dtype=torch.float64)
-
-    def project(stack, expert, row):
-        offset, index = stack.table.reshape(-1, 2)[expert].tolist()
-        assert min(offset, index) >= 0
-        layout = parse_layouts(stack.layouts)[index]
-        return dense(stack.data.flatten()[offset:][: native.packed_bytes(layout)], layout) @ row
 
     for token, (row, chosen) in enumerate(zip(x.double(), ids, strict=True)):
         for expert, share in zip(chosen, weights.reshape(ids.shape)[token], strict=True):
             if expert >= 0 and layer.up.table[expert, 0] >= 0:
-                gate, up = (project(stack, expert, row) for stack in (layer.gate, layer.up))
+                gate, up = (matrix_of(stack, expert) @ row for stack in (layer.gate, layer.up))
                 inner = FUNCTIONS[layer.nonlinearity](gate) * up
-                out[token] += share * project(layer.down, expert, inner)
+                out[token] += share * (matrix_of(layer.down, expert) @ inner)
     return out
 
 
@@ -148,6 +150,36 @@ def paged_attention(out, query, cache, starts, lengths, table, scale, window, ca
         out[tokens] = attention.reference(*operands, scale, window, cap, slopes, sinks)[
             len(earlier) :
         ]
+
+
+def latents_in(tokens, cache, *sequences):
+    """The tokens and the cached latents of each sequence."""
+    for own, length, blocks in sequences_in(tokens, *sequences):
+        positions = torch.arange(length)
+        pages = blocks[positions // cache.shape[2]]
+        yield own, take(cache.squeeze(1), pages)[positions, positions % cache.shape[2]]
+
+
+def latent_attention(out, query, cache, starts, lengths, table, *layer):
+    turned, scale, window, _, _, chosen, a, b, slots = layer[6:]
+    keys, values = (
+        torch.stack([matrix_of(stack, head) for head in range(stack[1].numel() // 2)])
+        for stack in (layer[:3], layer[3:6])
+    )
+    both = torch.cat([keys.mT if turned else keys, values], 1)
+    assert out.shape == (len(query), *values.shape[:2])
+    changes = (b.double() @ a.double()).view(-1, *both.shape)
+    slots = slots.reshape(len(query))
+    adapted = both + changes[slots.clamp(min=0)] * (slots >= 0).view(-1, 1, 1, 1)
+    for own, latents in latents_in(len(query), cache, starts, lengths, table):
+        halves = adapted[own].split([both.shape[1] - values.shape[1], values.shape[1]], 2)
+        out[own] = latent.reference(query[own], latents, *halves, scale, window, chosen)
+
+
+def choose_keys(chosen, query, weights, cache, *sequences):
+    assert len(chosen) == len(query) == len(weights)
+    for own, keys in latents_in(len(query), cache, *sequences):
+        chosen[own] = latent.best_keys(query[own], weights[own], keys, chosen.shape[1])
 
 
 def gated_delta(out, inputs, gates, starts, lengths, table, histories, memories, *layer):

@@ -70,6 +70,8 @@ def latent(weight):
     return DEEPSEEK | ROUTED | sizes | {"rope_parameters": yarn}
 
 
+# With many heads, no two keys get a score of exactly 0, which transformers would order as it likes.
+SPARSE = DEEPSEEK | {"index_topk": 16, "index_n_heads": 32, "index_head_dim": 32}
 NEXT = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 NEXT |= {"rope_parameters": None, "moe_intermediate_size": 32}
 SOFTMAX = {"scoring_func": "softmax", "topk_method": "greedy", "n_group": 1, "topk_group": 1}

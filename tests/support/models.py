@@ -106,6 +106,8 @@ def randomize(model):
             tensor *= 0.3
         elif name.endswith("A_log"):  # As drawn, most heads would forget everything at once.
             tensor.uniform_(-5, -1)
+        elif name.endswith("e_score_correction_bias"):
+            tensor.normal_(std=0.05)
         elif name.endswith("layer_scalar"):
             tensor.uniform_(0.7, 1.3)
         elif name.endswith("q_norm.weight") and is_gemma_4:  # Its attention has no other scale.
@@ -123,7 +125,9 @@ def logits_of(folder, tokens, attention="eager"):
         return dense(tokens[None]).logits[0]
 
 
-def write_model(folder, family="llama", format_=None, quantizes=is_projection, **settings):
+def write_model(
+    folder, family="llama", format_=None, quantizes=is_projection, length=24, **settings
+):
     """Saves a checkpoint in `folder`, and returns its `input_ids` and `logits`.
 
     `format_` is a config and a function from a layer's name and weight to its values and tensors.
@@ -146,7 +150,7 @@ def write_model(folder, family="llama", format_=None, quantizes=is_projection, *
         else:
             stored[name] = tensor.half()
     save_file(values, file)
-    tokens = torch.randint(3, given["vocab_size"], (24,))
+    tokens = torch.randint(3, given["vocab_size"], (length,))
     logits = logits_of(folder, tokens)
     file.unlink()
     save_file(stored, file)

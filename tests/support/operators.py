@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.support import latent
 from tests.support.attention import make_batch
 from tests.support.gated_delta import make_layer
 from tests.support.weights import integers
@@ -24,7 +25,17 @@ def sample_arguments():
     experts = [kernels.stack([kernels.pack(integers(64, 64))] * 2) for _ in range(3)]
     routes = (torch.rand(3, 1), torch.tensor([[0], [1], [0]]))
     nibbles = torch.zeros(2, 4, 8, dtype=torch.uint8)
+    latents = latent.make_layer([20, 3])
+    cache = latents.batch.cache.nan_to_num_()
+    paged = (cache, *vars(latents.batch.sequences([(15, 20), (0, 3)])).values())
+    heads = (*latents.heads.keys, *latents.heads.values, False, latents.scale, 0, True)
+    expanded = torch.tensor([[16, 19], [0, 0]], dtype=torch.int32)
+    factors = torch.randn(2, 1, 4, 72) / 9, torch.randn(2, 1, 132, 4) / 9
+    adapters = (*factors, torch.tensor([-1, -1, -1, -1, -1, 1, 0, -1]))
+    in_and_out = torch.zeros(8, 3, 20), torch.randn(8, 3, 32)
     return {
+        "latent_attention": (*in_and_out, *paged, *heads, expanded, None, *adapters),
+        "choose_keys": (torch.zeros(8, 4), torch.randn(8, 5, 80), torch.randn(8, 5), *paged),
         "moe": (torch.randn(3, 64), *routes, *experts[0], *experts[1], *experts[2], "silu", True),
         "dequant_int4": (nibbles, torch.rand(2, 4, 2), nibbles[:, :2, :2].contiguous(), False),
         "pack": packing.pack_arguments(weight),

@@ -143,6 +143,9 @@ def indexer_keys(folder, tensors):
     from vllm.model_executor.model_loader import get_model_loader, utils
     from vllm.model_executor.models.utils import AutoWeightsLoader
 
+    from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings
+
+    LoadSettings.is_gpu = True  # A CPU has an indexer of its own.
     with model_context(folder, dtype="bfloat16") as config:
         indexer = torch.nn.Module()
         indexer.head_dim, indexer.n_head, indexer.process_weights_after_loading = 128, 4, None

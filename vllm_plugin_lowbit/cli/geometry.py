@@ -21,7 +21,8 @@ SPLIT_SIZES = (
 def cache_bytes_a_token(config: PreTrainedConfig) -> int:
     """At most: a layer with a sliding window stops growing."""
     if getattr(config, "kv_lora_rank", None):
-        elements = config.num_hidden_layers * (config.kv_lora_rank + config.qk_rope_head_dim)
+        latent = config.kv_lora_rank + config.qk_rope_head_dim
+        elements = config.num_hidden_layers * (latent + getattr(config, "index_head_dim", 0))
     else:
         elements = sum(2 * _kv_heads(each) * _head_size(each) for each in _caching_layers(config))
     return elements * CACHE_ELEMENT_BYTES

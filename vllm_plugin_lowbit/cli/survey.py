@@ -58,7 +58,7 @@ class Survey(Matcher):
         asked = "keep" if isinstance(layer, torch.nn.Embedding) else self._rounding
         cost = self._cost(weight, self._format.rounding_of(name, asked))
         self._count(name, weight.codes.numel(), cost._replace(kernel="") if is_looked_up else cost)
-        if name.endswith("kv_b_proj"):  # Latent attention also holds it as floats.
+        if name.endswith("kv_b_proj") and self._device.type != "cpu":  # vLLM also holds floats.
             size = weight.codes.numel()
             self._count(OTHERS, size, Cost("floats", "", size * self._dtype.itemsize))
 

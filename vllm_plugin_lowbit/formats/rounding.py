@@ -10,9 +10,8 @@ ELEMENTS_PER_PASS = 1 << 18  # No float copy of a whole matrix is ever made.
 SCALE_DTYPE = torch.bfloat16  # Has the range of any weight. Codes are fitted to the rounded scale.
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 # Errors in these few weights cost the most accuracy, so they are never rounded on load.
-NEVER_ROUNDED = {"lm_head", "embed_out", "gate", "shared_expert_gate", "score", "classifier"} | {
-    f"in_proj_{gates}" for gates in ("a", "b", "ba")
-}
+NEVER_ROUNDED = {"lm_head", "embed_out", "gate", "shared_expert_gate", "score", "classifier"}
+NEVER_ROUNDED |= {"weights_proj", "in_proj_a", "in_proj_b", "in_proj_ba"}
 TOWERS = {"visual", "vision_tower", "vision_embedder", "embed_vision", "audio_tower", "embed_audio"}
 
 # Each takes [rows, groups, group size], and returns the codes, the scales and any zero points.

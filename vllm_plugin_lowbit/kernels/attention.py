@@ -2,7 +2,7 @@
 
 A cache is [blocks, heads, block size, key size + value size]. The order inside a page is the
 kernels' own, so only `write_cache` may fill it. A latent cache has room for keys alone: it is
-written without values, and the start of each key is read as its value. Any other may be FP8.
+written without values, and the start of each key is read as its value. Either may be FP8.
 """
 
 from dataclasses import dataclass

@@ -27,7 +27,7 @@ def method_for(
     fused_names: Mapping[str, Sequence[str]],
 ) -> QuantizeMethodBase | None:
     if isinstance(layer, LinearBase):
-        is_indexer = is_fp8_indexer_key(settings.format, prefix)
+        is_indexer = settings.is_gpu and is_fp8_indexer_key(settings.format, prefix)
         return (IndexerKeyMethod if is_indexer else LowbitLinearMethod)(
             settings, prefix, fused_names
         )

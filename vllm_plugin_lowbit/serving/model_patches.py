@@ -24,5 +24,6 @@ def patch_model(model: torch.nn.Module, config: ModelConfig, settings: LoadSetti
         install("head_dtype", *["draft_sharing"] * bool(settings.engine.speculative_config))
     else:
         layer_methods.adopt_towers(model, settings)
+        layer_methods.adopt_latent_heads(model, settings)
         tabulate_temperature(model, config.max_model_len)
     replace_gpt_oss_loading(model)

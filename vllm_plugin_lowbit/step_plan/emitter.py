@@ -23,8 +23,9 @@ class Emitter:
         return address, Port.of(tensor, dimension)
 
     def probe(self, matrix: Tensor) -> None:
-        """One that is the same at every step gets a width of 0, and no instruction."""
-        self.program.probes.append(width := matrix.shape[1] if self.cells.is_traced(matrix) else 0)
+        """One that is constant, or is no matrix, gets a width of 0, and no instruction."""
+        is_seen = self.cells.is_traced(matrix) and matrix.dim() == 2
+        self.program.probes.append(width := matrix.shape[1] if is_seen else 0)
         if width:
             self._emit("probe", x=matrix, count=width)
 
@@ -47,12 +48,15 @@ class Emitter:
     def _emit(self, name: str, **arguments: Any) -> list[Tensor]:
         """Adds an instruction, and returns [tokens, count] cells for each argument that it writes.
 
-        Give a tensor with tokens first for each one that it reads, and a count for each it writes.
+        Give a tensor with tokens first for each one that it reads, or None, and a count for each
+        that it writes.
         """
         kind = KINDS[name]
         for each in kind.reads:
-            self.cells.check_known(arguments[each])
-            arguments[each] = [self._address(self.cells.of(arguments[each]))]
+            given, arguments[each] = arguments[each], []
+            if given is not None:
+                self.cells.check_known(given)
+                arguments[each].append(self._address(self.cells.of(given)))
         if any(torch.is_tensor(x) and self.cells.is_traced(x) for x in arguments.values()):
             raise UnplannableError("it computes a weight or a bias from its input")
         shapes = [torch.Size([self.cells.tokens, arguments[each]]) for each in kind.writes]

@@ -15,6 +15,7 @@ from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.kernels.operators import shape_of
 from vllm_plugin_lowbit.step_plan.cells import Cells, UnplannableError
 from vllm_plugin_lowbit.step_plan.host import CacheGroup, HostCall, Port
+from vllm_plugin_lowbit.step_plan.program import Op
 from vllm_plugin_lowbit.step_plan.torch_rules import TorchRules
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES, QuantizedWeight
 
@@ -57,6 +58,8 @@ class Lowering(TorchRules):
 
     def _cast(self, x: Tensor, result: Tensor) -> Tensor:
         """Between instructions every value is fp32, which holds every id and position exactly."""
+        if result.dtype == torch.bool:
+            return self._map(Op.KEEP, self.cells.of(1), self.cells.of(x))
         if result.dtype not in FLOAT_DTYPES + (() if x.is_floating_point() else INTEGERS):
             raise UnplannableError(f"it converts {x.dtype} to {result.dtype}")
         return self.cells.of(x)
@@ -85,8 +88,7 @@ class Lowering(TorchRules):
         return self._emit("moe", x=x, topk_ids=topk_ids, **sizes, **rest)
 
     def _lowbit_write_cache(self, keys: Tensor, values: Tensor | None, **rest: Any) -> None:
-        if values is None:
-            raise UnplannableError("it has latent attention")
+        values = keys if values is None else values
         sizes = {"key_size": keys.shape[2], "value_size": values.shape[2]}
         self._emit("cache_write", keys=keys, values=values, **sizes, **self._with_group(rest))
 
@@ -98,6 +100,16 @@ class Lowering(TorchRules):
         settings = sizes | self._with_group(rest)
         (cells,) = self._emit("attention", query=query, out=heads * value_size, **settings)
         return cells.view(out.shape)
+
+    def _lowbit_latent_attention(self, out: Tensor, chosen: Tensor | None, **rest: Any) -> Tensor:
+        sizes = {"out": out[0].numel(), "most_chosen": 0 if chosen is None else chosen.shape[1]}
+        (cells,) = self._emit("latent_attention", chosen=chosen, **sizes, **self._with_group(rest))
+        return cells.view(out.shape)
+
+    def _lowbit_choose_keys(self, chosen: Tensor, query: Tensor, **rest: Any) -> list[Tensor]:
+        count = chosen.shape[1]
+        sizes = {"chosen": count, "most_chosen": count, "heads": query.shape[1]}
+        return self._emit("choose_keys", query=query, **sizes, **self._with_group(rest))
 
     def _lowbit_gated_delta(self, out: Tensor, **rest: Any) -> list[Tensor]:
         return self._emit("gated_delta", out=out.shape[1], **self._with_group(rest))

@@ -30,7 +30,7 @@ COMPARISONS = {
     "ge": (Op.AT_MOST, -1),
 }
 # These only choose or count, so fp32 holds their integer results exactly.
-LOGIC = {*COMPARISONS, "logical_and", "one_hot", "sum", "where"}
+LOGIC = {*COMPARISONS, "bitwise_not", "logical_and", "one_hot", "sum", "where"}
 
 
 class TorchRules(Emitter):
@@ -48,6 +48,10 @@ class TorchRules(Emitter):
 
     def _arithmetic(self, op: Op, a: Operand, b: Operand, *more: Any, **options: Any) -> Any:
         return None if more or options else self._map(op, self.cells.of(a), self.cells.of(b))
+
+    def _aten_repeat_interleave(self, x: Tensor, repeats: Any, *rest: Any) -> Tensor | None:
+        is_fixed = isinstance(repeats, int)
+        return self.cells.of(x).repeat_interleave(repeats, *rest) if is_fixed else None
 
     def _aten_neg(self, x: Tensor) -> Tensor:
         return self._arithmetic(Op.MULTIPLY, x, -1)
@@ -100,10 +104,34 @@ class TorchRules(Emitter):
         result = self._map(Op.ADD, self._map(Op.LOG, sums), largest)
         return result if keep else result[..., 0]
 
-    def _aten_topk(self, x: Tensor, k: int, dim: int = -1, largest: bool = True, *_: Any) -> Any:
-        if x.dim() != 2 or not largest or not _is_last(x, [dim]):
+    def _aten_layer_norm(
+        self, x: Tensor, shape: Sequence[int], weight: Any = None, bias: Any = None, *rest: Any
+    ) -> Tensor | None:
+        if len(shape) != 1:
             return None
-        return self._emit("top_k", x=x, values=k, indices=k, count=x.shape[1], k=k)
+        count, eps = map(self.cells.of, (shape[0], rest[0] if rest else 1e-5))
+
+        def mean(cells: Tensor) -> Tensor:
+            return self._map(Op.DIVIDE, self._reduce(Op.SUM, cells), count)
+
+        centred = self._map(Op.SUBTRACT, self.cells.of(x), mean(self.cells.of(x)))
+        variance = self._map(Op.ADD, mean(self._map(Op.MULTIPLY, centred, centred)), eps)
+        cells = self._map(Op.MULTIPLY, centred, self._map(Op.RSQRT, variance))
+        for op, factor in ((Op.MULTIPLY, weight), (Op.ADD, bias)):
+            cells = cells if factor is None else self._map(op, cells, self.cells.of(factor))
+        return cells
+
+    def _aten_topk(self, x: Tensor, k: int, dim: int = -1, largest: bool = True, *_: Any) -> Any:
+        if x.dim() > 3 or not largest or not _is_last(x, [dim]):
+            return None
+        if x.dim() == 2:
+            return self._emit("top_k", x=x, values=k, indices=k, count=x.shape[1], k=k)
+        groups = [self._aten_topk(group, k) for group in x.unbind(1)]
+        return [torch.stack(each, 1) for each in zip(*groups, strict=True)]
+
+    def _aten_max(self, x: Tensor, dim: Any = None, keep: bool = False) -> Any:
+        found = self._aten_topk(x, 1, dim) if isinstance(dim, int) else None
+        return found and [each if keep else each[..., 0] for each in found]
 
     def _aten_index_select(self, table: Tensor, dim: int, index: Tensor) -> Tensor | None:
         if self.cells.is_traced(table) or table.dim() != 2 or dim != 0 or table.stride(1) != 1:
@@ -134,9 +162,18 @@ class TorchRules(Emitter):
     def _aten_where(self, holds: Tensor, a: Operand, b: Operand) -> Tensor:
         if not self.cells.is_traced(holds):
             return torch.where(holds, self.cells.of(a), self.cells.of(b))
-        fails = self._arithmetic(Op.SUBTRACT, 1, holds)
-        chosen = self._arithmetic(Op.KEEP, a, holds), self._map(Op.KEEP, self.cells.of(b), fails)
-        return self._map(Op.ADD, *chosen)
+        return self._either(*map(self.cells.of, (holds, a, b)))
+
+    def _either(self, holds: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        """Of cells, where `holds` is 1 or 0."""
+        fails = self._map(Op.SUBTRACT, self.cells.of(1), holds)
+        return self._map(Op.ADD, self._map(Op.KEEP, a, holds), self._map(Op.KEEP, b, fails))
+
+    def _aten_masked_fill(self, x: Tensor, holds: Tensor, value: Operand) -> Tensor:
+        return self._aten_where(holds, value, x)
+
+    def _aten_bitwise_not(self, x: Tensor) -> Tensor | None:
+        return self._arithmetic(Op.SUBTRACT, 1, x) if x.dtype == torch.bool else None
 
     def _aten_one_hot(self, ids: Tensor, count: int = -1) -> Tensor | None:
         if count < 0:
@@ -151,6 +188,13 @@ class TorchRules(Emitter):
         is_chosen: Any = self._aten_one_hot(ids, x.shape[-1])
         chosen = self._map(Op.KEEP, self.cells.of(x)[..., None, :], is_chosen)
         return self._reduce(Op.SUM, chosen)[..., 0]
+
+    def _aten_scatter(self, x: Tensor, dim: int, ids: Tensor, value: Operand) -> Tensor | None:
+        if isinstance(value, Tensor) or not _is_last(x, [dim]) or x.shape[:-1] != ids.shape[:-1]:
+            return None
+        is_chosen: Any = self._aten_one_hot(ids, x.shape[-1])
+        holds = self._reduce(Op.LARGEST, is_chosen.mT)[..., 0]
+        return self._either(holds, self.cells.of(value), self.cells.of(x))
 
 
 def _is_last(x: Tensor, dims: Sequence[int] | None) -> bool:

@@ -55,7 +55,8 @@ struct MergedRow {
   }
 
   void finish(const Attention& attention) {
-    const float inverse = (attention.cache.type == CacheType::kE4M3 ? kE4M3Unit : 1) / total;
+    const bool is_small = attention.cache.type == CacheType::kE4M3 && !attention.cache.is_latent;
+    const float inverse = (is_small ? kE4M3Unit : 1) / total;
     for (int i = 0; i < columns; i += kLanes) store(sums + i, load<Floats>(sums + i) * inverse);
     const Heads& out = attention.out;
     void* to = out.tokens.at(query.token, query.head * out.head_stride + first_column);

@@ -9,31 +9,11 @@
 #include <limits>
 
 #include "cpu/simd/attention_merge.h"
+#include "cpu/simd/latents.h"
 
 namespace lowbit::LOWBIT_ISA {
 
-// From [kKeyPanel][size] to [size][kKeyPanel].
-template <class Element>
-void transpose_panel(const char* from, int size, Element* to) {
-  for (int i = 0; i < size; ++i) {
-    LOWBIT_UNROLL for (int key = 0; key < kKeyPanel; ++key) {
-      to[i * kKeyPanel + key] = load<Element>(from + (key * size + i) * sizeof(Element));
-    }
-  }
-}
-
-// An e4m3 value comes out kE4M3Unit times too small.
-template <CacheType Type>
-LOWBIT_INLINE Floats load_cached(const char* from) {
-  if constexpr (is_fp8(Type)) {
-    using Bytes = uint8_t __attribute__((vector_size(kLanes)));
-    const Halves codes = __builtin_convertvector(load<Bytes>(from), Halves) << 8;
-    return from_f16(Type == CacheType::kE4M3 ? e4m3_as_f16(codes) : codes);
-  } else {
-    return load_floats<DType(Type)>(from);
-  }
-}
-
+// A latent cache of any type is read as kF32, from panels that are widened a span at a time.
 template <CacheType Type>
 class AttentionKernel {
  public:
@@ -41,6 +21,7 @@ class AttentionKernel {
       : attention_(attention),
         cache_(attention.cache),
         tile_(tile),
+        value_stride_(cache_.is_latent ? LatentPanel::stride(cache_) : cache_.value_size),
         output_stride_(round_up(cache_.value_size, kLanes)) {}
 
   void run() {
@@ -58,7 +39,6 @@ class AttentionKernel {
   }
 
  private:
-  using Element = std::conditional_t<Type == CacheType::kF32, uint32_t, uint16_t>;  // If latent.
   static constexpr float kUnit = Type == CacheType::kE4M3 ? kE4M3Unit : 1;
   static constexpr int kSpanPanels = 4;
   static constexpr int kSpan = kSpanPanels * kKeyPanel;
@@ -96,8 +76,13 @@ class AttentionKernel {
       rows_[row].peak = kNoPeak, rows_[row].totals = Floats{};
     std::fill_n(outputs_, tile_.rows * output_stride_, 0.0f);
     for (int32_t span = begin / kSpan * kSpan; begin < end && span < end; span += kSpan) {
-      locate_span(span, std::max(begin - span, 0), std::min(end - span, kSpan));
-      locate_next_span(span + kSpan, last_end);
+      begin_ = std::max(begin - span, 0), end_ = std::min(end - span, kSpan);
+      if (Type == CacheType::kF32 && cache_.is_latent) {
+        widen_span(span, last_end);
+      } else {
+        locate_span(span);
+        locate_next_span(span + kSpan, last_end);
+      }
       for (int row = 0; row < tile_.rows; row += kFloatTileTokens) {
         const int count = std::min(kFloatTileTokens, tile_.rows - row);
         with_constant<kFloatTileTokens>(count, [&](auto rows) {
@@ -120,18 +105,15 @@ class AttentionKernel {
     partial[floats - 1] = total;
   }
 
-  // Panels outside [begin, end) may have no block, so they point at a neighbour and are masked.
-  void locate_span(int32_t span, int begin, int end) {
-    begin_ = begin;
-    end_ = end;
+  // Panels outside [begin_, end_) may have no block, so they point at a neighbour and are masked.
+  void locate_span(int32_t span) {
     const int32_t* blocks = attention_.sequences.blocks(tile_.sequence);
     for (int p = 0; p < kSpanPanels; ++p) {
       const int32_t first =
-          span + std::clamp(p, begin / kKeyPanel, (end - 1) / kKeyPanel) * kKeyPanel;
+          span + std::clamp(p, begin_ / kKeyPanel, (end_ - 1) / kKeyPanel) * kKeyPanel;
       const int32_t block = blocks[first / cache_.block_size];
       values_[p] = cache_.value(block, tile_.cache_head, first % cache_.block_size);
-      keys_[p] = cache_.is_latent ? transpose_latents(p)
-                                  : cache_.key(block, tile_.cache_head, first % cache_.block_size);
+      keys_[p] = cache_.key(block, tile_.cache_head, first % cache_.block_size);
     }
   }
 
@@ -142,8 +124,7 @@ class AttentionKernel {
       const int32_t first = std::min(span + p * kKeyPanel, (end - 1) / kKeyPanel * kKeyPanel);
       const int32_t block = blocks[first / cache_.block_size], offset = first % cache_.block_size;
       next_values_[p] = cache_.value(block, tile_.cache_head, offset);
-      next_keys_[p] =
-          cache_.is_latent ? next_values_[p] : cache_.key(block, tile_.cache_head, offset);
+      next_keys_[p] = cache_.key(block, tile_.cache_head, offset);
     }
   }
 
@@ -154,12 +135,23 @@ class AttentionKernel {
     return load_cached<Type>(from + element * kBytes);
   }
 
-  // Once for all of the tile's rows, of which latent attention has one for every head.
-  const char* transpose_latents(int panel) {
-    const int size = cache_.key_size;
-    if (panel * kKeyPanel < end_)
-      transpose_panel<Element>(values_[panel], size, latent_keys_[panel]);
-    return reinterpret_cast<const char*>(latent_keys_[panel]);
+  void widen_span(int32_t span, int32_t last_end) {
+    const int32_t* table = attention_.sequences.blocks(tile_.sequence);
+    const int size = cache_.block_size;
+    const auto latent_at = [&](int32_t key) {
+      const int32_t block = attention_.lists_slots ? table[key] / size : table[key / size];
+      return cache_.value(block, tile_.cache_head,
+                          (attention_.lists_slots ? table[key] : key) % size);
+    };
+    for (int p = 0; p < kSpanPanels; ++p) {
+      const int own = std::clamp(p, begin_ / kKeyPanel, (end_ - 1) / kKeyPanel);
+      if (own == p) {
+        latents_[p].fill(cache_, latent_at, span + p * kKeyPanel, span + begin_, span + end_,
+                         last_end);
+      }
+      next_keys_[p] = keys_[p] = reinterpret_cast<const char*>(latents_[own].keys);
+      next_values_[p] = values_[p] = reinterpret_cast<const char*>(latents_[own].values);
+    }
   }
 
   template <int Rows>
@@ -221,7 +213,7 @@ class AttentionKernel {
   template <int Rows, int Vectors>
   void mix_columns(int first_row, int column) {
     float* outputs = outputs_ + first_row * output_stride_ + column;
-    const int size = cache_.value_stride();
+    const int size = value_stride_;
     Floats sums[Rows][Vectors];
     LOWBIT_UNROLL for (int r = 0; r < Rows; ++r) {
       LOWBIT_UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -247,7 +239,7 @@ class AttentionKernel {
   const Attention& attention_;
   const PagedCache& cache_;
   const AttentionTile tile_;
-  const int output_stride_;
+  const int value_stride_, output_stride_;
   int begin_, end_;  // The keys of this span that any row of the tile sees.
   const char* keys_[kSpanPanels];
   const char* values_[kSpanPanels];
@@ -255,7 +247,7 @@ class AttentionKernel {
   const char* next_values_[kSpanPanels];
   Row rows_[kMaxTileRows];
   MergedRow merged_[kMaxTileRows];
-  alignas(kLineBytes) Element latent_keys_[kSpanPanels][kMaxHeadSize * kKeyPanel];
+  LatentPanel latents_[kSpanPanels];
   alignas(kLineBytes) float weights_[kFloatTileTokens][kSpan];
   alignas(kLineBytes) float queries_[kMaxTileRows * kMaxHeadSize];
   alignas(kLineBytes) float outputs_[kMaxTileRows * kMaxHeadSize];
@@ -263,9 +255,8 @@ class AttentionKernel {
 };
 
 inline void attend(const Attention& attention, const AttentionTile& tile) {
-  with_constant<int(CacheType::kE5M2) + 1>(int(attention.cache.type) + 1, [&](auto number) {
-    AttentionKernel<CacheType(number - 1)>(attention, tile).run();
-  });
+  with_cache_type(attention.cache.is_latent ? CacheType::kF32 : attention.cache.type,
+                  [&](auto type) { AttentionKernel<type>(attention, tile).run(); });
 }
 
 }  // namespace lowbit::LOWBIT_ISA

@@ -6,7 +6,8 @@
 
 namespace lowbit::LOWBIT_ISA {
 
-inline void decode(const PackedWeight& weight, int64_t panel, int64_t index, float* values) {
+template <int Stride>
+void decode_into(const PackedWeight& weight, int64_t panel, int64_t index, float* values) {
   WeightSlab slab(weight, {panel, 0, 1});
   slab.skip(index);
   slab.columns = std::min<int64_t>(kSlabColumns, weight.layout.columns - index * kSlabColumns);
@@ -33,7 +34,7 @@ inline void decode(const PackedWeight& weight, int64_t panel, int64_t index, flo
         }
         transpose(square);
         LOWBIT_UNROLL for (int i = 0; i < kLanes; ++i) {
-          store(values + (lane + i) * kSlabColumns + column, square[i]);
+          store(values + (lane + i) * Stride + column, square[i]);
         }
       }
     }

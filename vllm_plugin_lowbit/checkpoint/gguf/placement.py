@@ -126,17 +126,14 @@ class Placement:
 
     def tensors(self) -> Tensors:
         """A quantized matrix comes as the tensors that the `Gguf` format reads."""
-        names, joined = list(self.places), {p.name for p in self.places.values() if p.join}
-        for index, (stored_name, place) in enumerate(self.places.items()):
-            if place.join:
-                halves = names[index - 1], stored_name
-                yield (
-                    place.name,
-                    place.join(*(self._as_floats(n, self._file.tensors[n]) for n in halves)),
-                )
-            if place.name in joined:
-                continue
+        for stored_name, place in self.places.items():
             stored = self._in_transformers_order(stored_name)
+            kind = torch.tensor([stored.ggml_type.value], device="cpu")
+            if place.half:
+                blocks, type_ = (f"{place.name.removesuffix('weight')}{end}" for end in place.half)
+                yield type_, kind
+                yield blocks, stored.data.flatten(0, 1) if BLOCKS in place.half else stored.data
+                continue
             if stored_name.endswith("_exps.bias"):
                 for expert, bias in enumerate(self._as_floats(stored_name, stored)):
                     yield place.name.format(expert), bias
@@ -153,7 +150,7 @@ class Placement:
                     continue
                 if columns is not None and (columns.diff() != 1).any():
                     yield f"{layer}.{COLUMNS}", columns.argsort()
-                yield f"{layer}.{TYPE}", torch.tensor([stored.ggml_type.value], device="cpu")
+                yield f"{layer}.{TYPE}", kind.clone()
                 yield f"{layer}.{BLOCKS}", data
 
     def _as_floats(self, name: str, stored: StoredTensor) -> torch.Tensor:

@@ -23,8 +23,8 @@ class Place(NamedTuple):
     restore: Callable[[torch.Tensor], torch.Tensor] | None = None  # For a few values, in fp32.
     is_needed: bool = True  # If not, it may be there or not, and is never read.
     endings: tuple[str, str] = (".weight", ".weight")  # In the file, and in transformers.
-    # Makes one matrix of the tensor that is placed just before this, under the same name, and this.
-    join: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
+    # For a half of a matrix, with a first dimension of heads: its suffixes for blocks and type.
+    half: tuple[str, str] | None = None
     taken_from: tuple[str, Order] | None = None  # A small matrix that holds its rows among others.
 
 

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import ClassVar
 
+import torch
+
 from vllm_plugin_lowbit.formats.base import Floats, Format, Scheme
 from vllm_plugin_lowbit.formats.gguf.blocks import read_blocks
 from vllm_plugin_lowbit.formats.rounding import round_to_nearest
@@ -11,10 +13,14 @@ from vllm_plugin_lowbit.weight import QuantizedWeight
 
 BLOCKS, TYPE = "ggml_blocks", "ggml_type"
 COLUMNS = "ggml_columns"  # The input of each column, where llama.cpp has reordered them.
+# Where these are there, the usual two hold only the values of latent attention's `kv_b_proj`. These
+# hold its keys, which are quantized the other way round: [heads, latent size, bytes of a key].
+KEY_BLOCKS, KEY_TYPE = "ggml_key_blocks", "ggml_key_type"
+TURNED_KEYS = {KEY_BLOCKS: BLOCKS, KEY_TYPE: TYPE}
 
 
 class Blocks(Scheme):
-    required = (BLOCKS, TYPE)
+    required: tuple[str, ...] = (BLOCKS, TYPE)
     optional = (COLUMNS,)
 
     def read(self, matrix: StoredMatrix) -> QuantizedWeight:
@@ -33,14 +39,34 @@ class Blocks(Scheme):
         return round_to_nearest(Floats().dummy(rows, columns).codes, "int4")
 
 
+class Halves(Blocks):
+    """No packed form holds both, so this gives floats. A CPU's engine takes each half packed."""
+
+    required = (KEY_BLOCKS, KEY_TYPE, BLOCKS, TYPE)
+
+    def read(self, matrix: StoredMatrix) -> QuantizedWeight:
+        tensors, heads = matrix.tensors, len(matrix.tensors[KEY_BLOCKS])
+        keys, values = (
+            read_blocks(tensors[blocks].flatten(0, -2), int(tensors[kind]))
+            .dequantize()
+            .unflatten(0, (heads, -1))
+            for blocks, kind in ((KEY_BLOCKS, KEY_TYPE), (BLOCKS, TYPE))
+        )
+        joined = torch.cat([keys.mT, values], dim=1).flatten(0, 1)
+        return Floats().read(replace(matrix, tensors={"weight": joined}))
+
+
 class Gguf(Format):
     quant_method = "gguf"
-    suffixes: ClassVar = {BLOCKS: 0, TYPE: None, COLUMNS: None}
+    suffixes: ClassVar = {BLOCKS: 0, TYPE: None, COLUMNS: None, KEY_BLOCKS: None, KEY_TYPE: None}
     packs_embeddings: ClassVar = True
     keeps_fp32: ClassVar = True
 
     def scheme_for(self, layer: str) -> Scheme:
         return Blocks()
+
+    def scheme_of(self, matrix: StoredMatrix) -> Scheme:
+        return Halves() if matrix.tensors.keys() & TURNED_KEYS else super().scheme_of(matrix)
 
     def lists_as_skipped(self, layer: str) -> bool:
         return False

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 AUTO_FIT = -1
 SCHEDULER = "vllm_plugin_lowbit.serving.cpu.scheduler.LowbitScheduler"
 GATED_DELTA_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+SPARSE_ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 LINEAR_HEADS, LINEAR_HEAD_MULTIPLE = ("linear_key_head_dim", "linear_value_head_dim"), 16
 
 for line in (log_lines.NO_INDUCTOR, log_lines.NO_CUDA, *log_lines.NO_TRITON):
@@ -106,8 +107,10 @@ class LowbitCpuPlatform(CpuPlatform):
     ) -> str:
         from vllm_plugin_lowbit.serving.cpu.attention import latent, paged
 
-        is_latent = attn_selector_config.use_mla
-        backend = latent.LowbitLatentBackend if is_latent else paged.LowbitAttentionBackend
+        backend = paged.LowbitAttentionBackend
+        if attn_selector_config.use_mla:
+            is_sparse = attn_selector_config.use_sparse
+            backend = latent.LowbitSparseBackend if is_sparse else latent.LowbitLatentBackend
         no_gpu: Any = None
         settings = attn_selector_config._asdict()
         if reasons := backend.validate_configuration(device_capability=no_gpu, **settings):
@@ -146,8 +149,10 @@ def _refuse_unsupported(model: "ModelConfig") -> None:
     """At start-up and by name, rather than by a missing operator at the first request."""
     is_recurrent = model.is_hybrid or model.is_attention_free
     is_qwen = model.hf_text_config.model_type in GATED_DELTA_TYPES
+    is_sparse = getattr(model.hf_text_config, "index_topk", None) is not None
     needs = {
-        "sparse attention": getattr(model.hf_text_config, "index_topk", None) is not None,
+        "another sparse attention than DeepSeek-V3.2's": is_sparse
+        and model.architecture not in SPARSE_ARCHITECTURES,
         "recurrent or linear-attention layers": is_recurrent and not is_qwen,
         "cross-attention": model.is_encoder_decoder,
         "attention that is not causal": model.attn_type == "encoder_only",

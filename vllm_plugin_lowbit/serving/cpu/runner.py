@@ -16,6 +16,7 @@ from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch
 from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
+from vllm_plugin_lowbit.serving.cpu.attention.expansion import Expansion, may_expand
 from vllm_plugin_lowbit.serving.cpu.planning.planned_forward import PlannedForward
 from vllm_plugin_lowbit.serving.cpu.prompt_logprobs import LowbitPromptLogprobs
 from vllm_plugin_lowbit.serving.cpu.sampler import LowbitSampler
@@ -34,6 +35,7 @@ logger = init_logger("vllm.lowbit")
 class LowbitRunner(StandaloneCPUModelRunner):
     planned: PlannedForward | None = None
     verifies_drafts = False
+    _expansion: Expansion | None = None
     _recurrent_layers: Sequence[Any] = ()
     _attention_steps: Any = None  # What each layer was given in the last step.
 
@@ -45,6 +47,8 @@ class LowbitRunner(StandaloneCPUModelRunner):
             self.prompt_logprobs_worker = LowbitPromptLogprobs(
                 self.max_num_reqs, self.device, self.model_config.logprobs_mode
             )
+        if may_expand(self.model_config):
+            self._expansion = Expansion(self.model, self.max_num_reqs)
         patch_cpu_logprobs()
 
     def initialize_kv_cache(
@@ -94,6 +98,8 @@ class LowbitRunner(StandaloneCPUModelRunner):
         batch = super().prepare_inputs(scheduler_output, batch_req_state)
         if drafts := scheduler_output.scheduled_spec_decode_tokens:
             verification.add_drafts(batch, drafts, self.req_states)
+        if self._expansion:
+            self._expansion.announce(self.req_states.prompt_len_np[batch.idx_mapping_np])
         return batch
 
     def sample(

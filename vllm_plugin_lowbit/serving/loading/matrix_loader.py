@@ -105,9 +105,14 @@ class MatrixLoader(Generic[Part]):
             incoming.check_complete()
         for part in list(self._missing):
             if self._settings.is_dummy:
-                self._load((part,), self._made_up(self._cut.stored((part,))))
+                self.make_up((part,))
             else:
                 self._incoming_for((part,)).check_complete()
+
+    def make_up(self, parts: tuple[Part, ...]) -> None:
+        """The stored matrix that holds `parts`, unless that is loaded."""
+        if self._missing.keys() >= set(parts):
+            self._load(parts, self._made_up(self._cut.stored(parts)))
 
     def plain_parts(self) -> dict[Part, Plain]:
         """All of this rank's parts if vLLM's kernels might take them, or else none."""

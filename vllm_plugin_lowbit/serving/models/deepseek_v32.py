@@ -1,4 +1,4 @@
-"""The FP8 key projection of DeepSeek-V3.2's indexer, which vLLM dequantizes and runs itself."""
+"""The FP8 key projection of DeepSeek-V3.2's indexer, which vLLM runs itself on a GPU."""
 
 from typing import Any
 

@@ -7,6 +7,7 @@ router and tower does.
 from collections.abc import Callable, Iterable
 
 import torch
+from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.fused_moe import GateLinear
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.models.utils import StageMissingLayer
@@ -18,8 +19,10 @@ from vllm_plugin_lowbit.serving.layers.embedding import (
     serve_as_head,
     tie,
 )
+from vllm_plugin_lowbit.serving.layers.latent_heads import LatentHeadsMethod
 from vllm_plugin_lowbit.serving.layers.linear import LowbitLinearMethod
 from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings
+from vllm_plugin_lowbit.serving.patching import install
 
 
 def adopt_routers(
@@ -54,6 +57,16 @@ def adopt_towers(model: torch.nn.Module, settings: LoadSettings) -> None:
         is_vllms = isinstance(getattr(layer, "quant_method", None), UnquantizedLinearMethod)
         if is_vllms and is_in_tower(name):
             _adopt_linear(layer, name, settings)
+
+
+def adopt_latent_heads(model: torch.nn.Module, settings: LoadSettings) -> None:
+    """For a CPU, whose attention takes `kv_b_proj` a head at a time."""
+    for layer in model.modules():
+        if isinstance(layer, MLAAttention):
+            install("latent_layers")
+            method = LatentHeadsMethod(settings, layer.qk_nope_head_dim, layer.v_head_dim)
+            vars(layer.kv_b_proj)["quant_method"] = method
+            method.create_weights(layer.kv_b_proj)
 
 
 def _adopt_linear(layer: torch.nn.Module, name: str, settings: LoadSettings) -> None:

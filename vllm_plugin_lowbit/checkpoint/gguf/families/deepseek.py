@@ -2,13 +2,13 @@
 
 from typing import Self
 
-import torch
 from pydantic import Field, model_validator
 
 from vllm_plugin_lowbit.checkpoint.gguf import places
 from vllm_plugin_lowbit.checkpoint.gguf.families import routed
 from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Family, Place
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Count, Size
+from vllm_plugin_lowbit.formats.gguf.format import BLOCKS, KEY_BLOCKS, KEY_TYPE, TYPE
 
 
 class DeepseekSettings(routed.RoutedSettings):
@@ -39,11 +39,6 @@ class DeepseekSettings(routed.RoutedSettings):
         return (self.own_key_size or stated[0]) - self.rotated, self.own_value_size or stated[1]
 
 
-def _joined(keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """The keys' half is quantized along the other dimension, so no packed form holds both."""
-    return torch.cat([keys.mT, values], dim=1).flatten(0, 1)
-
-
 def _layer(s: DeepseekSettings, index: int) -> dict[str, Place]:
     key, value = s.key_and_value
 
@@ -59,9 +54,11 @@ def _layer(s: DeepseekSettings, index: int) -> dict[str, Place]:
         }
     widening = {"attn_kv_b": place("kv_b_proj", s.heads * (key + value), s.latent)}
     if s.own_key_size:
-        halves = {"attn_k_b": (s.heads, s.latent, key), "attn_v_b": (s.heads, value, s.latent)}
-        widening = {part: place("kv_b_proj", *shape) for part, shape in halves.items()}
-        widening["attn_v_b"] = widening["attn_v_b"]._replace(join=_joined)
+        keys, values = (s.heads, s.latent, key), (s.heads, value, s.latent)
+        widening = {
+            "attn_k_b": place("kv_b_proj", *keys)._replace(half=(KEY_BLOCKS, KEY_TYPE)),
+            "attn_v_b": place("kv_b_proj", *values)._replace(half=(BLOCKS, TYPE)),
+        }
     rest = {
         "attn_kv_a_mqa": place("kv_a_proj_with_mqa", s.latent + s.rotated, s.hidden),
         "attn_kv_a_norm": place("kv_a_layernorm", s.latent),

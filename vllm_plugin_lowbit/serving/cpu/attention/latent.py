@@ -1,29 +1,23 @@
-"""Multi-head latent attention, on the compressed cache.
+"""vLLM's latent attention on our kernel. `patches/latent_layers.py` hands each layer to it."""
 
-Every token takes vLLM's decode path, in which all heads attend to the latents themselves. The
-kernel is causal, so prompts, their chunks and cached prefixes need no path of their own.
-"""
-
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
-from vllm.v1.attention.backend import CommonAttentionMetadata, MLAAttentionImpl
+from vllm.distributed import tensor_model_parallel_all_gather
+from vllm.forward_context import get_forward_context
+from vllm.v1.attention.backend import MLAAttentionImpl
 
-from vllm_plugin_lowbit.kernels import attention
+from vllm_plugin_lowbit.kernels import attention, latent
 from vllm_plugin_lowbit.serving.cpu.attention import paged
+
+# The layers of a sparse model share a buffer. Its attribute of this name is the last choice.
+CHOSEN = "lowbit_chosen"
 
 
 class LowbitLatentBackend(paged.LowbitAttentionBackend):
-    supported_kv_cache_dtypes: ClassVar = list(paged.FLOAT_CACHES)
-
     @staticmethod
     def get_impl_cls() -> Any:
         return LowbitLatentAttention
-
-    @staticmethod
-    def get_builder_cls() -> Any:
-        return AllDecodeBuilder
 
     @classmethod
     def is_mla(cls) -> bool:
@@ -38,54 +32,70 @@ class LowbitLatentBackend(paged.LowbitAttentionBackend):
         return False
 
 
-@dataclass(frozen=True)
-class AllDecode:
-    """The names are those that vLLM's layer reads."""
-
-    decode: attention.Sequences
-    num_decodes: int
-    num_decode_tokens: int
-    num_actual_tokens: int
-    num_prefills: int = 0
-
-
-class AllDecodeBuilder(paged.SequencesBuilder):
-    def describe(self, batch: CommonAttentionMetadata) -> AllDecode:
-        tokens = batch.num_actual_tokens
-        return AllDecode(super().describe(batch), batch.num_reqs, tokens, tokens)
+class LowbitSparseBackend(LowbitLatentBackend):
+    @classmethod
+    def is_sparse(cls) -> bool:
+        return True
 
 
 class LowbitLatentAttention(MLAAttentionImpl):
+    expanded: torch.Tensor | None = None  # See `expansion.py`.
+
     def __init__(
-        self, *, scale: float, kv_lora_rank: int, sliding_window: int | None, **_: Any
+        self,
+        *,
+        scale: float,
+        sliding_window: int | None,
+        topk_indices_buffer: torch.Tensor | None = None,
+        **_: Any,
     ) -> None:
         self.scale = float(scale)
-        self.kv_lora_rank = kv_lora_rank
         self.sliding_window = sliding_window
+        self.is_sparse = topk_indices_buffer is not None
+        self._shared = topk_indices_buffer
+        if self.is_sparse and not hasattr(self._shared, CHOSEN):
+            raise NotImplementedError(
+                "A stage of this pipeline would start with a layer that takes its sparse "
+                "attention from the one before. Move the cut with VLLM_PP_LAYER_PARTITION."
+            )
 
-    def do_kv_cache_update(
-        self,
-        kv_c_normed: torch.Tensor,
-        k_pe: torch.Tensor,
-        kv_cache: torch.Tensor,
-        slot_mapping: torch.Tensor,
-        *quantization: Any,
-        **more_quantization: Any,
-    ) -> None:
-        latents = torch.cat([kv_c_normed[:, None], k_pe], dim=-1)
-        attention.write_cache(kv_cache[:, None], latents, None, slot_mapping)
-
-    def forward_mqa(
-        self,
-        q: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
-        kv_c_and_k_pe_cache: torch.Tensor,
-        attn_metadata: AllDecode,
-        layer: Any,
-    ) -> tuple[torch.Tensor, None]:
-        query = torch.cat(q, dim=-1) if isinstance(q, tuple) else q
-        out = query.new_empty((*query.shape[:2], self.kv_lora_rank))
-        cache, sequences = kv_c_and_k_pe_cache[:, None], attn_metadata.decode
-        attention.paged_attention(
-            out, query, cache, sequences, scale=self.scale, window=self.sliding_window
+    def attend(
+        self, layer: Any, query: torch.Tensor, latents: torch.Tensor, rotated: torch.Tensor
+    ) -> torch.Tensor:
+        context: Any = get_forward_context()
+        if context.attn_metadata is None:  # A profiling run, which has no cache.
+            return query.new_zeros(len(query), layer.num_heads * layer.v_head_dim)
+        cache, unit, _ = paged.typed_cache(layer, layer.kv_cache[:, None])
+        if layer.kv_sharing_target_layer_name is None:
+            keys = torch.cat([latents[:, None], rotated], dim=-1)
+            keys = keys if unit == 1 else keys.float() / unit
+            attention.write_cache(cache, keys, None, context.slot_mapping[layer.layer_name])
+        method = getattr(layer.kv_b_proj, "base_layer", layer.kv_b_proj).quant_method
+        out = latent.latent_attention(
+            query,
+            cache,
+            context.attn_metadata[layer.layer_name],
+            method.heads,
+            scale=self.scale * unit,
+            window=self.sliding_window,
+            activations=method.settings.options.activations,
+            expanded=self.expanded,
+            chosen=getattr(self._shared, CHOSEN, None),
+            adapters=_adapters_on(layer.kv_b_proj),
         )
-        return out, None
+        return (out if unit == 1 else out * unit).flatten(1)
+
+    def record_logical_topk_ready(self) -> None:
+        """vLLM calls this for a GPU's second stream."""
+
+    def forward_mqa(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError("lowbit runs only the whole layer, through `attend`.")
+
+
+def _adapters_on(layer: Any) -> latent.Adapters | None:
+    if not hasattr(layer, "lora_a_stacked"):
+        return None
+    (a,), (b,) = layer.lora_a_stacked, layer.lora_b_stacked
+    if layer.lora_config.fully_sharded_loras and layer.tp_size > 1:
+        a = tensor_model_parallel_all_gather(a, dim=2).contiguous()
+    return latent.Adapters(a, b, layer.punica_wrapper.token_lora_indices)

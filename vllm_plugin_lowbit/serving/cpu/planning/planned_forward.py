@@ -118,9 +118,12 @@ class PlannedForward:
 
 def _check_plannable(runner: Runner, adapter_wrappers: int) -> None:
     longest_step = min(runner.max_model_len, runner.max_num_tokens)
+    shards_adapters = runner.lora_config is not None and runner.lora_config.fully_sharded_loras
     obstacles = {
         "--enforce-eager is set": runner.model_config.enforce_eager,
         "its towers have adapters of their own": adapter_wrappers > 1,
+        "its latent attention gathers sharded adapters": shards_adapters
+        and runner.model_config.use_mla,
         "it is split for data parallel": runner.dp_size > 1,
         "it has an encoder, or no KV cache": runner.is_encoder_decoder or not runner.kv_caches,
         "its steps are very short": longest_step < max(RECORDED_TOKENS),

@@ -1,0 +1,155 @@
+"""Writes a GGUF file with a real model's shapes and random weights, for benchmarks.serving.
+
+python -m benchmarks.random_file NAME FILE.gguf
+"""
+
+import argparse
+import functools
+import math
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from tests.support.gguf_files import random_blocks, save
+from vllm_plugin_lowbit.checkpoint.gguf.families import FAMILIES
+
+QWEN_35_2B = {
+    "block_count": 24,
+    "context_length": 8192,
+    "embedding_length": 2048,
+    "feed_forward_length": 6144,
+    "full_attention_interval": 4,
+    "attention.head_count": 8,
+    "attention.head_count_kv": 2,
+    "attention.key_length": 256,
+    "attention.value_length": 256,
+    "attention.layer_norm_rms_epsilon": 1e-6,
+    "rope.freq_base": 1e7,
+    "rope.dimension_count": 64,
+    "rope.dimension_sections": [11, 11, 10, 0],
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 128,
+    "ssm.group_count": 16,
+    "ssm.time_step_rank": 16,
+    "ssm.inner_size": 2048,
+}
+LLAMA_1B = {
+    "block_count": 16,
+    "context_length": 8192,
+    "embedding_length": 2048,
+    "feed_forward_length": 8192,
+    "attention.head_count": 32,
+    "attention.head_count_kv": 8,
+    "attention.layer_norm_rms_epsilon": 1e-5,
+    "rope.freq_base": 5e5,
+    "rope.dimension_count": 64,
+}
+DEEPSEEK_V2_LITE = {
+    "block_count": 9,  # A third of them.
+    "context_length": 16384,
+    "embedding_length": 2048,
+    "feed_forward_length": 10944,
+    "leading_dense_block_count": 1,
+    "expert_count": 64,
+    "expert_used_count": 6,
+    "expert_shared_count": 2,
+    "expert_feed_forward_length": 1408,
+    "expert_weights_scale": 1.0,
+    "attention.head_count": 16,
+    "attention.head_count_kv": 1,
+    # ik_llama.cpp takes whole queries only with 27 layers. This rank has about as many weights.
+    "attention.q_lora_rank": 1280,
+    "attention.kv_lora_rank": 512,
+    "attention.key_length": 576,
+    "attention.value_length": 512,
+    "attention.key_length_mla": 192,
+    "attention.value_length_mla": 128,
+    "attention.layer_norm_rms_epsilon": 1e-6,
+    "rope.freq_base": 1e4,
+    "rope.dimension_count": 64,
+}
+
+
+class Model(NamedTuple):
+    architecture: str
+    keys: dict[str, float | list[int]]
+    vocabulary: int
+    types: dict[
+        str, str
+    ]  # The first pattern in a tensor's name counts. They follow llama-quantize.
+
+
+MODELS = {
+    "qwen3.5-2b-q4_0": Model("qwen35", QWEN_35_2B, 248320, {"embd": "Q6_K", "": "Q4_0"}),
+    "llama-1b-iq2_xs": Model(
+        "llama",
+        LLAMA_1B,
+        128256,
+        {"embd": "Q5_K", "attn_v": "Q4_K", r"\.[01]\.ffn_down": "Q2_K", "": "IQ2_XS"},
+    ),
+    "llama-1b-iq3_s": Model(
+        "llama", LLAMA_1B, 128256, {"embd": "Q6_K", "attn_v": "Q4_K", "": "IQ3_S"}
+    ),
+    "deepseek-v2-lite-q4_k_m": Model(
+        "deepseek2",
+        DEEPSEEK_V2_LITE,
+        102400,
+        {
+            "^output": "Q6_K",
+            r"\.[0378]\.ffn_down_shexp": "Q6_K",
+            "ffn_down_shexp": "Q4_K",
+            r"\.[0378]\.ffn_down": "Q8_0",  # These rows are no multiple of a K-quant's block.
+            "ffn_down|attn_k_b": "Q5_0",
+            "": "Q4_K",
+        },
+    ),
+}
+
+
+def tensors(model: Model) -> dict[str, tuple[np.ndarray, str]]:
+    family = FAMILIES[model.architecture, "expert_count" in model.keys]
+    settings, random = family.settings.model_validate(model.keys), np.random.default_rng(0)
+    blocks = functools.cache(random_blocks)
+
+    def matrix(name: str, *shape: int) -> tuple[np.ndarray, str]:
+        kind = next(kind for pattern, kind in model.types.items() if re.search(pattern, name))
+        rows = random.integers(4096, size=math.prod(shape[:-1]))
+        return blocks(kind, 4096, shape[-1])[rows].reshape(*shape[:-1], -1), kind
+
+    tables = ["token_embd.weight", *["output.weight"] * ("^output" in model.types)]
+    made = {name: matrix(name, model.vocabulary, settings.hidden) for name in tables}
+    made["output_norm.weight"] = np.ones(settings.hidden, "f4"), "F32"
+    for layer in range(settings.layers):
+        places = family.layer(settings, layer) if callable(family.layer) else family.layer
+        for part, place in places.items():
+            name, shape = f"blk.{layer}.{part}{place.endings[0]}", place.shape(settings)
+            if len(shape) == 1 or place.restore:
+                # As in a trained model, a layer must add less than it finds. Otherwise rounding
+                # errors snowball, and all tokens grow alike and go to the same experts.
+                made[name] = np.full(shape, -0.05 if part == "ssm_a" else 0.05, "f4"), "F32"
+            elif part == "ffn_gate_inp":
+                made[name] = random.standard_normal(shape, "f4") / 2, "F32"
+            else:
+                made[name] = matrix(name, *shape)
+    return made
+
+
+def vocabulary(size: int) -> dict[str, object]:
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    words = range(len(tokens), size)
+    return {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": tokens + [f"\u2581w{word}" for word in words],
+        "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * len(words),
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("name", choices=MODELS)
+    parser.add_argument("file")
+    arguments = parser.parse_args()
+    chosen = MODELS[arguments.name]
+    keys = {f"{chosen.architecture}.{key}": value for key, value in chosen.keys.items()}
+    save(arguments.file, chosen.architecture, keys | vocabulary(chosen.vocabulary), tensors(chosen))

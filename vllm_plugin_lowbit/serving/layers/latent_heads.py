@@ -1,0 +1,50 @@
+"""Latent attention's `kv_b_proj` on a CPU, packed as two matrices for each head."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.linear import LinearMethodBase
+
+from vllm_plugin_lowbit import kernels
+from vllm_plugin_lowbit.formats.gguf.format import TURNED_KEYS
+from vllm_plugin_lowbit.kernels.latent import LatentHeads
+from vllm_plugin_lowbit.serving.layers.base import PackedMethod
+from vllm_plugin_lowbit.serving.loading.head_cut import KEYS, VALUES, HeadCut
+from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings, MatrixLoader
+
+
+class LatentHeadsMethod(PackedMethod, LinearMethodBase):
+    heads: LatentHeads
+
+    def __init__(self, settings: LoadSettings, key_size: int, value_size: int) -> None:
+        self.settings, self._sizes = settings, (key_size, value_size)
+        self.stacks: list[kernels.PackedExperts] = []
+
+    def create_weights(self, layer: Any, *sizes: object, **attributes: object) -> None:
+        self.cut = HeadCut(layer, *self._sizes)
+        self.loader = MatrixLoader(self.settings, self.cut, layer.params_dtype)
+        self.add_placeholders(layer, self._receive)
+
+    def _receive(self, suffix: str, placeholder: torch.Tensor, tensor: torch.Tensor) -> None:
+        if suffix in TURNED_KEYS:  # They come first, and the usual tensors then hold the values.
+            self.cut.is_in_halves = True
+            rows = tensor.flatten(0, 1) if tensor.dim() > 1 else tensor
+            self.loader.receive(self.cut.parts_of(KEYS), TURNED_KEYS[suffix], rows)
+        else:
+            parts = self.cut.parts_of(VALUES) if self.cut.is_in_halves else self.cut.parts
+            self.loader.receive(parts, suffix, tensor)
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        if self.settings.is_dummy:
+            self.loader.make_up(self.cut.parts)
+        self.loader.finish()
+        if packed := self.loader.take():
+            self.stacks = [
+                kernels.stack([packed[part] for part in self.cut.parts_of(half)])
+                for half in (KEYS, VALUES)
+            ]
+            self.heads = LatentHeads(self.stacks[0], self.stacks[1], self.cut.keys_are_turned)
+        self.commit(self.stacks, self.loader.dtype)
+
+    def apply(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        raise NotImplementedError(f"On a CPU, only attention multiplies by {self.cut.layer}.")
