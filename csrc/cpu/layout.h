@@ -21,7 +21,7 @@
 //
 // With a codebook, a chunk stands for the four lines of 4-bit codes for a table. An octet is the
 // eight columns that a row has in one line, and is one entry of the codebook, or two. The chunk is:
-//   for each entry of an octet: a line of [row][octet] bytes, the low bits of its index
+//   [octet][entry][row]: a byte with the low bits of its index
 //   [byte][row]: the row's high bits, of its first octet's first entry first
 //   if has_signs: a line of [row] words. A code's sign is in its nibble, at the bit of its octet.
 #pragma once

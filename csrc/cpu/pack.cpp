@@ -84,7 +84,7 @@ void pack_vector_chunk(const ChunkSource& source, const Codebook& book, const in
   for (int row = 0; row < source.rows; ++row, indices += stride) {
     uint32_t high = 0;
     for (int i = 0; i < 4 * book.parts(); ++i) {
-      chunk[i % book.parts() * kLineBytes + row * 4 + i / book.parts()] = uint8_t(indices[i]);
+      chunk[i * kPanelRows + row] = uint8_t(indices[i]);
       high |= (indices[i] >> 8 & ((1 << book.high_bits) - 1)) << i * book.high_bits;
     }
     for (int byte = 0; byte < book.high_bytes(); ++byte) {

@@ -38,7 +38,8 @@ inline void store_f16(void* to, Floats a) {
   store(to, _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
 }
 
-inline Words gather(const uint32_t* table, Words index) {
+inline Words gather(const uint32_t* table, const uint16_t* indices) {
+  Words index = Words(load_u16(indices));
 #if defined(__AVX512F__)
   return Words(_mm512_i32gather_epi32(__m512i(index), table, 4));
 #else  // Emulated, for the tests.

@@ -76,9 +76,9 @@ inline void store_i8(void* to, Ints a) { store_narrowed<int8_t>(to, a); }
 inline void store_u16(void* to, Ints a) { store_narrowed<uint16_t>(to, a); }
 inline void store_f16(void* to, Floats a) { store_u16(to, to_f16_bits(a)); }
 
-inline Words gather(const uint32_t* table, Words index) {
+inline Words gather(const uint32_t* table, const uint16_t* indices) {
   Words found{};
-  for (int i = 0; i < kLanes; ++i) found[i] = table[index[i]];
+  for (int i = 0; i < kLanes; ++i) found[i] = table[indices[i]];
   return found;
 }
 

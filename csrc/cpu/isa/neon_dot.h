@@ -43,9 +43,9 @@ inline void store_i8(void* to, Ints a) {
 inline void store_u16(void* to, Ints a) { store(to, vmovn_s32(a)); }
 inline void store_f16(void* to, Floats a) { store(to, vcvt_f16_f32(a)); }
 
-inline Words gather(const uint32_t* table, Words index) {
+inline Words gather(const uint32_t* table, const uint16_t* indices) {
   Words found{};
-  for (int i = 0; i < kLanes; ++i) found[i] = table[index[i]];
+  for (int i = 0; i < kLanes; ++i) found[i] = table[indices[i]];
   return found;
 }
 

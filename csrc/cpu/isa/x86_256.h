@@ -46,8 +46,17 @@ inline void store_f16(void* to, Floats a) {
   store(to, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
 }
 
-inline Words gather(const uint32_t* table, Words index) {
-  return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(index), 4));
+// On a Zen 3 this takes half the time of the gather instruction.
+inline Words gather(const uint32_t* table, const uint16_t* indices) {
+  const auto four = [&](const uint16_t* own) {
+    uint32_t first = load<uint32_t>(own), second = load<uint32_t>(own + 2);
+    asm("" : "+r"(first), "+r"(second));  // Loads are the limit, so each must bring two indices.
+    __m128i found = _mm_cvtsi32_si128(table[uint16_t(first)]);
+    found = _mm_insert_epi32(found, table[first >> 16], 1);
+    found = _mm_insert_epi32(found, table[uint16_t(second)], 2);
+    return _mm_insert_epi32(found, table[second >> 16], 3);
+  };
+  return Words(_mm256_set_m128i(four(indices + 4), four(indices)));
 }
 
 inline Ints look_up(const uint8_t* table, Ints bytes) {

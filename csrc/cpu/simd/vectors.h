@@ -21,32 +21,54 @@ class ExpandedSlab : public WeightSlab {
 
  private:
   static constexpr int kOctets = kChunkColumns / 8;
+  static constexpr int kRows = std::min(2 * kLanes, kPanelRows);
+  using Shorts = uint16_t __attribute__((vector_size(2 * kRows)));
+  using Bytes = uint8_t __attribute__((vector_size(kRows)));
+
+  // The indices of a chunk, as [octet][part][row].
+  template <int Parts, int HighBits>
+  static LOWBIT_INLINE void read_indices(const uint8_t* chunk, uint16_t* to) {
+    constexpr int kIndices = kOctets * Parts;
+    constexpr uint16_t kMask = ((1 << HighBits) - 1) << 8;
+    LOWBIT_UNROLL for (int row = 0; row < kPanelRows; row += kRows) {
+      const auto bytes = [&](int index) {
+        return __builtin_convertvector(load<Bytes>(chunk + index * kPanelRows + row), Shorts);
+      };
+      LOWBIT_UNROLL for (int i = 0; i < kIndices; ++i) {
+        const int byte = kIndices + i * HighBits / 8, bit = i * HighBits % 8;
+        Shorts highs = HighBits ? bytes(byte) << (8 - bit) : Shorts{};
+        if (bit + HighBits > 8) highs |= bytes(byte + 1) << (16 - bit);
+        store(to + i * kPanelRows + row, bytes(i) | (highs & kMask));
+      }
+    }
+  }
 
   template <int Parts>
   static void expand(const Codebook& given, const uint8_t* chunk, int columns, uint8_t* to) {
     const Codebook book = given;  // The stores below could change it, for all the compiler knows.
-    const uint32_t high_mask = ((1 << book.high_bits) - 1) << 8;
-    for (int column = 0; column < columns; column += kChunkColumns) {
-      LOWBIT_UNROLL for (int lane = 0; lane < kPanelRows; lane += kLanes) {
-        const uint8_t* rest = chunk + Parts * kLineBytes;
-        Words highs{}, signs{};
-        if (book.has_signs) signs = load<Words>(rest + book.high_bytes() * kPanelRows + lane * 4);
-        for (int byte = book.high_bytes() - 1; byte >= 0; --byte) {
-          highs = (highs | Words(load_u8(rest + byte * kPanelRows + lane))) << 8;
-        }
+    constexpr int kChunkIndices = kOctets * Parts * kPanelRows;
+    uint16_t all[kSlabColumns / kChunkColumns * kChunkIndices];
+    const int chunks = columns / kChunkColumns;
+    with_constant<4>(book.high_bytes() + 1, [&](auto number) {
+      for (int i = 0; i < chunks; ++i) {
+        read_indices<Parts, (number - 1) * 2 / Parts>(chunk + i * book.chunk_bytes(),
+                                                      all + i * kChunkIndices);
+      }
+    });
+    const uint16_t* indices = all;
+    for (int i = 0; i < chunks; ++i, indices += kChunkIndices, to += kOctets * kLineBytes) {
+      chunk += book.chunk_bytes();
+      for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+        const Words signs = book.has_signs ? load<Words>(chunk - kLineBytes + lane * 4) : Words{};
         LOWBIT_UNROLL for (int octet = 0; octet < kOctets; ++octet) {
           Words line = signs << (kOctets - 1 - octet) & 0x88888888;
           LOWBIT_UNROLL for (int part = 0; part < Parts; ++part) {
-            const Words lows = load<Words>(chunk + part * kLineBytes + lane * 4);
-            const Words index = (lows >> octet * 8 & 0xFF) | (highs & high_mask);
-            line |= gather(book.entries, index) << part * 4;
-            highs >>= book.high_bits;
+            line |= gather(book.entries, indices + (octet * Parts + part) * kPanelRows + lane)
+                    << part * 4;
           }
           store(to + octet * kLineBytes + lane * 4, line);
         }
       }
-      chunk += book.chunk_bytes();
-      to += kOctets * kLineBytes;
     }
   }
 
