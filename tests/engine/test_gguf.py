@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -26,8 +27,11 @@ from tests.support.engine import (
 )
 from tests.support.families import CONVERTED
 from tests.support.gguf_families import EXPERTS, FAMILIES
-from tests.support.gguf_files import write_gguf
+from tests.support.gguf_files import save, write_gguf
+from tests.support.loading import assert_loads
 from tests.support.models import edit_config
+from tests.support.references import reference_checkpoint
+from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
 
 KINDS = {
     "attn_q": "Q4_1",
@@ -64,6 +68,38 @@ def test_experts_and_layers_of_1_to_3_bits(tmp_path, mode, ranks):
     settings = EXPERTS | {"hidden_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
     reference = write_gguf(tmp_path / "m.gguf", "qwen3_moe", by_name(kinds, "TQ2_0"), **settings)
     assert_agrees(tmp_path / "m.gguf", reference, mode, tensor_parallel_size=ranks)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_nvfp4_with_a_factor_for_each_matrix_and_each_expert(tmp_path, ranks):
+    kinds = by_name({"attn": "NVFP4", "exps": "NVFP4"}, "Q8_0")
+    reference = write_gguf(tmp_path / "m.gguf", "qwen3_moe", kinds, **EXPERTS)
+    assert_agrees(tmp_path / "m.gguf", reference, "exact", tensor_parallel_size=ranks)
+    assert_loads(tmp_path / "m.gguf", reference)
+
+
+def test_gpt_oss_as_ollama_writes_it(tmp_path):
+    file, reference = reference_checkpoint("gguf-gpt-oss")
+    reader = gguf.GGUFReader(file)
+    keys = {
+        key.replace("gpt-oss", "gptoss"): field.contents()
+        for key, field in reader.fields.items()
+        if key.startswith("gpt-oss.") and not re.search("scaling.type|yarn|expert_feed", key)
+    }
+    names = {"attn_output": "attn_out", "sinks.weight": "sinks", "post_attention_norm": "ffn_norm"}
+    tensors = {
+        re.sub("|".join(names), lambda found: names[found[0]], each.name): (
+            each.data,
+            each.tensor_type.name,
+        )
+        for each in reader.tensors
+    }
+    save(tmp_path / "sha256-0", "gptoss", keys, tensors)
+    assert_agrees(tmp_path / "sha256-0", reference, "exact")
+    tensors["blk.0.ffn_gate_up_exps.weight"] = tensors.pop("blk.0.ffn_gate_exps.weight")
+    save(tmp_path / "sha256-1", "gptoss", keys, tensors)
+    with pytest.raises(ValueError, match="gate and up interleaved"):
+        GgufModel(tmp_path / "sha256-1")
 
 
 def test_deepseek_v2_lite_as_it_was_first_converted(tmp_path):

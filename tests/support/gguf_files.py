@@ -218,6 +218,11 @@ def convert(folder, kind_of):
         kind = "F32" if tensor.dim() == 1 or "gate_inp" in stored_name else kind_of(stored_name)
         array, decoded = encode(tensor[order] + offset, kind)
         tensors[stored_name] = (array, kind)
+        if kind == "NVFP4":
+            factors = (1 + torch.rand(len(members))) / decoded.std() / tensor.shape[-1] ** 0.5
+            decoded = decoded * factors.view(*tensor.shape[:-2], 1, 1)
+            for ending in ("scale", "input_scale"):
+                tensors[stored_name.replace("weight", ending)] = (factors.numpy(), "F32")
         decoded = decoded[order.argsort()] - offset
         values |= dict(
             zip(members, decoded.view(-1, *values[members[0]].shape).clone(), strict=True)

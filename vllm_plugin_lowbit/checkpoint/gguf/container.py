@@ -86,10 +86,12 @@ class StoredTensor(NamedTuple):
     ggml_type: gguf.GGMLQuantizationType
     shape: tuple[int, ...]  # Slowest first, as in torch.
     data: torch.Tensor  # uint8, with the bytes of a row last. It is the file's own memory.
+    factors: torch.Tensor | None = None  # NVFP4's second level: one for each matrix of a stack.
 
     def dequantize(self) -> torch.Tensor:
-        values = gguf.dequantize(self.data.numpy(), self.ggml_type)
-        return torch.tensor(values, device="cpu").view(self.shape)
+        decoded = gguf.dequantize(self.data.numpy(), self.ggml_type)
+        values = torch.tensor(decoded, device="cpu").view(self.shape)
+        return values if self.factors is None else values * self.factors[..., None, None]
 
 
 class Container:

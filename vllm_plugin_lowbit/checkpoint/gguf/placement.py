@@ -5,18 +5,18 @@ from collections.abc import Mapping
 import gguf
 import torch
 
+from vllm_plugin_lowbit.checkpoint.gguf import ollama
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container, StoredTensor
 from vllm_plugin_lowbit.checkpoint.gguf.places import Biases, Family, Place
 from vllm_plugin_lowbit.checkpoint.gguf.rope import FACTOR_TENSORS
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
 from vllm_plugin_lowbit.formats.base import Tensors
 from vllm_plugin_lowbit.formats.gguf.blocks import FLOAT_TYPES
-from vllm_plugin_lowbit.formats.gguf.format import BLOCKS, COLUMNS, TYPE
+from vllm_plugin_lowbit.formats.gguf.format import BLOCKS, COLUMNS, FACTOR, TYPE
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
-# Ollama keeps the towers for images and sound, and a head for drafting, in the same file.
-NOT_SERVED = ("v.", "a.", "mm.", "model.vision_tower.", "mtp.")
-OLLAMAS_NAMES = {"ssm_dt": "ssm_dt.bias", "ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale"}
+# For kernels that round activations to 4 bits, and for an FP8 cache. Neither changes a weight.
+NOT_OF_WEIGHTS = (".input_scale", ".k_scale", ".v_scale")
 # Matrices that llama.cpp's converter may store as one, because they read the same input.
 FUSED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
@@ -32,7 +32,9 @@ class Placement:
     def __init__(self, file: Container, family: Family, settings: Settings) -> None:
         self._file, self._family, self._settings = file, family, settings
         self.places: dict[str, Place] = {}  # With transformers' whole names, in the model's order.
-        self._skipped = set(FACTOR_TENSORS)
+        self._skipped = {*FACTOR_TENSORS, *(n for n in file.tensors if n.endswith(NOT_OF_WEIGHTS))}
+        ollama.rename_tensors(file)
+        self._join_factors()
         chosen = _biases_in(file, family)
         self._biased = {part for each in chosen for part in each.parts}
         self._only_zero = {part for each in chosen for part in each.only_zero}
@@ -50,11 +52,23 @@ class Placement:
             self._add(HEAD, Place("lm_head.weight", lambda _: table))
         self._check_all_placed()
 
+    def _join_factors(self) -> None:
+        """An NVFP4 matrix has the second level of its scales in a tensor beside it."""
+        tensors = self._file.tensors
+        for name, matrix in list(tensors.items()):
+            beside = name.removesuffix("weight") + "scale"
+            if matrix.ggml_type.name != "NVFP4" or beside not in tensors:
+                continue
+            factors, stack = tensors[beside].dequantize(), torch.Size(matrix.shape[:-2])
+            if factors.numel() != stack.numel() or not factors.isfinite().all():
+                raise self._file.error(f"needs {stack.numel()} finite factors in {beside!r:.100}")
+            tensors[name] = matrix._replace(factors=factors.view(stack))
+            # Gemma 4's router has factors of its own under the same name, and they are in these.
+            tensors[beside] = _filled(factors.shape, 1)
+            self._skipped.add(beside)
+
     def _add_all(self, stored_prefix: str, prefix: str, parts: Mapping[str, Place]) -> None:
         tensors = self._file.tensors
-        for theirs, usual in OLLAMAS_NAMES.items():
-            if stored_prefix + theirs in tensors and stored_prefix + usual not in tensors:
-                tensors[stored_prefix + usual] = tensors.pop(stored_prefix + theirs)
         shapes = {part: place.shape(self._settings) for part, place in parts.items()}
         self._split_fused(stored_prefix, shapes)
         self._take_rows(stored_prefix, parts)
@@ -66,7 +80,7 @@ class Placement:
             self._add(stored_name + place.endings[0], place._replace(name=name + place.endings[1]))
             if part not in self._biased:
                 continue
-            bias = tensors.setdefault(f"{stored_name}.bias", _zeros(shapes[part][:-1]))
+            bias = tensors.setdefault(f"{stored_name}.bias", _filled(shapes[part][:-1], 0))
             if part not in self._only_zero or not bias.data.any():
                 self._add(f"{stored_name}.bias", place._replace(name=f"{name}.bias"), dimensions=-1)
 
@@ -118,7 +132,7 @@ class Placement:
 
     def _check_all_placed(self) -> None:
         drafting = range(self._settings.layers, self._settings.blocks)
-        unneeded = (*NOT_SERVED, *(f"blk.{block}." for block in drafting))
+        unneeded = (*ollama.NOT_SERVED, *(f"blk.{block}." for block in drafting))
         others = self._file.tensors.keys() - self.places.keys() - self._skipped
         if unused := sorted(name for name in others if not name.startswith(unneeded)):
             fix = "It is a variant of its family that lowbit does not support."
@@ -130,6 +144,8 @@ class Placement:
             stored = self._in_transformers_order(stored_name)
             kind = torch.tensor([stored.ggml_type.value], device="cpu")
             if place.half:
+                if stored.factors is not None:
+                    raise self._file.error(f"has factors for the heads of {stored_name}")
                 blocks, type_ = (f"{place.name.removesuffix('weight')}{end}" for end in place.half)
                 yield type_, kind
                 yield blocks, stored.data.flatten(0, 1) if BLOCKS in place.half else stored.data
@@ -150,6 +166,8 @@ class Placement:
                     continue
                 if columns is not None and (columns.diff() != 1).any():
                     yield f"{layer}.{COLUMNS}", columns.argsort()
+                if stored.factors is not None:
+                    yield f"{layer}.{FACTOR}", stored.factors.flatten()[expert : expert + 1].clone()
                 yield f"{layer}.{TYPE}", kind.clone()
                 yield f"{layer}.{BLOCKS}", data
 
@@ -187,6 +205,6 @@ def _biases_in(file: Container, family: Family) -> list[Biases]:
     return [each for each in family.biases if not each.switch or stored & set(each.parts)]
 
 
-def _zeros(shape: tuple[int, ...]) -> StoredTensor:
-    data = torch.zeros(shape, dtype=torch.float32, device="cpu").view(torch.uint8)
+def _filled(shape: tuple[int, ...], value: float) -> StoredTensor:
+    data = torch.full(shape, value, dtype=torch.float32, device="cpu").view(torch.uint8)
     return StoredTensor(gguf.GGMLQuantizationType.F32, shape, data)

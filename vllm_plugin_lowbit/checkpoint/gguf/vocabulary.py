@@ -138,7 +138,8 @@ def _pre_of(file: Container) -> str:
         return "qwen35" if file.architecture.startswith("qwen35") else "qwen2"
     if keys.get("tokens", [])[128000:128001] == ["<|begin_of_text|>"]:
         return "llama3"
-    return {"mistral3": "tekken", "gpt-oss": "gpt-4o"}.get(file.architecture, pre)
+    implied = {"mistral3": "tekken", "gpt-oss": "gpt-4o", "gptoss": "gpt-4o"}
+    return implied.get(file.architecture, pre)
 
 
 def read_vocabulary(file: Container, settings: Settings) -> Vocabulary:

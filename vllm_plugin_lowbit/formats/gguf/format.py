@@ -9,10 +9,11 @@ from vllm_plugin_lowbit.formats.base import Floats, Format, Scheme
 from vllm_plugin_lowbit.formats.gguf.blocks import read_blocks
 from vllm_plugin_lowbit.formats.rounding import round_to_nearest
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
-from vllm_plugin_lowbit.weight import QuantizedWeight
+from vllm_plugin_lowbit.weight import Grid, QuantizedWeight
 
 BLOCKS, TYPE = "ggml_blocks", "ggml_type"
 COLUMNS = "ggml_columns"  # The input of each column, where llama.cpp has reordered them.
+FACTOR = "ggml_factor"  # Of the whole matrix, which NVFP4 has.
 # Where these are there, the usual two hold only the values of latent attention's `kv_b_proj`. These
 # hold its keys, which are quantized the other way round: [heads, latent size, bytes of a key].
 KEY_BLOCKS, KEY_TYPE = "ggml_key_blocks", "ggml_key_type"
@@ -21,7 +22,7 @@ TURNED_KEYS = {KEY_BLOCKS: BLOCKS, KEY_TYPE: TYPE}
 
 class Blocks(Scheme):
     required: tuple[str, ...] = (BLOCKS, TYPE)
-    optional = (COLUMNS,)
+    optional = (COLUMNS, FACTOR)
 
     def read(self, matrix: StoredMatrix) -> QuantizedWeight:
         weight = read_blocks(matrix.tensors[BLOCKS], int(matrix.tensors[TYPE]))
@@ -33,6 +34,9 @@ class Blocks(Scheme):
         for grid in weight.grids:
             if grid.values.is_floating_point():
                 matrix.finite("weight", grid.values)
+        if (factor := matrix.tensors.get(FACTOR)) is not None:
+            whole = Grid(factor.view(1, 1), matrix.rows, matrix.columns)
+            weight = replace(weight, scales=(*weight.scales, whole))
         return replace(weight, permutation=matrix.tensors.get(COLUMNS))
 
     def dummy(self, rows: int, columns: int) -> QuantizedWeight:
@@ -58,7 +62,7 @@ class Halves(Blocks):
 
 class Gguf(Format):
     quant_method = "gguf"
-    suffixes: ClassVar = {BLOCKS: 0, TYPE: None, COLUMNS: None, KEY_BLOCKS: None, KEY_TYPE: None}
+    suffixes: ClassVar = {BLOCKS: 0} | dict.fromkeys((TYPE, COLUMNS, FACTOR, *TURNED_KEYS))
     packs_embeddings: ClassVar = True
     keeps_fp32: ClassVar = True
 

@@ -25,6 +25,7 @@ FAMILIES = {
     ("qwen3", False): qwen.QWEN3,
     ("qwen3moe", True): qwen.QWEN3_MOE,
     ("qwen2vl", False): qwen.QWEN2,
+    ("qwen25vl", False): qwen.QWEN2,  # Ollama's name.
     ("qwen3vl", False): qwen.QWEN3,
     ("qwen3vlmoe", True): qwen.QWEN3_MOE,
     ("qwen3next", True): qwen3_next.FAMILY,
@@ -33,6 +34,7 @@ FAMILIES = {
     ("gemma4", False): gemma4.FAMILY,
     ("gemma4", True): gemma4.FAMILY,
     ("gpt-oss", True): gpt_oss.FAMILY,
+    ("gptoss", True): gpt_oss.FAMILY,  # Ollama's name.
     ("gemma3", False): gemma3.FAMILY,
     ("gemma2", False): gemma2.FAMILY,
     ("phi3", False): phi3.FAMILY,

@@ -1,5 +1,7 @@
 """gpt-oss in GGUF, where gate and up are stored apart."""
 
+from typing import Literal
+
 from pydantic import Field, field_validator
 
 from vllm_plugin_lowbit.checkpoint.gguf import places
@@ -11,6 +13,8 @@ SINKS = {"attn_sinks": Place("self_attn.sinks", lambda s: (s.heads,), endings=("
 
 
 class GptOssSettings(Settings):
+    # Ollama does not say which kind.
+    rope_scaling: Literal["none", "linear", "yarn"] = Field("yarn", alias="rope.scaling.type")
     yarn_truncates: bool = Field(False, alias="rope.scaling.yarn_truncate")
     window_pattern: Size | list[bool] = Field(2, alias="attention.sliding_window_pattern")
 
