@@ -8,6 +8,7 @@ import itertools
 import time
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 from vllm import LLM, SamplingParams
 from vllm.inputs import tokens_input
@@ -22,11 +23,12 @@ SPARE_STEPS = 3
 class Engine:
     name = "lowbit"
 
-    def __init__(self, model: Path, adapter: str | None = None, speculation: str = "off") -> None:
-        options = {"lowbit": {"speculation": speculation}}
-        self._engine = LLM(
-            str(model), quantization="lowbit", enable_lora=bool(adapter), additional_config=options
-        ).llm_engine
+    def __init__(
+        self, model: Path, adapter: str | None = None, speculation: str = "off", **flags: Any
+    ) -> None:
+        flags |= {"additional_config": {"lowbit": {"speculation": speculation}}}
+        llm = LLM(str(model), quantization="lowbit", enable_lora=bool(adapter), **flags)
+        self._engine = llm.llm_engine
         self._adapter = LoRARequest("adapter", 1, adapter) if adapter else None
         self._numbers = itertools.count()
         self.measure(Workload("warm-up", 32, steps=4))

@@ -41,6 +41,12 @@ class Stack {
   LayoutFields layouts_;
 };
 
+// An expert that takes every token, after the token's own.
+struct SharedExpert {
+  PackedWeight gate, up, down;
+  float weight;
+};
+
 // The caller keeps the tensors alive.
 class ExpertLayer {
  public:
@@ -63,6 +69,11 @@ class ExpertLayer {
     }
   }
 
+  void share(const SharedExpert& expert) {
+    require(is_gated() && !biases_.data, "a shared expert needs a gate, and no biases");
+    shared_ = expert;
+  }
+
   // choose(token, i) gives the id and the weight of a token's i-th expert. A negative id is none.
   template <class Choose>
   void run(const Rows& x, const Rows& out, int64_t tokens, int64_t hidden, int64_t chosen,
@@ -83,6 +94,12 @@ class ExpertLayer {
       mixture.experts.push_back({gate, up_.at(id), down_.at(id), std::move(routes), biases});
       check_shapes(mixture.experts.back(), id, hidden);
     }
+    if (shared_ && tokens > 0) {
+      std::vector<Route> all(tokens);
+      for (int64_t token = 0; token < tokens; ++token) all[token] = {token, shared_->weight};
+      mixture.experts.push_back({shared_->gate, shared_->up, shared_->down, std::move(all), {}});
+      check_shapes(mixture.experts.back(), up_.experts(), hidden);
+    }
     mix_experts(mixture);
   }
 
@@ -102,6 +119,7 @@ class ExpertLayer {
   Stack gate_, up_, down_;
   Nonlinearity nonlinearity_;
   bool quantize_activations_;
+  std::optional<SharedExpert> shared_;
   Rows biases_;
   int64_t bias_count_ = -1;
 };

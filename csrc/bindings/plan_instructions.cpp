@@ -114,9 +114,16 @@ const Declaration kTopK("top_k", add_top_k,
                         {.reads = {"x"}, .writes = {"values", "indices"}, .pace = kByToken});
 
 void add_moe(Plan& plan, const Arguments& given) {
-  const ExpertLayer layer(given.stack("gate"), given.stack("up"), given.stack("down"),
-                          given.get<std::string>("nonlinearity"),
-                          given.get<bool>("quantize_activations"), given.optional_tensor("biases"));
+  ExpertLayer layer(given.stack("gate"), given.stack("up"), given.stack("down"),
+                    given.get<std::string>("nonlinearity"), given.get<bool>("quantize_activations"),
+                    given.optional_tensor("biases"));
+  if (given.values.contains("shared_weight")) {
+    const auto matrix = [&](const std::string& name) {
+      return as_weight(given.tensor(name), given.get<LayoutFields>(name + "_layout"));
+    };
+    layer.share({matrix("shared_gate"), matrix("shared_up"), matrix("shared_down"),
+                 given.get<float>("shared_weight")});
+  }
   const int64_t hidden = given.get("hidden"), chosen = given.get("chosen");
   const Place x = given.place("x", hidden), out = given.place("out", hidden);
   const Place weights = given.place("topk_weights", chosen), ids = given.place("topk_ids", chosen);

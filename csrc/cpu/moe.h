@@ -24,8 +24,8 @@ struct Expert {
   PackedWeight gate;  // No data where the activation is not gated.
   PackedWeight up;
   PackedWeight down;
-  std::vector<Route> routes;
-  Rows biases;  // One row: those of gate, up and down in turn. Or no data.
+  std::vector<Route> routes;  // In the order of their tokens.
+  Rows biases;                // One row: those of gate, up and down in turn. Or no data.
 };
 
 struct Mixture {

@@ -5,8 +5,9 @@ import re
 import pytest
 import torch
 
+from tests.support import engine
 from tests.support.engine import assert_agrees, dummy_logprobs, in_fork, refusal
-from tests.support.families import WIDE_EXPERTS
+from tests.support.families import GLM, WIDE_EXPERTS
 from tests.support.models import (
     AWQ,
     BLOCK_FP8,
@@ -33,6 +34,28 @@ def test_shared_experts_on_the_transformers_backend(tmp_path):
 
     settings = WIDE_EXPERTS | {"shared_expert_intermediate_size": 64}
     assert_agrees(tmp_path, write_model(tmp_path, "qwen2_moe", AWQ, quantizes, **settings), "exact")
+
+
+def fused_shared_experts(folder, **options):
+    llm = engine.start(folder, **options)
+    layers = engine.runner_of(llm).model.modules()
+    return {
+        layer.quant_method.shared is not None for layer in layers if hasattr(layer, "w2_weight")
+    }
+
+
+@pytest.mark.parametrize(
+    ("family", "format_", "settings"),
+    [
+        ("glm4_moe", AWQ, GLM),
+        ("glm4_moe_lite", GPTQ, DEEPSEEK | {"routed_scaling_factor": 2.5, "n_shared_experts": 2}),
+    ],
+)
+def test_a_shared_expert_runs_with_the_others(tmp_path, family, format_, settings):
+    reference = write_model(tmp_path, family, format_, **settings)
+    assert in_fork(fused_shared_experts, tmp_path) == {True}
+    assert_agrees(tmp_path, reference, "exact")
+    assert_agrees(tmp_path, reference, "exact", tensor_parallel_size=2)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])

@@ -96,6 +96,13 @@ def moe(x, weights, ids, *arguments):
     return out
 
 
+def shared_moe(x, *arguments):
+    *shared, weight = arguments[13:]
+    gate, up, down = map(dense, shared[::2], shared[1::2])
+    inner = functional.silu(x.double() @ gate.T) * (x.double() @ up.T)
+    return moe(x, *arguments[:13]) + weight * inner @ down.T
+
+
 def keep_top_(logits, top_k, top_p):
     for index, row in enumerate(logits):
         values, order = row.double().sort(descending=True, stable=True)

@@ -24,6 +24,8 @@ def sample_arguments():
     options = (0.1, 0, 0.0, None, torch.randn(4))
     experts = [kernels.stack([kernels.pack(integers(64, 64))] * 2) for _ in range(3)]
     routes = (torch.rand(3, 1), torch.tensor([[0], [1], [0]]))
+    mixture = (torch.randn(3, 64), *routes, *experts[0], *experts[1], *experts[2], "silu", True)
+    down = kernels.pack(integers(64, 20))
     nibbles = torch.zeros(2, 4, 8, dtype=torch.uint8)
     latents = latent.make_layer([20, 3])
     cache = latents.batch.cache.nan_to_num_()
@@ -36,7 +38,8 @@ def sample_arguments():
     return {
         "latent_attention": (*in_and_out, *paged, *heads, expanded, None, *adapters),
         "choose_keys": (torch.zeros(8, 4), torch.randn(8, 5, 80), torch.randn(8, 5), *paged),
-        "moe": (torch.randn(3, 64), *routes, *experts[0], *experts[1], *experts[2], "silu", True),
+        "moe": mixture,
+        "shared_moe": (*mixture, *kernels.pack(integers(20, 64)), data, layout, *down, 0.5),
         "dequant_int4": (nibbles, torch.rand(2, 4, 2), nibbles[:, :2, :2].contiguous(), False),
         "pack": packing.pack_arguments(weight),
         "dequantize": (data, layout, torch.bfloat16),

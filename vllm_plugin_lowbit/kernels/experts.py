@@ -1,6 +1,7 @@
 """Mixture-of-experts layers on packed weights."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -10,6 +11,15 @@ from vllm_plugin_lowbit.kernels.nonlinearities import NONLINEARITIES, Nonlineari
 from vllm_plugin_lowbit.kernels.operators import ExpertLayer, PackedExperts
 from vllm_plugin_lowbit.kernels.packed import PackedWeight
 from vllm_plugin_lowbit.options import Activations, may_quantize
+
+
+class SharedExpert(NamedTuple):
+    """One that takes every token. Only a CPU has it, and only for serving."""
+
+    gate: PackedWeight
+    up: PackedWeight
+    down: PackedWeight
+    weight: float = 1.0
 
 
 def stack(experts: Sequence[PackedWeight | None]) -> PackedExperts:
@@ -51,6 +61,7 @@ def moe(
     nonlinearity: Nonlinearity = "silu",
     activations: Activations = "auto",
     biases: torch.Tensor | None = None,
+    shared: SharedExpert | None = None,
 ) -> torch.Tensor:
     """For each row of `x`, the weighted sum over its experts of `down(f(gate(x)) * up(x))`.
 
@@ -68,4 +79,10 @@ def moe(
     layer = ExpertLayer(gate, up, down, nonlinearity, may_quantize(activations), biases)
     weights = topk_weights.float().contiguous()
     ids = (topk_ids if topk_ids.is_cuda else topk_ids.long()).contiguous()
-    return torch.ops.lowbit.moe.default(with_unit_stride(x), weights, ids, *layer.arguments())
+    arguments = with_unit_stride(x), weights, ids, *layer.arguments()
+    if shared is None:
+        return torch.ops.lowbit.moe.default(*arguments)
+    if biases is not None:
+        raise ValueError("a layer with a shared expert can have no biases")
+    matrices = (part for matrix in shared[:3] for part in matrix)
+    return torch.ops.lowbit.shared_moe.default(*arguments[:-1], *matrices, shared.weight)

@@ -54,18 +54,8 @@ class StrictLoader(FileLoader):
     def create_model(
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> torch.nn.Module:
-        from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings
-        from vllm_plugin_lowbit.serving.model_patches import patch_model
-
         model = super().create_model(vllm_config, model_config, prefix)
-        lowbit = vllm_config.quant_config
-        if model_config is not vllm_config.model_config:  # A draft has a format of its own.
-            lowbit = VllmConfig.get_quantization_config(model_config, self.load_config)
-        if isinstance(lowbit, LowbitConfig):
-            self._format = lowbit.format
-            patch_model(
-                model, model_config, LoadSettings(lowbit.format, lowbit.options, vllm_config)
-            )
+        self._format = patch_if_ours(model, vllm_config, model_config, self.load_config)
         return model
 
     def get_all_weights(
@@ -141,6 +131,22 @@ class StrictLoader(FileLoader):
             raise CheckpointError(
                 f"{first} is missing from the checkpoint{more}. {CHECK_FILES}"
             ) from None
+
+
+def patch_if_ours(
+    model: torch.nn.Module, engine: VllmConfig, config: ModelConfig, load: LoadConfig
+) -> Format | None:
+    """Returns the model's format, or None if lowbit does not run it."""
+    from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings
+    from vllm_plugin_lowbit.serving.model_patches import patch_model
+
+    lowbit = engine.quant_config
+    if config is not engine.model_config:  # A draft has a format of its own.
+        lowbit = VllmConfig.get_quantization_config(config, load)
+    if not isinstance(lowbit, LowbitConfig):
+        return None
+    patch_model(model, config, LoadSettings(lowbit.format, lowbit.options, engine))
+    return lowbit.format
 
 
 def _without_unneeded(tensors: Tensors, model: torch.nn.Module, config: ModelConfig) -> Tensors:

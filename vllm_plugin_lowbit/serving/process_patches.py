@@ -19,6 +19,8 @@ def patch_any_process(config: VllmConfig) -> None:
     if is_ours(config.model_config):
         install("weight_calls")
         worker_summary.add_summary_call()
+        if config.load_config.load_format == "dummy":
+            install("dummy_models")
         if config.lora_config is not None:
             install("adapter_admission", "adapter_errors", "lora_manager")
 

@@ -87,6 +87,9 @@ class Lowering(TorchRules):
         sizes = {"out": x.shape[1], "hidden": x.shape[1], "chosen": topk_ids.shape[1]}
         return self._emit("moe", x=x, topk_ids=topk_ids, **sizes, **rest)
 
+    def _lowbit_shared_moe(self, **arguments: Any) -> list[Tensor]:
+        return self._lowbit_moe(**arguments, biases=None)
+
     def _lowbit_write_cache(self, keys: Tensor, values: Tensor | None, **rest: Any) -> None:
         values = keys if values is None else values
         sizes = {"key_size": keys.shape[2], "value_size": values.shape[2]}

@@ -24,7 +24,7 @@ FACTORIES = {"empty_like", "zeros_like", "ones_like", "full_like"} | {
 # These let values out without calling an operator.
 ESCAPES = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.data_ptr}
 # The check of a plan compares the last result of each of these.
-PROBED = {"lowbit::linear", "lowbit::moe", "aten::topk"}
+PROBED = {"lowbit::linear", "lowbit::moe", "lowbit::shared_moe", "aten::topk"}
 
 
 class Trial(NamedTuple):

@@ -20,6 +20,11 @@ def _adapter_product(x: torch.Tensor, stacked: torch.Tensor, slots: torch.Tensor
     return x.new_empty((x.shape[0], stacked.shape[2]), dtype=torch.float32)
 
 
+@torch.library.register_fake("lowbit::shared_moe")
+def _shared_moe(x: torch.Tensor, *routes_and_layer: object) -> torch.Tensor:
+    return x.new_empty(x.shape)
+
+
 def check_dense(weight: Packed, dtype: torch.dtype, quantize: bool) -> set[str]:
     """The tests run on a CPU, so its kernels are only named."""
     _, layout = weight

@@ -120,3 +120,14 @@ def append(parts: Sequence[Packed]) -> Packed:
     layout = layout._replace(rows=sum(part_layout.rows for _, part_layout in parts))
     pieces = [first, *(data[header:] for data, _ in rest)]
     return torch.cat(pieces, out=allocate(native.packed_bytes(layout))), layout
+
+
+def halves(whole: Packed) -> list[Packed]:
+    """Undoes `append` of two parts with as many rows each."""
+    data, layout = whole
+    header, half = native.header_bytes(layout), layout._replace(rows=layout.rows // 2)
+    size = native.packed_bytes(half)
+    return [
+        (torch.cat([data[:header], rows], out=allocate(size)), half)
+        for rows in data[header:].chunk(2)
+    ]

@@ -26,6 +26,7 @@ from vllm_plugin_lowbit.serving.patches.brief_log import is_brief
 from vllm_plugin_lowbit.serving.patches.cache_memory import HugePageZeros
 from vllm_plugin_lowbit.serving.patches.cpu_logprobs import patch_cpu_logprobs
 from vllm_plugin_lowbit.serving.patches.model_call import call_instead_of_model
+from vllm_plugin_lowbit.serving.patches.shared_experts import fuse_shared_experts
 from vllm_plugin_lowbit.serving.patches.speculative_config import most_drafts
 from vllm_plugin_lowbit.step_plan import PLAN_FAILURES, UnplannableError
 
@@ -47,6 +48,7 @@ class LowbitRunner(StandaloneCPUModelRunner):
             self.prompt_logprobs_worker = LowbitPromptLogprobs(
                 self.max_num_reqs, self.device, self.model_config.logprobs_mode
             )
+        fuse_shared_experts(self.model)
         if may_expand(self.model_config):
             self._expansion = Expansion(self.model, self.max_num_reqs)
         patch_cpu_logprobs()

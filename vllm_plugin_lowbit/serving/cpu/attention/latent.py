@@ -33,6 +33,10 @@ class LowbitLatentBackend(paged.LowbitAttentionBackend):
 
 
 class LowbitSparseBackend(LowbitLatentBackend):
+    @staticmethod
+    def get_impl_cls() -> Any:
+        return LowbitSparseAttention
+
     @classmethod
     def is_sparse(cls) -> bool:
         return True
@@ -51,7 +55,6 @@ class LowbitLatentAttention(MLAAttentionImpl):
     ) -> None:
         self.scale = float(scale)
         self.sliding_window = sliding_window
-        self.is_sparse = topk_indices_buffer is not None
         self._shared = topk_indices_buffer
         if self.is_sparse and not hasattr(self._shared, CHOSEN):
             raise NotImplementedError(
@@ -90,6 +93,10 @@ class LowbitLatentAttention(MLAAttentionImpl):
 
     def forward_mqa(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError("lowbit runs only the whole layer, through `attend`.")
+
+
+class LowbitSparseAttention(LowbitLatentAttention):
+    is_sparse = True
 
 
 def _adapters_on(layer: Any) -> latent.Adapters | None:
