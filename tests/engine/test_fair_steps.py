@@ -1,5 +1,6 @@
 """How a server's steps divide prompts, on a made-up clock. The answers keep their bits."""
 
+import itertools
 import random
 from types import SimpleNamespace
 
@@ -7,7 +8,7 @@ import pytest
 
 from tests.support.engine import in_fork
 from tests.support.families import SMALL_STATE
-from tests.support.models import write_model
+from tests.support.models import DEEPSEEK, write_model
 
 CONTEXT, LONG = 4096, 3000
 FAMILIES = {"llama": {}, "qwen3_5_text": SMALL_STATE}
@@ -115,3 +116,19 @@ def test_the_answers_keep_their_bits(days):
     (_, fair), (_, stock) = days
     assert len(fair) == 7
     assert fair == stock
+
+
+def steps_beside_a_stream(model):
+    engine = Engine(model)
+    engine.add("stream", 20, max_tokens=CONTEXT - 20)
+    engine.run(steps=10)
+    engine.add("long", LONG)
+    return [step["long"] for step in engine.run("long") if "long" in step]
+
+
+def test_expanded_latent_attention_is_not_cut_finely(tmp_path):
+    write_model(tmp_path, "deepseek_v3", **DEEPSEEK, max_position_embeddings=CONTEXT)
+    counts = in_fork(steps_beside_a_stream, tmp_path)
+    ends = itertools.accumulate(counts)
+    assert sum(2048 < end <= 2560 for end in ends) <= 3
+    assert sorted(counts)[-3] < 100

@@ -4,8 +4,10 @@ from argparse import Namespace
 
 from vllm.config import VllmConfig
 
+from vllm_plugin_lowbit.serving.loader import patch_if_ours
 from vllm_plugin_lowbit.serving.ownership import has_our_scheduler, is_our_platform, is_ours
 from vllm_plugin_lowbit.serving.patches import brief_log, worker_summary
+from vllm_plugin_lowbit.serving.patches.dummy_models import after_each_dummy_model
 from vllm_plugin_lowbit.serving.patches.log_lines import OWN_SCHEDULER
 from vllm_plugin_lowbit.serving.patches.loopback import keep_one_host_on_loopback
 from vllm_plugin_lowbit.serving.patching import install
@@ -20,7 +22,7 @@ def patch_any_process(config: VllmConfig) -> None:
         install("weight_calls")
         worker_summary.add_summary_call()
         if config.load_config.load_format == "dummy":
-            install("dummy_models")
+            after_each_dummy_model(patch_if_ours)
         if config.lora_config is not None:
             install("adapter_admission", "adapter_errors", "lora_manager")
 

@@ -4,6 +4,7 @@ vLLM tests for that format by its name, so a loader of ours cannot take its plac
 a quantization config may see the whole model once it is built.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,14 +12,21 @@ import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-from vllm_plugin_lowbit.serving.loader import patch_if_ours
 from vllm_plugin_lowbit.serving.patching import patch
 
 
-@patch(DummyModelLoader)
-def create_model(
-    stock: Callable, self: Any, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
-) -> torch.nn.Module:
-    model = stock(self, vllm_config, model_config, prefix)
-    patch_if_ours(model, vllm_config, model_config, self.load_config)
-    return model
+@functools.cache
+def after_each_dummy_model(call: Callable) -> None:
+    @patch(DummyModelLoader)
+    def create_model(
+        stock: Callable,
+        self: Any,
+        vllm_config: VllmConfig,
+        model_config: ModelConfig,
+        prefix: str = "",
+    ) -> torch.nn.Module:
+        model = stock(self, vllm_config, model_config, prefix)
+        call(model, vllm_config, model_config, self.load_config)
+        return model
+
+    create_model.install()

@@ -11,12 +11,11 @@ import torch
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.attention.attention import set_default_quant_scales
 
-from vllm_plugin_lowbit.serving.cpu.attention.latent import LowbitLatentAttention
 from vllm_plugin_lowbit.serving.patching import patch
 
 
 def _is_ours(layer: MLAAttention) -> bool:
-    return isinstance(layer.impl, LowbitLatentAttention)
+    return hasattr(layer.impl, "attend")
 
 
 @patch(MLAAttention, _is_ours)
