@@ -14,10 +14,7 @@ def prepare_process(config: VllmConfig) -> None:
     if config.model_config.is_hybrid:
         importlib.import_module("vllm_plugin_lowbit.serving.cpu.attention.gated_delta")
     if hasattr(config.model_config.hf_text_config, "index_topk"):
-        from vllm_plugin_lowbit.serving.cpu.attention.indexer import LowbitIndexer
-        from vllm_plugin_lowbit.serving.patches.sparse_indexer import replace_indexer
-
-        replace_indexer(LowbitIndexer)
+        importlib.import_module("vllm_plugin_lowbit.serving.cpu.attention.indexer")
     torch.set_num_threads(1)  # Its OpenMP threads would spin on the cores that ours need.
     # Tracing the sampler's helpers for an eager backend would cost seconds and gain nothing.
     torch.compiler.set_stance("force_eager")
