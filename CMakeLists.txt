@@ -36,6 +36,7 @@ pybind11_add_module(_cpu NO_EXTRAS
   csrc/bindings/weight_ops.cpp
   csrc/cpu/attention.cpp
   csrc/cpu/dequantize.cpp
+  csrc/cpu/encoder_attention.cpp
   csrc/cpu/gated_delta.cpp
   csrc/cpu/indexer.cpp
   csrc/cpu/kernel_table.cpp

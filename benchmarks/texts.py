@@ -5,14 +5,18 @@ from pydoc_data.topics import topics
 from transformers import PreTrainedTokenizerBase
 
 
-def passages(tokenizer: PreTrainedTokenizerBase, count: int, length: int) -> list[list[int]]:
-    """The starts of `count` paragraphs, spread over the whole manual."""
-    paragraphs = {
-        " ".join(paragraph.split()): None
+def paragraphs() -> list[str]:
+    found = (
+        " ".join(paragraph.split())
         for name in sorted(topics)
         for paragraph in topics[name].split("\n\n")
         if paragraph[:1].isalpha()
-    }
-    encoded = [tokens[:length] for tokens in map(tokenizer.encode, paragraphs)]
+    )
+    return list(dict.fromkeys(found))
+
+
+def passages(tokenizer: PreTrainedTokenizerBase, count: int, length: int) -> list[list[int]]:
+    """The starts of `count` paragraphs, spread over the whole manual."""
+    encoded = [tokens[:length] for tokens in map(tokenizer.encode, paragraphs())]
     whole = [tokens for tokens in encoded if len(tokens) == length]
     return whole[:: len(whole) // count][:count]

@@ -6,6 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 Activations = Literal["auto", "float"]
 Weights = Literal["int8", "int4", "fp8", "keep"]
+# Rounding moves some of all-MiniLM's embeddings, which are half as wide, below a cosine of 0.999.
+NARROWEST_ROUNDED = 768
+ADVICE = {"draft": "Give a model's path or name", "mmproj": "Give a file's path, 'auto' or 'off'"}
 
 
 def may_quantize(activations: Activations) -> bool:
@@ -24,10 +27,15 @@ class Options(BaseModel):
     experts: Literal["gpu", "cpu"] = "gpu"
     speculation: Literal["auto", "off"] = "auto"
     draft: str | None = Field(default=None, min_length=1)
+    mmproj: str = Field(default="auto", min_length=1)
 
     @classmethod
     def choices(cls, option: str) -> tuple[str, ...]:
         return get_args(cls.model_fields[option].annotation)
+
+    def for_pooling(self, width: int) -> Self:
+        """The defaults for a model that gives embeddings or scores."""
+        return self if width >= NARROWEST_ROUNDED else self.model_copy(update={"weights": "keep"})
 
     def updated(self, given: object) -> Self:
         """With what a user has written in place of these values."""
@@ -40,7 +48,5 @@ class Options(BaseModel):
             key = str(error.errors()[0]["loc"][0])
         if key not in names:
             raise ValueError(f"lowbit has no option {key!r}. Choose from: {', '.join(names)}.")
-        advice = "Give a model's path or name"
-        if key != "draft":
-            advice = f"Choose from: {', '.join(self.choices(key))}"
+        advice = ADVICE.get(key) or f"Choose from: {', '.join(self.choices(key))}"
         raise ValueError(f"lowbit's option {key!r} cannot be {given[key]!r}. {advice}.")

@@ -83,6 +83,45 @@ inline Sequences as_sequences(const Tensor& query_starts, const Tensor& lengths,
   return all;
 }
 
+inline const int32_t* as_last_visible(const Tensor& tensor, const Sequences& all, int64_t tokens) {
+  const int32_t* last = as_array<int32_t>(tensor, "last_visible", ScalarType::Int, tokens);
+  for (int64_t s = 0; s < all.count; ++s) {
+    for (int64_t token = all.query_starts[s]; token < all.query_starts[s + 1]; ++token) {
+      const int64_t position = all.lengths[s] - (all.query_starts[s + 1] - token);
+      require(position <= last[token] && last[token] < all.lengths[s],
+              "last_visible must lie between a token and the end of its sequence");
+    }
+  }
+  return last;
+}
+
+// Of sequences that have no cache.
+inline std::span<const int32_t> as_starts(const Tensor& tensor, int64_t tokens) {
+  const std::span starts(as_array<int32_t>(tensor, "query_starts", ScalarType::Int, tensor.numel()),
+                         tensor.numel());
+  require(!starts.empty() && starts[0] == 0 && starts.back() == tokens && tokens <= kMaxSize &&
+              std::ranges::is_sorted(starts),
+          "query_starts must rise from 0 to the number of tokens, ", tokens);
+  return starts;
+}
+
+// The sizes of the pages that attention without a cache makes for itself.
+inline PagedCache passing_cache(int64_t heads, int64_t key_size, int64_t value_size) {
+  require(std::min(key_size, value_size) > 0 && std::max(key_size, value_size) <= kMaxHeadSize,
+          "head sizes must be from 1 to ", kMaxHeadSize);
+  require(0 < heads && heads <= kMaxCount, "there cannot be ", heads, " heads of keys");
+  return {.pages = nullptr,
+          .type = CacheType::kF32,
+          .block_stride = 0,
+          .head_stride = 0,
+          .blocks = 0,
+          .heads = int(heads),
+          .block_size = kKeyPanel,
+          .key_size = int(key_size),
+          .value_size = int(value_size),
+          .is_latent = false};
+}
+
 // All but the query, the output and the sequences.
 inline Attention attention_settings(const PagedCache& cache, int64_t heads, double scale,
                                     int64_t window, double soft_cap,

@@ -1,5 +1,6 @@
-// torch.ops.lowbit: write_cache and paged_attention.
+// torch.ops.lowbit: write_cache, paged_attention and encoder_attention.
 #include "bindings/attention.h"
+#include "cpu/encoder_attention.h"
 
 namespace lowbit {
 namespace {
@@ -27,18 +28,6 @@ void write_cache_op(Tensor cache, Tensor keys, OptionalTensor values, Tensor slo
               as_slots(slots, tokens, pages), tokens, pages);
 }
 
-const int32_t* as_last_visible(const Tensor& tensor, const Sequences& all, int64_t tokens) {
-  const int32_t* last = as_array<int32_t>(tensor, "last_visible", ScalarType::Int, tokens);
-  for (int64_t s = 0; s < all.count; ++s) {
-    for (int64_t token = all.query_starts[s]; token < all.query_starts[s + 1]; ++token) {
-      const int64_t position = all.lengths[s] - (all.query_starts[s + 1] - token);
-      require(position <= last[token] && last[token] < all.lengths[s],
-              "last_visible must lie between a token and the end of its sequence");
-    }
-  }
-  return last;
-}
-
 void paged_attention_op(Tensor out, Tensor query, Tensor cache, Tensor query_starts, Tensor lengths,
                         Tensor block_table, double scale, int64_t window, double soft_cap,
                         OptionalTensor alibi_slopes, OptionalTensor sinks,
@@ -56,6 +45,22 @@ void paged_attention_op(Tensor out, Tensor query, Tensor cache, Tensor query_sta
   attend(attention);
 }
 
+void encoder_attention_op(Tensor out, Tensor query, Tensor keys, Tensor values, Tensor query_starts,
+                          double scale, int64_t window, double soft_cap) {
+  require(out.dim() == 3 && query.dim() == 3 && keys.dim() == 3 && values.dim() == 3 &&
+              query.size(2) == keys.size(2) && out.size(2) == values.size(2),
+          "expected tensors of [tokens, heads, head size], with queries as long as keys and "
+          "outputs as long as values");
+  const PagedCache pages = passing_cache(keys.size(1), keys.size(2), values.size(2));
+  const int64_t tokens = query.size(0), heads = query.size(1);
+  Attention attention = attention_settings(pages, heads, scale, window, soft_cap, {}, {});
+  attention.query = lowbit::as_heads(query, "query", tokens, heads);
+  attention.out = lowbit::as_heads(out, "out", tokens, heads);
+  attend_to_all(attention, lowbit::as_heads(keys, "keys", tokens, pages.heads),
+                lowbit::as_heads(values, "values", tokens, pages.heads),
+                as_starts(query_starts, tokens));
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(lowbit, m) {
@@ -64,11 +69,15 @@ STABLE_TORCH_LIBRARY_FRAGMENT(lowbit, m) {
       "paged_attention(Tensor(a!) out, Tensor query, Tensor cache, Tensor query_starts, "
       "Tensor lengths, Tensor block_table, float scale, int window, float soft_cap, "
       "Tensor? alibi_slopes, Tensor? sinks, Tensor? last_visible=None) -> ()");
+  m.def(
+      "encoder_attention(Tensor(a!) out, Tensor query, Tensor keys, Tensor values, "
+      "Tensor query_starts, float scale, int window, float soft_cap) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(lowbit, CPU, m) {
   m.impl("write_cache", TORCH_BOX(&write_cache_op));
   m.impl("paged_attention", TORCH_BOX(&paged_attention_op));
+  m.impl("encoder_attention", TORCH_BOX(&encoder_attention_op));
 }
 
 }  // namespace lowbit

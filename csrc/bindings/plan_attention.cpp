@@ -1,7 +1,8 @@
-// The instructions of a plan that use a cache. They are declared as in plan_instructions.cpp.
+// The instructions of a plan in which tokens meet. They are declared as in plan_instructions.cpp.
 #include "bindings/gated_delta.h"
 #include "bindings/latent.h"
 #include "bindings/plan_builder.h"
+#include "cpu/encoder_attention.h"
 
 namespace lowbit {
 namespace {
@@ -37,8 +38,10 @@ void add_attention(Plan& plan, const Arguments& given) {
                          given.optional_tensor("sinks"));
   const Place query = given.place("query", settings.heads * cache.key_size);
   const Place out = given.place("out", settings.heads * cache.value_size);
+  const bool sees_images = given.get<bool>("sees_images");
   plan.add([=](PlanBatch& batch) {
     Attention attention = settings;
+    if (sees_images) attention.last_visible = batch.groups[group].last_visible;
     attention.query = {batch.kept(query), cache.key_size};
     attention.out = {batch.kept(out), cache.value_size};
     attention.sequences = batch.groups[group].sequences;
@@ -46,6 +49,30 @@ void add_attention(Plan& plan, const Arguments& given) {
   });
 }
 const Declaration kAttention("attention", add_attention, {.reads = {"query"}, .writes = {"out"}});
+
+void add_encoder_attention(Plan& plan, const Arguments& given) {
+  const PagedCache cache =
+      passing_cache(given.get("key_heads"), given.get("key_size"), given.get("value_size"));
+  const int group = given.group_without_cache();
+  const Attention settings =
+      attention_settings(cache, given.get("heads"), given.get<double>("scale"), given.get("window"),
+                         given.get<double>("soft_cap"), {}, {});
+  const Place query = given.place("query", settings.heads * cache.key_size);
+  const Place keys = given.place("keys", cache.heads * cache.key_size);
+  const Place values = given.place("values", cache.heads * cache.value_size);
+  const Place out = given.place("out", settings.heads * cache.value_size);
+  plan.add([=](PlanBatch& batch) {
+    Attention attention = settings;
+    attention.query = {batch.kept(query), cache.key_size};
+    attention.out = {batch.kept(out), cache.value_size};
+    attend_to_all(attention, {batch.kept(keys), cache.key_size},
+                  {batch.kept(values), cache.value_size}, batch.groups[group].starts);
+  });
+}
+const Declaration kEncoderAttention("encoder_attention", add_encoder_attention,
+                                    {.reads = {"query", "keys", "values"},
+                                     .writes = {"out"},
+                                     .needs_every_token = true});
 
 void add_gated_delta(Plan& plan, const Arguments& given) {
   const GatedDelta settings =

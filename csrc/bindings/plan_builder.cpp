@@ -30,6 +30,13 @@ int Arguments::group_of(const PagedCache& cache) const {
   return group;
 }
 
+int Arguments::group_without_cache() const {
+  const int group = get<int>("group");
+  require(0 <= group && group < kMaxCount, "there is no group ", group);
+  builder.groups_without_cache[builder.plan.segments()].insert(group);
+  return group;
+}
+
 namespace {
 
 using SharedBuilder = std::shared_ptr<PlanBuilder>;
@@ -71,21 +78,30 @@ int64_t keep_op(int64_t plan, Tensor tensor) {
   return builder->tensors.size() - 1;
 }
 
-// `groups` has the slots, query starts, lengths and block table of each group in turn.
+// `groups` has the fields of each of Python's CacheGroups in turn.
 void run_op(int64_t plan, int64_t segment, Tensor arena, int64_t tokens, std::vector<Tensor> groups,
             OptionalTensor probes) {
-  constexpr size_t kTensorsPerGroup = 4;
+  enum Field { kSlots, kStarts, kLengths, kBlockTable, kLastVisible, kFields };
   const SharedBuilder builder = builder_of(plan);
   require(0 <= segment && segment < builder->plan.segments(), "the plan has no segment ", segment);
   const Rows rows = as_rows(arena, "arena", builder->sizes[int(Space::kKept)]);
   require(rows.dtype == DType::kF32 && 0 <= tokens && tokens <= arena.size(0),
           "the arena must be float32, with a row for each token");
-  std::vector<CacheGroup> checked;
+  std::vector<CacheGroup> checked(groups.size() / kFields);
   for (const auto& [group, cache] : builder->smallest_caches[segment]) {
-    const auto field = [&](size_t i) { return groups.at(group * kTensorsPerGroup + i); };
-    checked.resize(group + 1);
-    checked[group] = {as_slots(field(0), tokens, cache),
-                      as_sequences(field(1), field(2), field(3), tokens, cache)};
+    require(size_t(group) < checked.size(), "group ", group, " is not given");
+    const Tensor* given = &groups[group * kFields];
+    CacheGroup& own = checked[group];
+    own.slots = as_slots(given[kSlots], tokens, cache);
+    own.sequences =
+        as_sequences(given[kStarts], given[kLengths], given[kBlockTable], tokens, cache);
+    if (given[kLastVisible].numel() > 0) {
+      own.last_visible = as_last_visible(given[kLastVisible], own.sequences, tokens);
+    }
+  }
+  for (const int group : builder->groups_without_cache[segment]) {
+    require(size_t(group) < checked.size(), "group ", group, " is not given");
+    checked[group].starts = as_starts(groups[group * kFields + kStarts], tokens);
   }
   PlanBatch batch{rows, tokens, checked};
   const int64_t probed = builder->probed_floats;

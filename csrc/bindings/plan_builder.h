@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include <map>
+#include <set>
 
 #include "bindings/experts.h"
 #include "cpu/plan.h"
@@ -41,6 +42,7 @@ struct PlanBuilder {
   int64_t probed_floats = 0;  // For each token.
   std::vector<Tensor> tensors = {};
   std::map<int, std::map<int, PagedCache>> smallest_caches = {};  // By segment, then by group.
+  std::map<int, std::set<int>> groups_without_cache = {};         // By segment.
 };
 
 // An instruction's arguments, by name. Each is checked as it is taken.
@@ -70,6 +72,7 @@ struct Arguments {
   }
   // The argument "group". Its block table will be checked against `cache` at every run.
   int group_of(const PagedCache& cache) const;
+  int group_without_cache() const;
 };
 
 void define_plan_builder(pybind11::module_& module);

@@ -20,6 +20,8 @@ namespace lowbit {
 struct CacheGroup {
   const int64_t* slots;
   Sequences sequences;
+  const int32_t* last_visible;  // Null unless the step has an image whose tokens see each other.
+  std::span<const int32_t> starts;  // All that layers without a cache have.
 };
 
 struct PlanBatch {

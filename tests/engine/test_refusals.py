@@ -15,7 +15,7 @@ from tests.support.models import edit_config, edit_tensors, write_model
 FROM_THE_CONFIG = {
     "head_size not supported": ("llama", {"head_dim": 2048}, {}),
     "block_size not supported": ("llama", {}, {"block_size": 3}),
-    "attention that is not causal": ("qwen3", {"is_causal": False}, {"runner": "pooling"}),
+    "cross-attention": ("whisper", {"architectures": ["WhisperForConditionalGeneration"]}, {}),
     "no multiple of 16": ("qwen3_5_text", LINEAR_ATTENTION | {"linear_key_head_dim": 24}, {}),
     "swiglu_limit is 5.0": ("gpt_oss", GPT_OSS | {"swiglu_limit": 5.0}, {}),
 }
@@ -28,8 +28,8 @@ def refusals_without_weights(root):
 
     found = {}
     for cause, (family, settings, options) in FROM_THE_CONFIG.items():
-        architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]
-        AutoConfig.for_model(family, architectures=architectures, **settings).save_pretrained(root)
+        usual = {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]}
+        AutoConfig.for_model(family, **usual | settings).save_pretrained(root)
         arguments = EngineArgs(str(root), load_format="dummy", skip_tokenizer_init=True, **options)
         with pytest.raises((NotImplementedError, ValueError)) as raised:
             arguments.create_engine_config()

@@ -1,27 +1,15 @@
-"""Vision-language checkpoints: text inside the step plan, and images through vLLM's encoder."""
+"""Vision-language checkpoints, whose towers and language models both run as plans."""
 
 import pytest
+import torch
+import transformers
 
 from tests.support import engine
 from tests.support.adapters import write_adapter
-from tests.support.engine import MODES, as_tensor, in_fork, runner_of
+from tests.support.drawings import SMOL_VLM, asked_about, drawing
+from tests.support.engine import MODES, as_tensor, in_fork
 from tests.support.loading import assert_loads
-from tests.support.vision_models import FAMILIES, write_vision_model
-
-
-def prompt_logprobs(folder, prompts, **options):
-    from vllm import SamplingParams
-
-    limits = {"image": 1, "video": 0}
-    llm = engine.start(folder, skip_tokenizer_init=False, limit_mm_per_prompt=limits, **options)
-    settings, results = SamplingParams(max_tokens=2, prompt_logprobs=-1, detokenize=False), []
-    for prompt in prompts:
-        (output,) = llm.generate(prompt, settings, use_tqdm=False)
-        results.append((output.prompt_token_ids, as_tensor(output.prompt_logprobs[1:]).numpy()))
-    runner = runner_of(llm)
-    towers = (layer for name, layer in runner.model.named_modules() if "vis" in name)
-    assert not any(hasattr(layer, "cpu_linear") for layer in towers)  # That is PyTorch's product.
-    return results, runner.planned.plan.host_calls
+from tests.support.vision_models import FAMILIES, prompt_logprobs, write_vision_model
 
 
 @pytest.mark.parametrize(
@@ -58,3 +46,24 @@ def test_an_adapter_on_all_linear_layers_serves_without_the_tower(tmp_path, fami
     served = in_fork(logprobs_with_adapter, tmp_path, reference["input_ids"].tolist())
     engine.assert_close(served, adapted)
     assert engine.error(reference["logits"], adapted) > 0.02
+
+
+def answer_about(prompt, image, settings):
+    from vllm import SamplingParams
+
+    llm = engine.start(SMOL_VLM, skip_tokenizer_init=False, mm_processor_kwargs=settings)
+    request = {"prompt": prompt, "multi_modal_data": {"image": image}}
+    (output,) = llm.generate(request, SamplingParams(temperature=0), use_tqdm=False)
+    return output.outputs[0].text
+
+
+@pytest.mark.slow
+def test_a_trained_model_answers_about_a_drawing_as_in_transformers():
+    processor = transformers.AutoProcessor.from_pretrained(SMOL_VLM)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(SMOL_VLM, dtype=torch.float32)
+    prompt, one_tile = asked_about(processor), {"do_image_splitting": False}
+    inputs = processor(text=prompt, images=drawing(1), return_tensors="pt", **one_tile)
+    tokens = model.generate(**inputs, max_new_tokens=16)[0, inputs["input_ids"].shape[1] :]
+    expected = processor.decode(tokens, skip_special_tokens=True)
+    assert "blue" in expected.lower()
+    assert in_fork(answer_about, prompt, drawing(1), one_tile) == expected

@@ -26,7 +26,7 @@ def plan_of(function, weights=None):
 def test_a_plain_module_needs_no_cache():
     module = nn.Sequential(nn.Linear(WIDTH, 64), nn.GELU(), nn.LayerNorm(64), nn.Linear(64, 8))
     plan = plan_of(module, module)
-    assert plan.host_calls == ["aten.layer_norm.default"]
+    assert plan.host_calls == []
     for tokens in (1, 40):
         x = torch.randn(tokens, WIDTH)
         torch.testing.assert_close(plan.run([x])[0], module(x))

@@ -66,6 +66,7 @@ def routing(x, _):
 
 NATIVE = {
     "rms norm": rms_norm,
+    "layer_norm": lambda x, _: functional.layer_norm(x * 2, [WIDTH], GAINS, GAINS) + x,
     "rotary": rotary,
     "interleaved rotary": lambda x, positions: rotary(x, positions, interleaved=True),
     "written through views": written_through_views,
@@ -89,7 +90,7 @@ def test_functions_that_need_no_pytorch(name):
 
 
 ON_HOST = {
-    "layer_norm": lambda x, _: functional.layer_norm(x * 2, [WIDTH], GAINS) + x,
+    "group_norm": lambda x, _: functional.group_norm(x * 2, 2, GAINS) + x,
     "add": lambda x, _: torch.add(x, x.tanh(), alpha=3),
     "div": lambda x, _: torch.div(x * 4, 0.5, rounding_mode="floor"),
     "softmax": lambda x, _: x.view(-1, 4, 12).softmax(1),

@@ -77,6 +77,8 @@ def save(path, architecture, metadata, tensors, **options):
     for key, value in metadata.items():
         if type(value) is int:
             writer.add_uint32(key, value)
+        elif type(value) is bytes:
+            writer.add_array(key, value)
         elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, (array, kind) in tensors.items():

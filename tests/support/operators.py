@@ -50,6 +50,10 @@ def sample_arguments():
         "gated_delta": make_layer().arguments([(0, 5), (0, 2)]),
         "keep_top_": (torch.randn(2, 9), torch.tensor([3, 9], dtype=torch.int32), torch.rand(2)),
         "write_cache": (batch.cache, keys, keys, torch.tensor([5, 17])),
+        "encoder_attention": (
+            *(torch.randn(23, heads, size) for heads, size in ((4, 9), (4, 20), (2, 20), (2, 9))),
+            *(torch.tensor([0, 20, 20, 23], dtype=torch.int32), 0.3, 5, 4.0),
+        ),
         "paged_attention": (torch.zeros(8, 4, 64), query, batch.cache, *sequences, *options),
     }
 

@@ -6,6 +6,7 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests.support import engine
 from tests.support.families import GEMMA_4_EXPERTS, GEMMA_4_SHARING, LINEAR_ATTENTION
 from tests.support.models import randomize, sized
 
@@ -24,6 +25,11 @@ GEMMA_MARKERS = {
     "audio_token": "<|audio|>",
     "boa_token": "<|audio>",
     "eoa_token": "<audio|>",
+}
+GEMMA_3_MARKERS = {
+    "boi_token": "<start_of_image>",
+    "eoi_token": "<end_of_image>",
+    "image_token": "<image_soft_token>",
 }
 
 
@@ -102,3 +108,23 @@ def write_vision_model(folder, family):
         prompt = {"prompt": text} | ({"multi_modal_data": {"image": media}} if media else {})
         cases.append((prompt, {"input_ids": inputs["input_ids"][0], "logits": logits}))
     return cases
+
+
+def prompt_logprobs(model, prompts, **options):
+    """Each prompt's tokens and logprobs, and what the plans leave to PyTorch."""
+    from vllm import SamplingParams
+
+    limits = {"image": 1, "video": 0}
+    llm = engine.start(model, skip_tokenizer_init=False, limit_mm_per_prompt=limits, **options)
+    runner = engine.runner_of(llm)
+    runner.planned.eager = None  # No step may do without the plan.
+    settings, results = SamplingParams(max_tokens=2, prompt_logprobs=-1, detokenize=False), []
+    for prompt in prompts:
+        (output,) = llm.generate(prompt, settings, use_tqdm=False)
+        logprobs = engine.as_tensor(output.prompt_logprobs[1:]).numpy()
+        results.append((output.prompt_token_ids, logprobs))
+    towers = [layer for name, layer in runner.model.named_modules() if "vis" in name]
+    assert not any(hasattr(layer, "cpu_linear") for layer in towers)  # That is PyTorch's product.
+    blocks = [layer.forward.part for layer in towers if hasattr(layer.forward, "part")]
+    assert blocks
+    return results, [call for each in (runner.planned, *blocks) for call in each.plan.host_calls]

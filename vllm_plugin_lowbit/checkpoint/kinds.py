@@ -42,7 +42,8 @@ class Checkpoint(ABC):
 class LoneFile(Checkpoint):
     """An engine reads only folders, so a file also says which ones stand for it."""
 
-    pooling: str | None = None  # For a model that gives embeddings.
+    pools = False  # It gives embeddings or scores, and no text.
+    pooling: str | None = None  # How, if it says so.
     stored_bytes: int
     held_bytes: int  # Once it is loaded. It errs on the low side.
 

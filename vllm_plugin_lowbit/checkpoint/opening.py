@@ -16,7 +16,11 @@ def open_checkpoint(model: str) -> kinds.Checkpoint:
     return open_lone_file(file) if file else kinds.FolderCheckpoint(model)
 
 
-def open_lone_file(file: Path) -> kinds.LoneFile:
+def open_lone_file(file: Path, mmproj: Path | None = None) -> kinds.LoneFile:
+    if mmproj:
+        from vllm_plugin_lowbit.checkpoint.gguf.vision.model import GgufWithTower
+
+        return GgufWithTower(file, mmproj)
     if file.suffix == ".gguf" or starts_with(file, b"GGUF"):  # Ollama's files have no suffix.
         # Imported late, since every vLLM process imports this module.
         from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel

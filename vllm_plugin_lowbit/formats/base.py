@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 import torch
 from pydantic import ValidationError
 
-from vllm_plugin_lowbit.formats.rounding import is_ordinary
+from vllm_plugin_lowbit.formats.rounding import is_in_tower, is_ordinary
 from vllm_plugin_lowbit.formats.settings import ROTATIONS, RefusedKeyError, Settings
 from vllm_plugin_lowbit.formats.stored import CheckpointError, StoredMatrix
 from vllm_plugin_lowbit.options import Weights
@@ -130,6 +130,8 @@ class Format(Settings, ABC):
 
     def rounding_of(self, layer: str, asked: Weights) -> Weights:
         """What the `weights` option does to a linear layer or an expert. It spares embeddings."""
+        if self.stores_floats and asked != "keep" and is_in_tower(layer):
+            return "int8"
         return asked if self.stores_floats and is_ordinary(layer) else "keep"
 
     def narrowed(self, weight: QuantizedWeight, dtype: torch.dtype) -> QuantizedWeight:

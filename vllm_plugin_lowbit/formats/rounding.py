@@ -12,7 +12,9 @@ SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 # Errors in these few weights cost the most accuracy, so they are never rounded on load.
 NEVER_ROUNDED = {"lm_head", "embed_out", "gate", "shared_expert_gate", "score", "classifier"}
 NEVER_ROUNDED |= {"weights_proj", "in_proj_a", "in_proj_b", "in_proj_ba"}
+# These are rounded to int8 at most: 4 bits cost SmolVLM's tower fifty times as much.
 TOWERS = {"visual", "vision_tower", "vision_embedder", "embed_vision", "audio_tower", "embed_audio"}
+TOWERS |= {"vision_model", "vision_encoder", "vpm", "multi_modal_projector", "connector"}
 
 # Each takes [rows, groups, group size], and returns the codes, the scales and any zero points.
 Rounded = tuple[torch.Tensor, ...]

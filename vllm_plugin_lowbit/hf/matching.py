@@ -9,13 +9,17 @@ import torch
 from accelerate import init_empty_weights
 from torch.nn import Module
 from tqdm.auto import tqdm
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import is_progress_bar_enabled
 
 from vllm_plugin_lowbit.checkpoint.kinds import Contents
 from vllm_plugin_lowbit.checkpoint.model_config import takes_images
-from vllm_plugin_lowbit.formats import StoredMatrix
+from vllm_plugin_lowbit.formats import CheckpointError, StoredMatrix
 from vllm_plugin_lowbit.formats.rounding import TOWERS, is_in_tower
 from vllm_plugin_lowbit.hf.experts import SPELLINGS, can_pack, shapes_of
 from vllm_plugin_lowbit.hf.stored_layers import StoredLayers
@@ -31,13 +35,18 @@ class Matcher(ABC):
 
     def __init__(self, contents: Contents, dtype: torch.dtype) -> None:
         config = contents.config
+        if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not vars(config).get("is_decoder"):
+            raise CheckpointError(
+                f"A {config.model_type} model gives embeddings or scores and not text. Only vLLM "
+                "runs it."
+            )
         # With any vision tower, so that an adapter's layers have the names that vLLM knows.
         builder = AutoModelForImageTextToText if takes_images(config) else AutoModelForCausalLM
         with init_empty_weights(include_buffers=False):
             self.model = model = builder.from_config(config, dtype=dtype, trust_remote_code=False)
         self._stored = StoredLayers(model, contents)
         if contents.format.may_lack_towers and not any(map(is_in_tower, self._stored.tensors)):
-            for name in (*TOWERS, "multi_modal_projector"):
+            for name in TOWERS:
                 if hasattr(model.base_model, name):
                     setattr(model.base_model, name, None)
         self._sources = {

@@ -1,4 +1,4 @@
-"""Causal attention over a paged cache.
+"""Causal attention over a paged cache, and attention within sequences that have none.
 
 A cache is [blocks, heads, block size, key size + value size]. The order inside a page is the
 kernels' own, so only `write_cache` may fill it. A latent cache has room for keys alone: it is
@@ -64,3 +64,20 @@ def paged_attention(
         sinks,
         last_visible,
     )
+
+
+def encoder_attention(
+    out: torch.Tensor,
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    query_starts: torch.Tensor,
+    *,
+    scale: float,
+    window: int | None = None,
+    soft_cap: float | None = None,
+) -> None:
+    """Fills `out`. Each token sees its whole sequence, or those less than `window` away."""
+    heads = map(with_unit_stride, (query, keys, values))
+    settings = scale, window or 0, soft_cap or 0.0
+    torch.ops.lowbit.encoder_attention.default(out, *heads, query_starts, *settings)

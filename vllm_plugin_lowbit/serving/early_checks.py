@@ -9,6 +9,7 @@ from vllm.platforms import current_platform
 
 from vllm_plugin_lowbit.checkpoint import text_files
 from vllm_plugin_lowbit.checkpoint.text_files import check_text_files
+from vllm_plugin_lowbit.formats import CheckpointError
 from vllm_plugin_lowbit.serving.loading.files import WEIGHTS_FILES
 from vllm_plugin_lowbit.serving.loading.stored_files import (
     find_folder,
@@ -52,8 +53,25 @@ def check_model(config: VllmConfig) -> None:
         raise ValueError(
             "draft_lm_head_quantization cannot copy a head that lowbit has packed. Leave it out."
         )
+    if model.runner_type == "pooling":
+        _check_projections(model)
     if is_our_platform():
         _check_attention(config)
+
+
+def _check_projections(model: Any) -> None:
+    """vLLM would go on without a matrix that follows the pooling, if it cannot load it."""
+    from vllm.model_executor.models.adapters import _load_st_projector
+    from vllm.transformers_utils.config import try_get_dense_modules
+
+    if listed := try_get_dense_modules(model.model, revision=model.revision):
+        loaded: Any = _load_st_projector(model) or ()
+        if sum(hasattr(layer, "in_features") for layer in loaded) != len(listed):
+            folders = ", ".join(each["folder"] for each in listed)
+            raise CheckpointError(
+                f"modules.json of {model.model} lists {folders}, but not all of their weights can "
+                "be loaded. Download the whole model again."
+            )
 
 
 def _check_attention(config: VllmConfig) -> None:

@@ -18,7 +18,8 @@ def patch_model(model: torch.nn.Module, config: ModelConfig, settings: LoadSetti
     layer_methods.forget_absent_heads(model)
     suppress_tokens(model, config.hf_config)
     may_equal_head = config.word_embeddings_untied_by_checkpoint
-    layer_methods.adopt_heads(model, settings, may_equal_head or settings.format.packs_embeddings)
+    with_embeddings = may_equal_head or settings.format.packs_embeddings
+    layer_methods.adopt_heads(model, settings, with_embeddings, config.runner_type == "pooling")
     if not settings.is_dummy:
         layer_methods.adopt_routers(model, settings, partial(stored_sizes, config))
     if settings.is_gpu:

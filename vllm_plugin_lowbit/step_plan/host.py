@@ -9,6 +9,8 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._pytree import TreeSpec, tree_unflatten
 
+NOTHING = torch.empty(0, dtype=torch.int32, device="cpu")
+
 
 class CacheGroup(NamedTuple):
     """What changes from step to step for the layers that share a block table."""
@@ -17,6 +19,11 @@ class CacheGroup(NamedTuple):
     query_starts: torch.Tensor
     lengths: torch.Tensor
     block_table: torch.Tensor
+    last_visible: torch.Tensor = NOTHING  # Only in a step with an image that sees itself.
+
+    @classmethod
+    def without_cache(cls, query_starts: torch.Tensor) -> "CacheGroup":
+        return cls(NOTHING, query_starts, NOTHING, NOTHING)
 
     def last_tokens(self, wanted: torch.Tensor) -> "CacheGroup":
         """As it would be in a step that has only `wanted`: the last tokens of each sequence."""
@@ -25,7 +32,8 @@ class CacheGroup(NamedTuple):
         last = [token for end, count in pairs for token in range(end - max(count, 1), end)]
         if wanted.tolist() != last:
             raise ValueError("wanted must hold the last tokens of each sequence, and at least one")
-        return self._replace(slots=self.slots[wanted], query_starts=starts)
+        slots, visible = (x[wanted] if len(x) else x for x in (self.slots, self.last_visible))
+        return self._replace(slots=slots, query_starts=starts, last_visible=visible)
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,7 @@ class HostCall(NamedTuple):
     structure: TreeSpec
     result: Port
 
-    def run(self, arena: torch.Tensor, inputs: Sequence[int], output: int, tokens: int) -> None:
+    def run(self, inputs: Sequence[int], output: int, arena: torch.Tensor, tokens: int) -> None:
         offsets = iter(inputs)
         leaves = [
             leaf.read(arena, next(offsets), tokens) if isinstance(leaf, Port) else leaf

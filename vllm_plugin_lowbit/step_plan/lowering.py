@@ -96,13 +96,19 @@ class Lowering(TorchRules):
         self._emit("cache_write", keys=keys, values=values, **sizes, **self._with_group(rest))
 
     def _lowbit_paged_attention(self, out: Tensor, query: Tensor, **rest: Any) -> Tensor:
-        if rest["last_visible"] is not None:
-            raise UnplannableError("its tokens see later ones")
+        if not (sees_images := rest["last_visible"] is not None):
+            del rest["last_visible"]
         _, heads, value_size = out.shape
         sizes = {"heads": heads, "key_size": query.shape[2], "value_size": value_size}
-        settings = sizes | self._with_group(rest)
+        settings = sizes | self._with_group(rest) | {"sees_images": sees_images}
         (cells,) = self._emit("attention", query=query, out=heads * value_size, **settings)
         return cells.view(out.shape)
+
+    def _lowbit_encoder_attention(self, out: Tensor, **rest: Any) -> Tensor:
+        (_, heads, value_size), (_, key_heads, key_size) = out.shape, rest["keys"].shape
+        sizes = {"heads": heads, "key_heads": key_heads, "key_size": key_size}
+        sizes |= {"value_size": value_size, "out": heads * value_size}
+        return self._emit("encoder_attention", **sizes, **self._with_group(rest))[0].view(out.shape)
 
     def _lowbit_latent_attention(self, out: Tensor, chosen: Tensor | None, **rest: Any) -> Tensor:
         sizes = {"out": out[0].numel(), "most_chosen": 0 if chosen is None else chosen.shape[1]}

@@ -22,7 +22,8 @@ class Plan:
         program = recording.program
         self._placement = placement = Placement(program)
         width = placement.floats[Space.KEPT]
-        self._arena = allocate(max_tokens * width * 4).view(torch.float32).view(-1, width)
+        self.bytes_per_token = 4 * width
+        self.work_in(allocate(max_tokens * self.bytes_per_token))
         self._native = native.Plan(
             program.constants + [0.0] * SLACK, width, placement.floats[Space.TEMPORARY]
         )
@@ -30,12 +31,16 @@ class Plan:
         self._inputs = list(zip(recording.inputs, self._offsets(program.inputs), strict=True))
         self._outputs = list(zip(recording.outputs, self._offsets(program.outputs), strict=True))
         self.host_calls: list[str] = []
-        self._between_segments: list[Callable[[int], None]] = []
+        self._between_segments: list[Callable[[Tensor, int], None]] = []
         tail = _start_of_tail([instruction.kind for instruction in program.instructions])
         for part in (program.instructions[:tail], program.instructions[tail:]):
             for instruction in part:
                 self._add(instruction)
             self._native.end_segment()
+
+    def work_in(self, memory: Tensor) -> None:
+        """Bytes for a whole number of tokens. Plans that never run at once can share them."""
+        self._arena = memory.view(-1, self.bytes_per_token).view(torch.float32)
 
     def run(
         self, inputs: Sequence[Tensor], groups: Groups = (), wanted: Tensor | None = None
@@ -62,7 +67,7 @@ class Plan:
             port.view(self._arena, offset, tokens).copy_(tensor)
         for segment, host_call in enumerate(self._between_segments):
             self._run_segment(segment, tokens, groups, probes)
-            host_call(tokens)
+            host_call(self._arena, tokens)
         self._run_segment(len(self.host_calls), tokens, groups, probes)
         return tokens
 
@@ -88,7 +93,7 @@ class Plan:
         self._native.add(kind, **places, **{name: self._kept(x) for name, x in settings.items()})
         if call := settings.get("call"):
             offsets = self._offsets(instruction.inputs), *self._offsets(instruction.outputs)
-            self._between_segments.append(partial(call.run, self._arena, *offsets))
+            self._between_segments.append(partial(call.run, *offsets))
             self.host_calls.append(str(call.func))
 
     def _offsets(self, addresses: Sequence[int]) -> list[int]:

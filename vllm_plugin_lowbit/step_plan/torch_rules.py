@@ -63,8 +63,10 @@ class TorchRules(Emitter):
         return self._arithmetic(Op.MAXIMUM, x, 0)
 
     def _aten_pow(self, x: Operand, power: Operand) -> Tensor | None:
-        if isinstance(power, Tensor) or power not in (2, 3):
+        if isinstance(power, Tensor) or power not in (-0.5, 2, 3):
             return None
+        if power == -0.5:
+            return self._map(Op.RSQRT, self.cells.of(x))
         square = self._arithmetic(Op.MULTIPLY, x, x)
         return square if power == 2 else self._map(Op.MULTIPLY, square, self.cells.of(x))
 

@@ -1,8 +1,9 @@
 """`owner/repo:Q4_K_M`, as llama.cpp's users name a file on the Hugging Face hub."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CacheNotFound, hf_hub_download, list_repo_files, scan_cache_dir
 from huggingface_hub.utils import httpx
@@ -32,6 +33,22 @@ def download(
         for file in _files_of(repository, tag, listed)
     ]
     return Path(parts[0])
+
+
+def download_first(
+    choose: Callable[[list[str]], list[str]],
+    repository: str,
+    revision: str | None,
+    token: str | bool | None,
+    cache: str | None,
+) -> Path | None:
+    """Of the files that `choose` takes. None if there are none, or the hub cannot be reached."""
+    try:
+        chosen = choose(list_repo_files(repository, revision=revision, token=token))
+    except (OSError, httpx.TransportError):
+        return None
+    options: Any = {"revision": revision, "token": token, "cache_dir": cache}
+    return Path(hf_hub_download(repository, chosen[0], **options)) if chosen else None
 
 
 def _find_cached(repository: str, tag: str, revision: str | None, cache: str | None) -> Path | None:

@@ -1,6 +1,7 @@
 """A GGUF file as a checkpoint: the config, the tokenizer and the tensors that it stands for."""
 
 import copy
+import hashlib
 import json
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,7 @@ from vllm_plugin_lowbit.checkpoint.gguf import sampling, unread, vocabulary
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container, StoredTensor
 from vllm_plugin_lowbit.checkpoint.gguf.families import FAMILIES
 from vllm_plugin_lowbit.checkpoint.gguf.placement import EMBEDDING, HEAD, Placement
+from vllm_plugin_lowbit.checkpoint.gguf.projections import read_projections, write_projections
 from vllm_plugin_lowbit.checkpoint.gguf.rope import ambiguous_field, rope_parameters
 from vllm_plugin_lowbit.checkpoint.gguf.tokenizer import build_tokenizer
 from vllm_plugin_lowbit.checkpoint.kinds import Contents, LoneFile, Store
@@ -25,6 +27,7 @@ from vllm_plugin_lowbit.installation import version_of
 
 MOST_NAMED_KEYS = 50
 POOLINGS = {-1: None, 0: None, 1: "MEAN", 2: "CLS", 3: "LAST"}  # By `pooling_type`.
+RANKING = 4
 
 
 def _held_bytes(tensor: StoredTensor) -> int:
@@ -50,11 +53,14 @@ class GgufModel(LoneFile):
         self.is_tied = HEAD not in self.file.tensors
         self.stored_bytes = sum(tensor.data.nbytes for tensor in self.file.tensors.values())
         self.settings.vocabulary = self.file.tensors[EMBEDDING].shape[0]
-        self.settings.tensor_names = frozenset(self.file.tensors)
+        self.settings.shapes = {name: tensor.shape for name, tensor in self.file.tensors.items()}
+        if obstacle := self.settings.obstacle():
+            raise self.file.error(obstacle, "Use the model's safetensors checkpoint.")
         self._placement = Placement(self.file, self.family, self.settings)
         self.held_bytes = sum(_held_bytes(self.file.tensors[n]) for n in self._placement.places)
         self._config = self._make_config()
         self.pooling = self._read_pooling()
+        self.pools = self.family.is_encoder or self.pooling is not None
         self._ambiguous = ambiguous_field(self.settings)
         # Last, since all the above read settings.
         self.unknown_keys = unread.check_unread(self.file, self.settings)
@@ -74,29 +80,38 @@ class GgufModel(LoneFile):
         suppressed = self.token_ids.get("suppress_tokens")
         return {
             "quantization_config": {"quant_method": Gguf.quant_method},
-            "tie_word_embeddings": self.is_tied,
+            "tie_word_embeddings": self._config["tie_word_embeddings"],
             **self._placement.switches,
         } | ({SUPPRESSED: suppressed} if suppressed else {})
 
-    def config_folder(self, named_config: str | None, pools: bool, store: Store) -> str:
+    def config_files(self, named_config: str | None, pools: bool) -> dict[str, dict[str, Any]]:
         config = self.config(pools=pools, is_replaced=bool(named_config))
         ids = {key: value for key, value in self.token_ids.items() if key != "suppress_tokens"}
         generation = ids | sampling.sampling_defaults(self.file)
-        files = {"config.json": config | ids, GENERATION: generation}
+        return {"config.json": config | ids, GENERATION: generation}
+
+    def config_folder(self, named_config: str | None, pools: bool, store: Store) -> str:
+        files = self.config_files(named_config, pools)
+        matrices = read_projections(self.file, self.family.projections, self.settings.hidden)
 
         def write(folder: Path) -> None:
             for name, content in files.items():
                 (folder / name).write_text(json.dumps(content))
+            write_projections(folder, matrices)
 
-        return store(files, write)
+        digests = [hashlib.sha256(matrix.numpy().data).hexdigest() for matrix in matrices]
+        return store((files, digests), write)
 
-    def tokenizer_folder(self, named_config: str | None, store: Store) -> str:
+    def tokenizer_sources(self) -> object:
         """It is written again when its keys change, or the code that builds it."""
         sources = sorted(Path(__file__).parent.rglob("*.py"))
         code = [source.read_bytes() for source in sources], version_of("transformers")
         prefixes = ("tokenizer.", self._prefix)
         keys = {key: each for key, each in self.file.metadata.items() if key.startswith(prefixes)}
-        return store((code, keys, self.settings.vocabulary), self.save_tokenizer)
+        return code, keys, self.settings.vocabulary
+
+    def tokenizer_folder(self, named_config: str | None, store: Store) -> str:
+        return store(self.tokenizer_sources(), self.save_tokenizer)
 
     def save_tokenizer(self, folder: Path) -> None:
         self.tokenizer().save_pretrained(folder)
@@ -109,11 +124,10 @@ class GgufModel(LoneFile):
 
     def config(self, *, pools: bool = False, is_replaced: bool = False) -> dict[str, Any]:
         """`pools` if it will give embeddings, and `is_replaced` if the user has named a config."""
-        if self.pooling and not pools:
-            raise self.file.error(
-                f"has {self._stated('pooling')}, so it gives embeddings and not text",
-                "Serve it with --runner pooling.",
-            )
+        if self.pools and not pools:
+            cause = self._stated("pooling") if self.pooling else "no causal mask"
+            problem = f"has {cause}, so it gives embeddings or scores and not text"
+            raise self.file.error(problem, "Only vLLM runs it, under --runner pooling or auto.")
         if self._ambiguous and not is_replaced:
             fix = "Name the original model with --hf-config-path."
             raise self.file.error(
@@ -126,8 +140,10 @@ class GgufModel(LoneFile):
         return f"{min(keys & self.file.metadata.keys())} = {getattr(self.settings, field):g}"
 
     def _read_pooling(self) -> str | None:
+        if self.settings.pooling == RANKING and self.settings.labels:
+            return None
         if self.settings.pooling not in POOLINGS:
-            fix = "lowbit cannot rank texts from a GGUF. Use the model's safetensors checkpoint."
+            fix = "From a GGUF, only BERT's kin rank texts. Use the model's safetensors checkpoint."
             raise self.file.error(f"has {self._stated('pooling')}", fix)
         return POOLINGS[self.settings.pooling]
 
@@ -151,7 +167,8 @@ class GgufModel(LoneFile):
             "pad_token_id": None,
         }
         config = common | self.family.config(settings, common)
-        return config | {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]]}
+        usual = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config["model_type"])
+        return {"architectures": [usual]} | config
 
     def warning(self) -> str | None:
         """What loading loses: keys that it does not apply, and a template that it lacks."""
@@ -161,8 +178,17 @@ class GgufModel(LoneFile):
             and f"{self.file.path.name} has keys that lowbit does not apply, so its answers may "
             f"differ from llama.cpp's: {unknown}.",
             vocabulary.template_note(self.file),
+            self._pooling_note(),
         ]
         return " ".join(filter(None, notes)) or None
+
+    def _pooling_note(self) -> str | None:
+        if not self.pools or self.pooling or self.settings.labels:
+            return None
+        return (
+            f"{self.file.path.name} does not say how to pool its tokens, so vLLM chooses. To "
+            "choose yourself, give --pooler-config."
+        )
 
     def _check_counts(self) -> None:
         # On a copy of its own, since to check a key is not to use it.

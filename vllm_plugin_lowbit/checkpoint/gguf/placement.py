@@ -1,6 +1,7 @@
 """Gives each of a file's tensors its name and order in the model, and refuses one with none."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import gguf
 import torch
@@ -41,13 +42,14 @@ class Placement:
         # The config's keys for biases.
         self.switches = {each.switch: each in chosen for each in family.biases if each.switch}
 
-        table = (settings.vocabulary, settings.hidden)
-        self._add(EMBEDDING, Place("model.embed_tokens.weight", lambda _: table))
-        self._add_all("", "model.", family.outside_layers(settings))
+        table, root = (settings.vocabulary, settings.hidden), family.root(settings)
+        self._add(EMBEDDING, Place(f"{root.embedding}.weight", lambda _: table))
+        self._add_all("", root.others, family.outside_layers(settings))
         for layer in range(settings.layers):
             parts = family.layer(settings, layer) if callable(family.layer) else family.layer
-            self._add_all(f"blk.{layer}.", f"model.layers.{layer}.", parts)
-        self._add("output_norm.weight", Place("model.norm.weight", lambda _: table[1:]))
+            self._add_all(f"blk.{layer}.", f"{root.layers}{layer}.", parts)
+        if root.last_norm:
+            self._add("output_norm.weight", Place(f"{root.last_norm}.weight", lambda _: table[1:]))
         if HEAD in file.tensors:
             self._add(HEAD, Place("lm_head.weight", lambda _: table))
         self._check_all_placed()
@@ -80,9 +82,12 @@ class Placement:
             self._add(stored_name + place.endings[0], place._replace(name=name + place.endings[1]))
             if part not in self._biased:
                 continue
-            bias = tensors.setdefault(f"{stored_name}.bias", _filled(shapes[part][:-1], 0))
+            # A lone row may be stored as a vector, like a norm's weight.
+            size = shapes[part][:-1] or ((1,) if place.restore else shapes[part])
+            bias = tensors.setdefault(f"{stored_name}.bias", _filled(size, 0))
             if part not in self._only_zero or not bias.data.any():
-                self._add(f"{stored_name}.bias", place._replace(name=f"{name}.bias"), dimensions=-1)
+                own = place._replace(name=f"{name}.bias", shape=partial(_fixed, size), restore=None)
+                self._add(f"{stored_name}.bias", own)
 
     def _split_fused(self, prefix: str, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Puts views of the parts that `shapes` lists in place of a whole that fits them."""
@@ -119,11 +124,11 @@ class Placement:
                 )
                 self._skipped.add(name)
 
-    def _add(self, stored_name: str, place: Place, dimensions: int | None = None) -> None:
+    def _add(self, stored_name: str, place: Place) -> None:
         if stored_name not in self._file.tensors:
             raise self._file.error(f"has no {stored_name}")
         found = self._file.tensors[stored_name].shape
-        shape = place.shape(self._settings)[:dimensions]
+        shape = place.shape(self._settings)
         if found not in (shape, (1, *shape) if place.restore else shape):
             raise self._file.error(
                 f"has {stored_name} as {list(found)}, but its metadata needs {list(shape)}"
@@ -203,6 +208,10 @@ def _biases_in(file: Container, family: Family) -> list[Biases]:
         for part in FUSED.get(name.split(".")[-2], name.split(".")[-2:-1])
     }
     return [each for each in family.biases if not each.switch or stored & set(each.parts)]
+
+
+def _fixed(shape: tuple[int, ...], settings: Settings) -> tuple[int, ...]:
+    return shape
 
 
 def _filled(shape: tuple[int, ...], value: float) -> StoredTensor:

@@ -36,6 +36,15 @@ class Biases(NamedTuple):
     only_zero: tuple[str, ...] = ()  # Those of them that transformers has, but vLLM would drop.
 
 
+class Root(NamedTuple):
+    """transformers' names for what every model has."""
+
+    embedding: str = "model.embed_tokens"
+    layers: str = "model.layers."
+    others: str = "model."  # What the names in `outside_layers` begin with.
+    last_norm: str | None = "model.norm"
+
+
 class Family(NamedTuple):
     model_type: str  # transformers' name for it.
     layer: Mapping[str, Place] | Callable[[Any, int], Mapping[str, Place]]
@@ -46,6 +55,9 @@ class Family(NamedTuple):
     biases: tuple[Biases, ...] = ()
     outside_layers: Callable[[Any], Mapping[str, Place]] = lambda settings: {}
     settings: type[Settings] = Settings
+    root: Callable[[Any], Root] = lambda settings: Root()
+    is_encoder: bool = False  # It has no causal mask, and so writes no text.
+    projections: tuple[str, ...] = ()  # The matrices that follow its pooling.
 
 
 def norm(name: str) -> Place:

@@ -75,7 +75,7 @@ class Settings(Keys):
 
     # These two come from the tensors.
     vocabulary: int = 0
-    tensor_names: frozenset[str] = frozenset()
+    shapes: dict[str, tuple[int, ...]] = Field({})
 
     @field_validator("stated_kv_heads", mode="before")
     @classmethod
@@ -83,6 +83,15 @@ class Settings(Keys):
         """Ollama lists one for each layer, with 0 where a layer has no keys."""
         counts = set(value) - {0} if isinstance(value, list) else ()
         return next(iter(counts)) if len(counts) == 1 else value
+
+    @property
+    def labels(self) -> int:
+        """How many scores a classifier gives. Other models have none."""
+        return 0
+
+    def obstacle(self) -> str | None:
+        """What the file lacks of the model that it was made from."""
+        return None
 
     @property
     def layers(self) -> int:

@@ -52,6 +52,7 @@ PATTERNS: dict[str, tuple[str, ...]] = {
         ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"),
         (DIGIT, GPT_2),
     ),
+    "roberta-bpe": (GPT_2,),
     **dict.fromkeys(("stablelm2", "hunyuan", "solar-open"), (KNOWN["qwen2"],)),
     "pixtral": (KNOWN["tekken"],),  # transformers gives it Llama 3's.
     "minicpm5": (THREE_DIGITS, KNOWN["llama3"]),

@@ -13,11 +13,12 @@ from tokenizers import (
 from transformers import PreTrainedTokenizerFast
 from transformers.tokenization_utils_base import generate_merges
 
-from vllm_plugin_lowbit.checkpoint.gguf import splitting, templates
+from vllm_plugin_lowbit.checkpoint.gguf import encoder_tokenizer, splitting, templates
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container
 from vllm_plugin_lowbit.checkpoint.gguf.markers import MARKER_TYPES
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
 from vllm_plugin_lowbit.checkpoint.gguf.vocabulary import (
+    EncoderVocabulary,
     Vocabulary,
     chat_templates,
     read_vocabulary,
@@ -33,18 +34,19 @@ def build_tokenizer(file: Container, settings: Settings) -> PreTrainedTokenizerF
     except ValueError as error:
         raise type(error)(f"{error} {USE_THE_FLAG}") from None
     try:
-        if vocabulary.model == "gpt2":
-            backend = _byte_pairs(vocabulary)
-        else:
-            backend = _sentence_pieces(vocabulary, file.architecture)
+        backend = _backend(vocabulary, file.architecture)
         _add_markers(backend, vocabulary, file.architecture)
+        if isinstance(vocabulary, EncoderVocabulary):
+            encoder_tokenizer.mark_texts(backend, vocabulary)
     except Exception as error:  # The tokenizers library raises nothing narrower.
         raise file.error(
             f"has a tokenizer that cannot be built ({error!s:.300})", USE_THE_FLAG
         ) from None
     stored = chat_templates(file, settings)
     named = {name: _completed(text, vocabulary) for name, text in stored.items()}
+    types = ["token_type_ids"] if getattr(settings, "token_types", 1) > 1 else []
     return PreTrainedTokenizerFast(
+        model_input_names=["input_ids", *types, "attention_mask"],
         tokenizer_object=backend,
         chat_template=named if named.keys() - {"default"} else named.get("default"),
         bos_token=vocabulary.marker(vocabulary.bos),
@@ -54,6 +56,16 @@ def build_tokenizer(file: Container, settings: Settings) -> PreTrainedTokenizerF
         model_max_length=settings.context,
         clean_up_tokenization_spaces=False,
     )
+
+
+def _backend(vocabulary: Vocabulary, architecture: str) -> Tokenizer:
+    if vocabulary.model == "gpt2":
+        return _byte_pairs(vocabulary)
+    if not isinstance(vocabulary, EncoderVocabulary):
+        return _sentence_pieces(vocabulary, architecture)
+    if vocabulary.model == "bert":
+        return encoder_tokenizer.word_pieces(vocabulary)
+    return encoder_tokenizer.unigrams(vocabulary)
 
 
 def _completed(template: str, vocabulary: Vocabulary) -> str:
@@ -104,7 +116,8 @@ def _byte_pairs(vocabulary: Vocabulary) -> Tokenizer:
 def _sentence_pieces(vocabulary: Vocabulary, architecture: str) -> Tokenizer:
     """transformers' classes put no space after a marker, as SentencePiece and llama.cpp do."""
     tokens, scores = vocabulary.tokens, _scores_of(vocabulary)
-    if architecture in ("gemma2", "gemma3"):  # Runs of spaces are stored as such, and merge by id.
+    if architecture in ("gemma2", "gemma3", "gemma-embedding"):
+        # Runs of spaces are stored as such, and merge by id.
         tokens = [token if token.strip(" ") else SPACE * len(token) for token in tokens]
         scores = [-index for index in range(len(tokens))]
     ids = _ids_of(tokens, vocabulary.types)

@@ -13,6 +13,7 @@ HARMLESS_IN_A_MODEL = (
     # The tensors' shapes say the same, and are checked.
     r"vocab_size.*",
     r"feed_forward_length",
+    r"dense_\d_feat_(in|out)",
     r"expert_.*feed_forward_length",
     r"attention\.head_dim",
     r"attention\.value_length.*",

@@ -1,5 +1,6 @@
 """A GGUF file's vocabulary and its markers, with what old and minimal files leave out filled in."""
 
+import itertools
 import re
 from typing import Any, Literal
 
@@ -84,6 +85,30 @@ class Vocabulary(Markers):
         return token if token and self.types[index or 0] in markers.MARKER_TYPES else None
 
 
+class EncoderVocabulary(Vocabulary):
+    """BERT's and its kin's, which mark both ends of a text whatever the file says."""
+
+    model: Literal["gpt2", "bert", "t5"] = Field(alias="ggml.model")  # type: ignore[assignment]
+    first: NonNegativeInt | None = Field(None, alias="ggml.cls_token_id")
+    separator: NonNegativeInt | None = Field(None, alias="ggml.seperator_token_id")
+    character_map: list[int] = Field([], alias="ggml.precompiled_charsmap")
+    joins_spaces: bool = Field(False, alias="ggml.remove_extra_whitespaces")
+
+    def fill_in(self, chat_templates: dict[str, str]) -> None:
+        def named(given: tuple[int | None, ...], *texts: str) -> int | None:
+            by_text = (self.tokens.index(text) for text in texts if text in self.tokens)
+            return next(itertools.chain(by_text, (at for at in given if at is not None)), None)
+
+        self.bos = named((self.first, self.bos), "[CLS]" if self.model == "bert" else "<s>")
+        self.eos = named((self.separator, self.eos), "[SEP]" if self.model == "bert" else "</s>")
+        self.unknown = named((self.unknown,), "[UNK]" if self.model == "bert" else "<unk>")
+        super().fill_in(chat_templates)
+
+
+def _kind_of_vocabulary(file: Container) -> type[Vocabulary]:
+    return EncoderVocabulary if file.architecture.endswith("bert") else Vocabulary
+
+
 def _stored_templates(file: Container) -> dict[str, str]:
     return {
         key: value
@@ -94,7 +119,8 @@ def _stored_templates(file: Container) -> dict[str, str]:
 
 def keys_read(file: Container) -> set[str]:
     """Those that `build_tokenizer` and `token_ids` read."""
-    declared = Vocabulary.keys_of(*Vocabulary.model_fields)
+    kind = _kind_of_vocabulary(file)
+    declared = kind.keys_of(*kind.model_fields)
     return {PREFIX + key for key in declared} | _stored_templates(file).keys()
 
 
@@ -143,7 +169,7 @@ def _pre_of(file: Container) -> str:
 
 
 def read_vocabulary(file: Container, settings: Settings) -> Vocabulary:
-    vocabulary = Vocabulary.parse(file, PREFIX)
+    vocabulary = _kind_of_vocabulary(file).parse(file, PREFIX)
     size = len(vocabulary.tokens)
     if not size or not {len(vocabulary.types), len(vocabulary.scores)} <= {0, size}:
         counts = f"{len(vocabulary.types)} token types and {len(vocabulary.scores)} scores"

@@ -66,7 +66,7 @@ def fit_adapter(manager: LoRAModelManager, adapter: LoRAModel) -> str | None:
 
 
 def _is_idle_tower(manager: LoRAModelManager, name: str) -> bool:
-    is_tower = is_in_tower(name) or "multi_modal_projector" in name.split(".")
+    is_tower = is_in_tower(name)
     if not manager.supports_mm:
         return is_tower
     towers = (*manager.mm_mapping.tower_model, *manager.mm_mapping.connector)

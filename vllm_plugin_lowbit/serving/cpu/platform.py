@@ -105,12 +105,14 @@ class LowbitCpuPlatform(CpuPlatform):
         attn_selector_config: "AttentionSelectorConfig",
         num_heads: int | None = None,
     ) -> str:
-        from vllm_plugin_lowbit.serving.cpu.attention import latent, paged
+        from vllm_plugin_lowbit.serving.cpu.attention import encoder, latent, paged
 
         backend = paged.LowbitAttentionBackend
         if attn_selector_config.use_mla:
             is_sparse = attn_selector_config.use_sparse
             backend = latent.LowbitSparseBackend if is_sparse else latent.LowbitLatentBackend
+        if attn_selector_config.attn_type == "encoder_only":
+            backend = encoder.LowbitEncoderBackend
         no_gpu: Any = None
         settings = attn_selector_config._asdict()
         if reasons := backend.validate_configuration(device_capability=no_gpu, **settings):
@@ -155,7 +157,6 @@ def _refuse_unsupported(model: "ModelConfig") -> None:
         and model.architecture not in SPARSE_ARCHITECTURES,
         "recurrent or linear-attention layers": is_recurrent and not is_qwen,
         "cross-attention": model.is_encoder_decoder,
-        "attention that is not causal": model.attn_type == "encoder_only",
         f"linear-attention heads whose size is no multiple of {LINEAR_HEAD_MULTIPLE}": is_qwen
         and any(getattr(model.hf_text_config, key) % LINEAR_HEAD_MULTIPLE for key in LINEAR_HEADS),
     }

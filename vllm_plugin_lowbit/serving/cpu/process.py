@@ -13,6 +13,8 @@ def prepare_process(config: VllmConfig) -> None:
     define_missing_runner_ops()
     if config.model_config.is_hybrid:
         importlib.import_module("vllm_plugin_lowbit.serving.cpu.attention.gated_delta")
+    if config.model_config.is_multimodal_model:
+        importlib.import_module("vllm_plugin_lowbit.serving.cpu.towers")
     if hasattr(config.model_config.hf_text_config, "index_topk"):
         importlib.import_module("vllm_plugin_lowbit.serving.cpu.attention.indexer")
     torch.set_num_threads(1)  # Its OpenMP threads would spin on the cores that ours need.

@@ -17,7 +17,9 @@ from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from vllm_plugin_lowbit.serving.cpu.attention.expansion import Expansion, may_expand
+from vllm_plugin_lowbit.serving.cpu.planning.planned_encoder import PlannedEncoder, encoder_layers
 from vllm_plugin_lowbit.serving.cpu.planning.planned_forward import PlannedForward
+from vllm_plugin_lowbit.serving.cpu.pooling import pool_one_by_one
 from vllm_plugin_lowbit.serving.cpu.prompt_logprobs import LowbitPromptLogprobs
 from vllm_plugin_lowbit.serving.cpu.sampler import LowbitSampler
 from vllm_plugin_lowbit.serving.cpu.speculation import recurrent, verification
@@ -48,10 +50,21 @@ class LowbitRunner(StandaloneCPUModelRunner):
             self.prompt_logprobs_worker = LowbitPromptLogprobs(
                 self.max_num_reqs, self.device, self.model_config.logprobs_mode
             )
+        if self.pooling_runner is not None:
+            pool_one_by_one(self.pooling_runner.model.pooler)
+        if self.supports_mm_inputs:
+            self._prepare_towers()
         fuse_shared_experts(self.model)
         if may_expand(self.model_config):
             self._expansion = Expansion(self.model, self.max_num_reqs)
         patch_cpu_logprobs()
+
+    def _prepare_towers(self) -> None:
+        from vllm_plugin_lowbit.serving.cpu import gemma4_tower, towers
+
+        gemma4_tower.run_without_padding(self.model)
+        if not self.model_config.enforce_eager:
+            towers.plan_towers(self.model)
 
     def initialize_kv_cache(
         self, kv_cache_config: KVCacheConfig, *args: Any, **kwargs: Any
@@ -64,15 +77,20 @@ class LowbitRunner(StandaloneCPUModelRunner):
         """Leaves the model as it is if it cannot have one. The KV cache must be unused."""
         start = time.perf_counter()
         try:
-            self.planned = PlannedForward(self)
+            if encoder_layers(self.model):
+                plan = PlannedEncoder(self).plan
+            else:
+                self.planned = PlannedForward(self)
+                plan = self.planned.plan
         except UnplannableError as reason:
             logger.info("lowbit: this model runs without a step plan, because %s.", reason)
             return
         except PLAN_FAILURES as error:  # If the model itself is at fault, its first step says so.
             logger.warning("lowbit: this model runs without a step plan, which failed: %s", error)
             return
-        call_instead_of_model(self, self._forward)
-        calls = Counter(self.planned.plan.host_calls)
+        if self.planned:
+            call_instead_of_model(self, self._forward)
+        calls = Counter(plan.host_calls)
         (logger.debug if is_brief() else logger.info)(
             "lowbit: the step plan took %.1f s to make. It leaves %s to PyTorch.",
             time.perf_counter() - start,
@@ -141,13 +159,12 @@ class LowbitRunner(StandaloneCPUModelRunner):
         if self._recurrent_layers:
             recurrent.announce_drafts(self._recurrent_layers, batch)
             self._attention_steps = get_forward_context().attn_metadata
-        if self._may_have_media(batch):
+        if not self.planned.takes_images and self._may_have_media(batch):
             return self.planned.eager(**arguments)
         skips = batch.num_tokens > len(batch.logits_indices) and not self._reads_every_token(batch)
         return self.planned(arguments, wanted=batch.logits_indices if skips else None)
 
     def _may_have_media(self, batch: InputBatch) -> bool:
-        """Some models pass images or sound on through attributes, which a text trial never sets."""
         if not (self.supports_mm_inputs and batch.has_prefill):
             return False
         cache = self.encoder_cache  # None on a pipeline's later ranks.

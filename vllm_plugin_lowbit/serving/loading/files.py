@@ -75,18 +75,18 @@ class FileLoader(DefaultModelLoader):
     def get_all_weights(
         self, model_config: ModelConfig, model: torch.nn.Module
     ) -> Generator[tuple[str, torch.Tensor], None, None]:
-        if file := self._files.get(model_config.model):
-            return self._tensors_of(Path(file), model_config)
+        if files := self._files.get(model_config.model):
+            return self._tensors_of(list(map(Path, files)), model_config)
         return super().get_all_weights(model_config, model)
 
     def _tensors_of(
-        self, file: Path, model_config: ModelConfig
+        self, files: list[Path], model_config: ModelConfig
     ) -> Generator[tuple[str, torch.Tensor], None, None]:
         self.counter_before_loading_weights = time.perf_counter()
-        checkpoint = open_lone_file(file)
+        checkpoint = open_lone_file(*files)
         is_tied = getattr(model_config.hf_config, "tie_word_embeddings", False)
         with tqdm(
-            desc=f"Converting {file.name}",
+            desc=f"Converting {files[0].name}",
             total=checkpoint.stored_bytes,
             unit="B",
             unit_scale=True,

@@ -14,7 +14,7 @@ from vllm_plugin_lowbit.formats import Format, StoredMatrix
 from vllm_plugin_lowbit.formats.base import Floats
 from vllm_plugin_lowbit.formats.fields import unpacked
 from vllm_plugin_lowbit.formats.incoming import IncomingMatrix
-from vllm_plugin_lowbit.formats.rounding import is_ordinary, rounded
+from vllm_plugin_lowbit.formats.rounding import is_in_tower, is_ordinary, rounded
 from vllm_plugin_lowbit.options import Options, Weights
 from vllm_plugin_lowbit.serving.gpu.plain import Plain
 from vllm_plugin_lowbit.serving.loading.cuts import Cut, Part
@@ -95,6 +95,8 @@ class MatrixLoader(Generic[Part]):
 
     def _rounding_of(self, stored: QuantizedWeight) -> Weights:
         options = self._settings.options
+        if self._settings.is_gpu and is_in_tower(self._cut.layer):
+            return "keep"  # For so many patches, a GPU would only turn them back into floats.
         if not self._cut.is_vocabulary:
             return self._format.rounding_of(self._cut.layer, options.weights)
         return options.head if self._cut.is_head and stored.codes.dtype in FLOAT_DTYPES else "keep"

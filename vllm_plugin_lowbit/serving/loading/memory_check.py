@@ -46,7 +46,7 @@ def check_room(config: VllmConfig, format_: Format, options: Options) -> None:
 def _plan_bytes(config: VllmConfig) -> int:
     """For each token of a step, a rank holds the hidden state and its share of the MLP's."""
     model, scheduler = config.model_config, config.scheduler_config
-    if model.enforce_eager or model.use_mla or config.parallel_config.data_parallel_size > 1:
+    if model.enforce_eager or config.parallel_config.data_parallel_size > 1:
         return 0
     inner = getattr(model.hf_text_config, "intermediate_size", 0)
     inner = inner if isinstance(inner, int) and not model.is_moe else 0
@@ -58,7 +58,7 @@ def _plan_bytes(config: VllmConfig) -> int:
 def _weight_bytes(config: VllmConfig, format_: Format, options: Options) -> int:
     model: Any = config.model_config
     extra: Any = config.load_config.model_loader_extra_config
-    if file := extra.get(WEIGHTS_FILES, {}).get(model.model):
-        return lone_file(Path(file)).held_bytes
+    if files := extra.get(WEIGHTS_FILES, {}).get(model.model):
+        return lone_file(*map(Path, files)).held_bytes
     sizes = stored_sizes(model)
     return held_bytes(sizes, model.hf_config, format_, options.weights, model.dtype, options.head)

@@ -14,6 +14,7 @@ from vllm_plugin_lowbit.checkpoint.opening import find_lone_file
 from vllm_plugin_lowbit.checkpoint.text_files import GENERATION
 from vllm_plugin_lowbit.serving.loading.file_cache import cached_folder
 from vllm_plugin_lowbit.serving.loading.files import WEIGHTS_FILES
+from vllm_plugin_lowbit.serving.loading.mmproj import mmproj_for
 from vllm_plugin_lowbit.serving.loading.stored_files import lone_file
 
 logger = init_logger("vllm.lowbit")
@@ -24,12 +25,16 @@ def redirect_single_file(arguments: EngineArgs) -> None:
     file = find_lone_file(
         arguments.model, arguments.revision, arguments.hf_token, arguments.download_dir
     )
+    mmproj = mmproj_for(file, arguments)
     if file is None:
         return
+    paths = [file, mmproj] if mmproj else [file]
     if file != Path(arguments.model).expanduser():
         arguments.revision = None  # It would be asked of --tokenizer and --hf-config-path too.
     arguments.served_model_name = arguments.served_model_name or arguments.model
-    checkpoint, named = lone_file(file), arguments.hf_config_path
+    checkpoint, named = lone_file(*paths), arguments.hf_config_path
+    if checkpoint.pools and arguments.runner == "auto":
+        arguments.runner = "pooling"
     overrides = checkpoint.overrides()
     arguments.model = checkpoint.config_folder(named, arguments.runner == "pooling", cached_folder)
     if warning := checkpoint.warning():
@@ -49,7 +54,7 @@ def redirect_single_file(arguments: EngineArgs) -> None:
     )
     if arguments.load_format != "dummy":
         # By model, since a draft model is loaded with the same config.
-        files = {WEIGHTS_FILES: {arguments.model: str(file.absolute())}}
+        files = {WEIGHTS_FILES: {arguments.model: [str(path.absolute()) for path in paths]}}
         arguments.model_loader_extra_config = {**arguments.model_loader_extra_config, **files}
 
 

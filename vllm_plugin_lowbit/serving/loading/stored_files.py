@@ -44,8 +44,9 @@ def _once(key: Hashable, open_: Callable[[], Opened]) -> Opened:
     return opened[key]
 
 
-def lone_file(file: Path) -> LoneFile:
-    return _once(file.absolute(), lambda: open_lone_file(file))
+def lone_file(*files: Path) -> LoneFile:
+    """A GGUF may be followed by its `mmproj`."""
+    return _once(tuple(file.absolute() for file in files), lambda: open_lone_file(*files))
 
 
 def find_folder(model: str, revision: str | None, **hub_options: Any) -> ModelFolder | None:

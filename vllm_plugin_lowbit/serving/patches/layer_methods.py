@@ -74,15 +74,18 @@ def _adopt_linear(layer: torch.nn.Module, name: str, settings: LoadSettings) -> 
     method.create_weights(layer)
 
 
-def adopt_heads(model: torch.nn.Module, settings: LoadSettings, with_embeddings: bool) -> None:
+def adopt_heads(
+    model: torch.nn.Module, settings: LoadSettings, with_embeddings: bool, pools: bool
+) -> None:
     """An embedding is taken too on request, or if it serves as the head or is tied to it."""
     heads, embeddings = heads_and_embeddings(model)
-    for head in heads + embeddings if with_embeddings or not heads else heads:
+    are_heads = not (heads or pools)
+    for head in heads + embeddings if with_embeddings or are_heads else heads:
         for embedding in embeddings:
             if head in heads and embedding.weight is head.weight:
                 tie(head, embedding, settings)
         give_our_method(head, settings)
-        if not heads:
+        if are_heads:
             serve_as_head(head)
 
 

@@ -1,13 +1,15 @@
 """Makes vLLM read the keys of config.json that it knows only under other names.
 
 A config parser is vLLM's hook, but it runs before `--hf-overrides`, which may set the same keys.
-This can go when vLLM reads `llama_4_scaling_beta`, and MLX's `quantization`.
+This can go when vLLM reads `llama_4_scaling_beta`, and MLX's `quantization`, and knows that
+transformers no longer writes RoBERTa's `position_embedding_type`.
 """
 
 from collections.abc import Callable
 
 from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.models.config import JinaRobertaModelConfig
 
 from vllm_plugin_lowbit.checkpoint.model_config import check_activations, take_quantization_settings
 from vllm_plugin_lowbit.installation import NAME
@@ -31,3 +33,9 @@ def create_model_config(stock: Callable, self: EngineArgs) -> ModelConfig:
         model.hf_config.quantization_config = settings
         model.quantization = NAME
     return model
+
+
+@patch(JinaRobertaModelConfig, where=lambda model: will_be_ours(model.quantization))
+def verify_and_update_model_config(stock: Callable, model_config: ModelConfig) -> None:
+    vars(model_config.hf_config).setdefault("position_embedding_type", "absolute")
+    stock(model_config)

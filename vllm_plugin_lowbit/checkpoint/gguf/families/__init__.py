@@ -1,10 +1,12 @@
 """The model families. Each module says what llama.cpp calls their tensors, and did to them."""
 
 from vllm_plugin_lowbit.checkpoint.gguf.families import (
+    bert,
     deepseek,
     gemma2,
     gemma3,
     gemma4,
+    gemma_embedding,
     glm,
     gpt_oss,
     granite,
@@ -42,4 +44,7 @@ FAMILIES = {
     ("deepseek2", True): deepseek.FAMILY,
     ("glm4moe", True): glm.FAMILY,
     ("minimax-m2", True): minimax.FAMILY,
+    ("bert", False): bert.BERT,
+    ("nomic-bert", False): bert.NOMIC,
+    ("gemma-embedding", False): gemma_embedding.FAMILY,
 }

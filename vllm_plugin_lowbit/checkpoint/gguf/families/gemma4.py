@@ -50,7 +50,7 @@ class Gemma4Settings(Settings):
     def keys_are_values(self) -> bool:
         """In the layers with full attention."""
         keys, values = (f"blk.{self.is_sliding.index(False)}.attn_{x}.weight" for x in "kv")
-        return keys in self.tensor_names and values not in self.tensor_names
+        return keys in self.shapes and values not in self.shapes
 
     def of_layer(self, index: int) -> Settings:
         """The sizes that the config will give it, so that any others fail the check of shapes."""

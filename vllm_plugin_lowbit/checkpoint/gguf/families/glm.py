@@ -14,7 +14,7 @@ class GlmSettings(routed.RoutedSettings):
 
     @property
     def has_head_norms(self) -> bool:
-        return "blk.0.attn_q_norm.weight" in self.tensor_names
+        return "blk.0.attn_q_norm.weight" in self.shapes
 
 
 def _layer(s: GlmSettings, index: int) -> dict[str, Place]:

@@ -25,7 +25,7 @@ class RoutedSettings(Settings):
     @property
     def is_sigmoid(self) -> bool:
         """Only such a router has a correction, and older files say no more."""
-        has_correction = any(f".{CORRECTION}." in name for name in self.tensor_names)
+        has_correction = any(f".{CORRECTION}." in name for name in self.shapes)
         return self.gating == SIGMOID or (self.gating == UNSTATED and has_correction)
 
 

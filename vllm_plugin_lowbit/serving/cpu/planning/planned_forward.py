@@ -9,6 +9,7 @@ from vllm.forward_context import ForwardContext, get_forward_context, override_f
 from vllm.sequence import IntermediateTensors
 
 from vllm_plugin_lowbit.kernels.attention import Sequences
+from vllm_plugin_lowbit.serving.cpu.attention.paged import WithImages
 from vllm_plugin_lowbit.serving.cpu.planning.trial import Runner, fill_trial_blocks, made_up_step
 from vllm_plugin_lowbit.step_plan import (
     RECORDED_TOKENS,
@@ -20,6 +21,8 @@ from vllm_plugin_lowbit.step_plan import (
 
 # Two inputs are no arguments of the model. Gemma 4 leaves the second in an attribute as it embeds.
 ADAPTER_SLOTS, PER_LAYER = "adapter_slots", "per_layer_embeddings"
+# These take images only as embeddings. Others use attributes too, which a text trial never sets.
+PLAIN_IMAGES = ("idefics3", "smolvlm", "gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
 
 
 class PlannedForward:
@@ -30,6 +33,8 @@ class PlannedForward:
         manager = getattr(self._model, "lora_manager", None)
         wrappers = [] if manager is None else list(manager.punica_wrapper_mapping.values())
         _check_plannable(runner, len(wrappers))
+        is_plain = runner.model_config.hf_config.model_type in PLAIN_IMAGES
+        self.takes_images = is_plain and not getattr(self._model, "deepstack_num_level", 0)
         self._adapters = wrappers[0] if wrappers else None
         # An embedding that is split or adapted does integer arithmetic, which a plan cannot.
         adapts = runner.lora_config is not None and runner.lora_config.enable_embedding_modules
@@ -110,9 +115,10 @@ class PlannedForward:
         return inputs
 
     def _groups(self, context: Any) -> list[CacheGroup]:
+        steps = ((context.slot_mapping[name], context.attn_metadata[name]) for name in self._layers)
         return [
-            CacheGroup(context.slot_mapping[name], **vars(context.attn_metadata[name]))
-            for name in self._layers
+            CacheGroup(slots, *(each for each in vars(step).values() if each is not None))
+            for slots, step in steps
         ]
 
 
@@ -144,4 +150,5 @@ def _with_tensors(arguments: dict[str, Any], tensors: dict[str, torch.Tensor]) -
 
 def _one_layer_of_each_group(context: Any) -> list[str]:
     batches = context.attn_metadata.items()
-    return list({id(each): name for name, each in batches if type(each) is Sequences}.values())
+    kinds = (Sequences, WithImages)
+    return list({id(each): name for name, each in batches if type(each) in kinds}.values())

@@ -9,7 +9,11 @@ from vllm.v1.worker.cpu.attn_utils import build_slot_mappings_by_layer
 from vllm.v1.worker.cpu.input_batch import InputBatch, InputBuffers
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner as Runner
 
+from vllm_plugin_lowbit.kernels.attention import Sequences
+from vllm_plugin_lowbit.serving.cpu.attention.paged import WithImages
+
 NAN_BYTE = 0xFF  # In every dtype that a cache can have.
+IMAGE = slice(2, 7)
 
 
 def made_up_step(runner: Runner, tokens: int) -> tuple[dict[str, Any], ForwardContext]:
@@ -29,9 +33,22 @@ def made_up_step(runner: Runner, tokens: int) -> tuple[dict[str, Any], ForwardCo
     metadata = runner.model_state.prepare_attn(
         batch, tables, slots, runner.attn_groups, runner.kv_cache_config
     )
+    if runner.model_config.is_mm_prefix_lm:  # The plan must learn which layers let images be whole.
+        metadata = _with_an_image(metadata, tokens)
     slots_by_layer = build_slot_mappings_by_layer(slots, runner.kv_cache_config)
     with set_forward_context(metadata, runner.vllm_config, tokens, slot_mapping=slots_by_layer):
         return _arguments(runner, batch), get_forward_context()
+
+
+def _with_an_image(steps: dict[str, Any], tokens: int) -> dict[str, Any]:
+    last_visible = torch.arange(tokens, dtype=torch.int32)
+    last_visible[IMAGE] = IMAGE.stop - 1
+    changed = {
+        id(step): WithImages(**vars(step), mm_prefix_range_tensor=last_visible.clone())
+        for step in steps.values()
+        if type(step) is Sequences
+    }
+    return {name: changed.get(id(step), step) for name, step in steps.items()}
 
 
 def fill_trial_blocks(runner: Runner, byte: int) -> None:

@@ -95,8 +95,8 @@ class DraftNetwork:
             self._vocabulary, [count], generator=torch.Generator().manual_seed(count)
         )
         inputs, (keys, states) = self._step(0, 0, ids.tolist())
-        batches = dict.fromkeys(self._attention, Sequences(*keys[1:]))
-        batches |= {layer.prefix: Sequences(*states[1:]) for layer in self._recurrent}
+        batches = dict.fromkeys(self._attention, Sequences(*keys[1:4]))
+        batches |= {layer.prefix: Sequences(*states[1:4]) for layer in self._recurrent}
         slots = dict.fromkeys(self._attention, keys.slots)
 
         def forward(ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:

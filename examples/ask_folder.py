@@ -1,0 +1,72 @@
+"""Answers a question about a folder of text, with three servers: embed, rerank and generate.
+
+python examples/ask_folder.py FOLDER QUESTION
+"""
+
+import argparse
+import re
+import textwrap
+from pathlib import Path
+
+import httpx
+import numpy as np
+from charset_normalizer import from_path
+
+PASSAGE_LETTERS, CANDIDATES, QUOTED = 600, 20, 3
+PORTS = {"embed": 8001, "rerank": 8002, "generate": 8000}
+
+
+def read_passages(folder: Path) -> list[tuple[str, str]]:
+    """Each with its file's name. A long paragraph is cut, since an embedder reads little."""
+    passages = []
+    for file in sorted([*folder.rglob("*.txt"), *folder.rglob("*.md")]):
+        for paragraph in re.split(r"\n\s*\n", str(from_path(file).best() or "")):
+            pieces = textwrap.wrap(paragraph, PASSAGE_LETTERS)
+            passages += [(str(file.relative_to(folder)), piece) for piece in pieces]
+    return passages
+
+
+def post(server: str, route: str, **fields: object) -> dict:
+    answer = httpx.post(httpx.URL(server).join(route), json=fields, timeout=None)
+    if answer.is_error:
+        raise SystemExit(f"{server} answered {answer.status_code}: {answer.text}")
+    return answer.json()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("question")
+    for job, port in PORTS.items():
+        parser.add_argument(f"--{job}", default=f"http://127.0.0.1:{port}", metavar="URL")
+    given = parser.parse_args()
+    if not (passages := read_passages(given.folder)):
+        parser.error(f"{given.folder} has no text in .txt or .md files")
+
+    # Embeddings are cheap, and find the candidates.
+    texts = [given.question, *(text for _, text in passages)]
+    embedded = post(given.embed, "/v1/embeddings", input=texts, truncate_prompt_tokens=-1)
+    question, *vectors = (each["embedding"] for each in embedded["data"])
+    near = [passages[index] for index in np.argsort(-np.dot(vectors, question))[:CANDIDATES]]
+
+    # A reranker reads each of them beside the question, which is slower and better.
+    fields = {"query": given.question, "documents": [text for _, text in near], "top_n": QUOTED}
+    ranked = post(given.rerank, "/rerank", **fields, truncate_prompt_tokens=-1)
+    best = [near[each["index"]] for each in ranked["results"]]
+
+    quotes = "\n\n".join(text for _, text in best)
+    chat = [
+        {"role": "user", "content": f"{quotes}\n\nAnswer from the text above: {given.question}"}
+    ]
+    answer = post(
+        given.generate, "/v1/chat/completions", messages=chat, temperature=0, max_tokens=200
+    )
+    print(answer["choices"][0]["message"]["content"])
+    print("Sources:", ", ".join(dict.fromkeys(name for name, _ in best)))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except httpx.ConnectError as error:
+        raise SystemExit(f"No server answers at {error.request.url}.") from None

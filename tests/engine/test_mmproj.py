@@ -1,0 +1,54 @@
+"""A GGUF with its tower in a second file."""
+
+import shutil
+
+import pytest
+
+from tests.support import engine
+from tests.support.engine import EXACT, in_fork, refusal
+from tests.support.mmproj import write_pair
+from tests.support.vision_models import prompt_logprobs
+from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
+from vllm_plugin_lowbit.checkpoint.gguf.vision.finding import find_beside, named_for
+
+
+@pytest.mark.parametrize(
+    ("family", "variant"), [("gemma3", "swapped"), ("gemma4", "named"), ("qwen3.5", "beside")]
+)
+def test_an_image_is_seen_as_by_the_original(tmp_path, family, variant):
+    (prompt, reference), options = write_pair(tmp_path, family, variant == "swapped"), EXACT
+    if variant == "named":
+        moved = (tmp_path / "mmproj-m.gguf").rename(tmp_path / "eyes")
+        options = EXACT | {"lowbit": EXACT["lowbit"] | {"mmproj": str(moved)}}
+    ((tokens, logprobs),), _ = in_fork(prompt_logprobs, tmp_path / "m.gguf", [prompt], **options)
+    assert tokens == reference["input_ids"].tolist()
+    engine.assert_close(logprobs, reference["logits"][:-1], worst=1e-3)
+
+
+def test_another_models_tower_is_passed_over_or_refused(tmp_path):
+    for family in ("gemma4", "qwen3.5"):
+        (tmp_path / family).mkdir()
+        write_pair(tmp_path / family, family)
+    model = GgufModel(tmp_path / "qwen3.5/m.gguf")
+    own = tmp_path / "qwen3.5/mmproj-m.gguf"
+    assert find_beside(model) == (own, None)
+    own.rename(own.with_name("mmproj-medical-f16.gguf"))
+    other = shutil.copy(tmp_path / "gemma4/mmproj-m.gguf", own.with_name("mmproj-F16.gguf"))
+    found, doubt = find_beside(model)
+    assert found is None
+    assert "does not seem to belong to m.gguf" in doubt
+    assert "has the projector 'gemma4v'" in refusal(model.file.path, lowbit={"mmproj": str(other)})
+    assert "is not a file" in refusal(model.file.path, lowbit={"mmproj": str(own)})
+
+
+@pytest.mark.parametrize(
+    ("files", "chosen"),
+    [
+        (["mmproj-BF16.gguf", "mmproj-F32.gguf", "mmproj-Q8_0.gguf"], "mmproj-Q8_0.gguf"),
+        (["mmproj-model-f16.gguf", "mmproj-gemma-3-12b-it-f16.gguf"], "mmproj-model-f16.gguf"),
+        (["mmproj-f16.gguf", "Gemma-3-4b-it.mmproj-f32.gguf"], "Gemma-3-4b-it.mmproj-f32.gguf"),
+        (["mmproj-medgemma-4b-it-F16.gguf", "gemma-3-4b-it-F16.gguf"], None),
+    ],
+)
+def test_the_names_that_repositories_use(files, chosen):
+    assert next(iter(named_for("gemma-3-4b-it-Q4_K_M.gguf", files)), None) == chosen
