@@ -41,6 +41,21 @@ def test_another_models_tower_is_passed_over_or_refused(tmp_path):
     assert "is not a file" in refusal(model.file.path, lowbit={"mmproj": str(own)})
 
 
+def takes_images(file):
+    from vllm.engine.arg_utils import EngineArgs
+
+    config = EngineArgs(str(file), quantization="lowbit").create_engine_config()
+    return config.model_config.is_multimodal_model
+
+
+def test_a_tower_that_cannot_be_read_leaves_the_text(tmp_path):
+    write_pair(tmp_path, "qwen3.5")
+    file = tmp_path / "mmproj-m.gguf"
+    assert in_fork(takes_images, tmp_path / "m.gguf")
+    file.write_bytes(file.read_bytes().replace(b"v.blk.1.ln1.bias", b"v.blk.1.ln9.bias"))
+    assert not in_fork(takes_images, tmp_path / "m.gguf")
+
+
 @pytest.mark.parametrize(
     ("files", "chosen"),
     [

@@ -46,7 +46,7 @@ vllm.model_executor.models.registry._run_in_subprocess = lambda fn: fn()
 vllm.utils.system_utils.cuda_is_in_bad_fork = lambda: False  # An import only asked for a GPU.
 if "LOWBIT_EMULATOR" in os.environ:
     importlib.import_module("tests.emulator.device").install()
-    importlib.import_module("tests.emulator.host_experts")
+    importlib.import_module("tests.emulator.host_work")
 if IS_REHEARSAL:
     importlib.import_module("tests.rehearsal.stand_ins")
 gc.freeze()  # vLLM collects garbage several times a start, at a second each time otherwise.

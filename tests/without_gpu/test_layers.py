@@ -32,11 +32,13 @@ def load_for_a_gpu(folder, **options):
     from vllm_plugin_lowbit.kernels import backends
     from vllm_plugin_lowbit.kernels.gpu import backend
     from vllm_plugin_lowbit.serving.layers import linear
+    from vllm_plugin_lowbit.serving.patches import layer_methods
 
     def zeros(x, parts, *rest):
         return x.new_zeros(len(x), parts[0].out_features)
 
     backends.backend_for = lambda device: backend
+    layer_methods.adopt_latent_heads = lambda *arguments: None  # Only a CPU does.
     kernels.self_check = lambda *weight, **options: set()
     backend.check_lookup = backend.check_mixture = lambda *arguments: None
     with mock.patch.object(linear, "fused_linear", zeros):  # Latent attention multiplies on load.

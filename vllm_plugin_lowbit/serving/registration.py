@@ -55,7 +55,7 @@ def _complete_the_config(arguments: EngineArgs, config: VllmConfig) -> None:
 
     backends.backend_for(config.device_config.device_type)
     model = config.model_config
-    if model.runner_type == "pooling":
+    if model is not None and model.runner_type == "pooling":
         lowbit.options = lowbit.options.for_pooling(model.get_hidden_size())
     if isinstance(config.additional_config, dict):
         lowbit.options = lowbit.options.updated(config.additional_config.get(NAME, {}))

@@ -26,7 +26,8 @@ def mmproj_for(file: Path | None, arguments: EngineArgs) -> Path | None:
         return None
     is_gguf = file is not None and not isinstance(lone_file(file), TorchaoCheckpoint)
     if option == "auto":
-        return _find(file, arguments) if file and is_gguf and _may_want_images(arguments) else None
+        looks = is_gguf and _may_want_images(arguments)
+        return _if_readable(file, _find(file, arguments)) if file and looks else None
     if not is_gguf:
         raise ValueError(f"lowbit's option 'mmproj' is for a GGUF, which {arguments.model} is not.")
     if not (path := Path(option).expanduser()).is_file():
@@ -39,6 +40,15 @@ def _may_want_images(arguments: EngineArgs) -> bool:
     own_files = arguments.hf_config_path or arguments.tokenizer or arguments.skip_tokenizer_init
     only_text = arguments.language_model_only or arguments.runner == "pooling"
     return not (own_files or only_text or arguments.enable_lora)
+
+
+def _if_readable(file: Path, mmproj: Path | None) -> Path | None:
+    """A file that nobody asked for must not keep the model from writing text."""
+    try:
+        return mmproj if mmproj and lone_file(file, mmproj) else None
+    except CheckpointError as error:
+        logger.warning("lowbit: %s The model is served without images.", error)
+        return None
 
 
 def _find(file: Path, arguments: EngineArgs) -> Path | None:

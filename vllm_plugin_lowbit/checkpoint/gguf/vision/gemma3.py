@@ -42,7 +42,7 @@ class Gemma3Tower(Tower):
                 for name, tensor in self.stored.items()
             }
 
-    def markers_in(self, vocabulary: Mapping[str, int]) -> dict[str, str]:
+    def markers_in(self, vocabulary: set[str]) -> dict[str, str]:
         """Many files end before the soft token. Any other will do, since only its place counts."""
         is_there = self.markers["image_token"] in vocabulary
         return dict(self.markers) | ({} if is_there else {"image_token": "<pad>"})

@@ -44,7 +44,7 @@ class Gemma4Tower(Tower):
         is_matrix = layer.endswith("_proj") and ending == "weight"
         return f"{layer}.linear.weight" if is_matrix else f"{layer}.{ending}"
 
-    def markers_in(self, vocabulary: Mapping[str, int]) -> dict[str, str]:
+    def markers_in(self, vocabulary: set[str]) -> dict[str, str]:
         has_video = "<|video|>" in vocabulary  # Otherwise the processor adds it.
         return dict(self.markers) | ({"video_token": "<|video|>"} if has_video else {})
 

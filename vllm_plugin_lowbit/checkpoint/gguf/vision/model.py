@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from gguf import TokenType
 from transformers import PreTrainedTokenizerFast
 
 from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
@@ -12,6 +13,7 @@ from vllm_plugin_lowbit.checkpoint.gguf.vision.gemma3 import Gemma3Tower
 from vllm_plugin_lowbit.checkpoint.gguf.vision.gemma4 import Gemma4Tower
 from vllm_plugin_lowbit.checkpoint.gguf.vision.qwen35 import Qwen35Tower
 from vllm_plugin_lowbit.checkpoint.gguf.vision.tower import Tower
+from vllm_plugin_lowbit.checkpoint.gguf.vocabulary import Markers
 from vllm_plugin_lowbit.checkpoint.kinds import Store
 from vllm_plugin_lowbit.formats.base import Tensors
 
@@ -34,9 +36,19 @@ class GgufWithTower(GgufModel):
         if tower.keys.outputs != self.settings.hidden:
             problem = f"is for a model that is {tower.keys.outputs} wide"
             raise tower.file.error(problem, f"{path.name} is {self.settings.hidden} wide.")
+        self._markers = self._find_markers()
         size = sum(tensor.data.nbytes for tensor in tower.stored.values())
         self.stored_bytes += size
         self.held_bytes += size
+
+    def _find_markers(self) -> dict[str, str]:
+        known = Markers.parse(self.file, "tokenizer.")
+        usable = zip(known.tokens[: self.settings.vocabulary], known.types, strict=False)
+        tokens = {token for token, kind in usable if kind != TokenType.UNUSED}
+        markers = self._tower.markers_in(tokens)
+        if missing := [token for token in markers.values() if token not in tokens]:
+            raise self.file.error(f"has no token {missing[0]}, which an image needs")
+        return markers
 
     def tensors(self) -> Tensors:
         for name, tensor in super().tensors():
@@ -47,11 +59,7 @@ class GgufWithTower(GgufModel):
     @cached_property
     def _marked(self) -> tuple[PreTrainedTokenizerFast, dict[str, int]]:
         tokenizer = super().tokenizer()
-        vocabulary = tokenizer.get_vocab()
-        markers = self._tower.markers_in(vocabulary)
-        if missing := [token for token in markers.values() if token not in vocabulary]:
-            fix = "Set lowbit's option 'mmproj' to 'off'."
-            raise self.file.error(f"has no token {missing[0]}, which an image needs", fix)
+        vocabulary, markers = tokenizer.get_vocab(), self._markers
         backend, template = tokenizer.backend_tokenizer, tokenizer.chat_template
         marked = PreTrainedTokenizerFast(
             tokenizer_object=backend,

@@ -78,7 +78,7 @@ class Tower:
     def processor(self, tokenizer: PreTrainedTokenizerFast) -> ProcessorMixin:
         raise NotImplementedError
 
-    def markers_in(self, vocabulary: Mapping[str, int]) -> dict[str, str]:
+    def markers_in(self, vocabulary: set[str]) -> dict[str, str]:
         return dict(self.markers)
 
     def colours(self) -> dict[str, Any]:

@@ -115,11 +115,14 @@ class PlannedForward:
         return inputs
 
     def _groups(self, context: Any) -> list[CacheGroup]:
-        steps = ((context.slot_mapping[name], context.attn_metadata[name]) for name in self._layers)
-        return [
-            CacheGroup(slots, *(each for each in vars(step).values() if each is not None))
-            for slots, step in steps
-        ]
+        groups = []
+        for name in self._layers:
+            step, slots = context.attn_metadata[name], context.slot_mapping[name]
+            group = CacheGroup(slots, step.query_starts, step.lengths, step.block_table)
+            if type(step) is WithImages and step.mm_prefix_range_tensor is not None:
+                group = group._replace(last_visible=step.mm_prefix_range_tensor)
+            groups.append(group)
+        return groups
 
 
 def _check_plannable(runner: Runner, adapter_wrappers: int) -> None:
