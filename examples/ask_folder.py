@@ -6,13 +6,14 @@ python examples/ask_folder.py FOLDER QUESTION
 import argparse
 import re
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 
 import httpx
 import numpy as np
 from charset_normalizer import from_path
 
-PASSAGE_LETTERS, CANDIDATES, QUOTED = 600, 20, 3
+PASSAGE_LETTERS, TEXTS_A_REQUEST, CANDIDATES, QUOTED = 600, 256, 20, 3
 PORTS = {"embed": 8001, "rerank": 8002, "generate": 8000}
 
 
@@ -33,6 +34,12 @@ def post(server: str, route: str, **fields: object) -> dict:
     return answer.json()
 
 
+def embed(server: str, texts: list[str]) -> Iterator[list[float]]:
+    for first in range(0, len(texts), TEXTS_A_REQUEST):
+        fields = {"input": texts[first : first + TEXTS_A_REQUEST], "truncate_prompt_tokens": -1}
+        yield from (each["embedding"] for each in post(server, "/v1/embeddings", **fields)["data"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
@@ -44,9 +51,7 @@ def main() -> None:
         parser.error(f"{given.folder} has no text in .txt or .md files")
 
     # Embeddings are cheap, and find the candidates.
-    texts = [given.question, *(text for _, text in passages)]
-    embedded = post(given.embed, "/v1/embeddings", input=texts, truncate_prompt_tokens=-1)
-    question, *vectors = (each["embedding"] for each in embedded["data"])
+    question, *vectors = embed(given.embed, [given.question, *(text for _, text in passages)])
     near = [passages[index] for index in np.argsort(-np.dot(vectors, question))[:CANDIDATES]]
 
     # A reranker reads each of them beside the question, which is slower and better.

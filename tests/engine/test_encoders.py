@@ -10,6 +10,7 @@ from tests.support.encoders import (
     ENCODERS,
     TEXTS,
     assert_pools,
+    context_of,
     embeddings_of,
     logits_of,
     pooled,
@@ -63,6 +64,14 @@ def test_an_encoder_on_two_ranks_or_without_a_plan(tmp_path, options):
     expected = embeddings_of(write_encoder(tmp_path, "bert"), TEXTS, "CLS")
     found, _, _ = in_fork(pooled, tmp_path, TEXTS, **KEPT, **options)
     torch.testing.assert_close(torch.from_numpy(found), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["roberta", "xlm-roberta"])
+@pytest.mark.parametrize("labels", [0, 2])
+def test_no_text_reaches_past_robertas_positions(tmp_path, family, labels):
+    """Its table begins with two rows that no token uses."""
+    write_encoder(tmp_path, family, labels=labels)
+    assert in_fork(context_of, tmp_path) == 256
 
 
 def test_an_encoder_is_not_taken_for_a_damaged_decoder(tmp_path):

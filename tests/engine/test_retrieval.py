@@ -86,6 +86,7 @@ def test_the_example_answers_from_a_folder(servers, tmp_path):
         "The ferry to Ormsay leaves at nine.\n\nTickets cost little."
     )
     (tmp_path / "food.md").write_bytes("Caf\u00e9 Lune serves onion soup.".encode("latin-1"))
+    (tmp_path / "many.txt").write_text("\n\n".join(map(str, range(1100))))
     flags = [
         f"--{flag}={each.base_url}"
         for flag, each in zip(("embed", "rerank", "generate"), servers, strict=True)

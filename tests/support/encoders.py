@@ -19,6 +19,7 @@ ROBERTA = PLAIN | {"type_vocab_size": 1, "pad_token_id": 1, "max_position_embedd
 WINDOWED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12}
 ENCODERS = {
     "bert": PLAIN,
+    "roberta": ROBERTA,
     "xlm-roberta": ROBERTA,
     "modernbert": PLAIN | {"local_attention": 12, "cls_token_id": 1, "sep_token_id": 2},
     "gemma3_text": WINDOWED | {"use_bidirectional_attention": True},
@@ -90,6 +91,13 @@ def pooled(model, texts, task="embed", pooling=None, **options):
     if llm.llm_engine.vllm_config.parallel_config.world_size > 1:
         llm.llm_engine.engine_core.shutdown()
     return together.numpy(), alone.numpy(), steps
+
+
+def context_of(model):
+    from vllm.engine.arg_utils import EngineArgs
+
+    arguments = EngineArgs(str(model), quantization="lowbit", skip_tokenizer_init=True)
+    return arguments.create_engine_config().model_config.max_model_len
 
 
 def assert_pools(model, texts, expected, limit, **options):

@@ -28,11 +28,21 @@ def create_model_config(stock: Callable, self: EngineArgs) -> ModelConfig:
     source = f"{model.hf_config_path or model.model}/config.json"
     check_activations(model.hf_config, source, GATED_ACTIVATIONS)
     spell_temperature_for_vllm(model.hf_text_config)
+    _keep_within_positions(model)
     has_usual_key = model.model_arch_config.quantization_config is not None
     if not has_usual_key and (settings := take_quantization_settings(model.hf_config)):
         model.hf_config.quantization_config = settings
         model.quantization = NAME
     return model
+
+
+def _keep_within_positions(model: ModelConfig) -> None:
+    """RoBERTa counts from after its padding id. Only a tokenizer's own limit would tell vLLM so."""
+    config = model.hf_config
+    is_absolute = getattr(config, "position_embedding_type", "absolute") == "absolute"
+    if config.model_type in ("roberta", "xlm-roberta", "camembert") and is_absolute:
+        usable = config.max_position_embeddings - config.pad_token_id - 1
+        model.max_model_len = min(model.max_model_len, usable)
 
 
 @patch(JinaRobertaModelConfig, where=lambda model: will_be_ours(model.quantization))

@@ -34,11 +34,12 @@ async def announce(app: FastAPI, listener: socket.socket, summary_call: str) -> 
         "Format": ranks[0][0] + shared,
         "Context": _context(config),
         "Memory": f"{size_text(weights)} of matrices; {size_text(_held_bytes())} of RAM in all",
-        "Sampling": _sampling(config.model_config.get_diff_sampling_param()),
-        "Tools": _tools(config, flags),
-        "Reasoning": _parser(config.structured_outputs_config.reasoning_parser),
-        "Address": _address(listener, flags),
     }
+    if config.model_config.runner_type == "generate":
+        rows["Sampling"] = _sampling(config.model_config.get_diff_sampling_param())
+        rows["Tools"] = _tools(config, flags)
+        rows["Reasoning"] = _parser(config.structured_outputs_config.reasoning_parser)
+    rows["Address"] = _address(listener, flags)
     while not app.state.server.started:
         await asyncio.sleep(POLL_SECONDS)
     seconds = time.time() - psutil.Process().create_time()
