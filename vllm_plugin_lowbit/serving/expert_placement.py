@@ -4,18 +4,18 @@ from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.logger import init_logger
 
-from vllm_plugin_lowbit.installation import NAME
 from vllm_plugin_lowbit.options import Options
-from vllm_plugin_lowbit.serving.ownership import is_our_platform
+from vllm_plugin_lowbit.serving.ownership import is_our_platform, our_options
 
 logger = init_logger("vllm.lowbit")
 
 
 def run_eagerly_for_host_experts(arguments: EngineArgs) -> None:
     """A CUDA graph would replay without the host's part, and so answer wrongly."""
-    extra = arguments.additional_config
-    given = extra.get(NAME, {}) if isinstance(extra, dict) else {}
-    if Options().updated(given).experts == "cpu" and not is_our_platform():
+    if (
+        Options().updated(our_options(arguments.additional_config)).experts == "cpu"
+        and not is_our_platform()
+    ):
         arguments.enforce_eager = True
 
 

@@ -28,3 +28,8 @@ def has_our_scheduler(config: VllmConfig) -> bool:
 def runs_ours(part: Any) -> bool:
     """For any part of vLLM that holds its model's config, or its engine's."""
     return is_ours(getattr(part, "model_config", None) or part.vllm_config.model_config)
+
+
+def our_options(additional_config: object) -> object:
+    """What the user has written for lowbit in vLLM's setting, which need not be a dict."""
+    return additional_config.get(NAME, {}) if isinstance(additional_config, dict) else {}

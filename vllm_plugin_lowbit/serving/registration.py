@@ -16,7 +16,7 @@ from vllm_plugin_lowbit.serving.loader import StrictLoader
 from vllm_plugin_lowbit.serving.loading.files import use_strict_loader
 from vllm_plugin_lowbit.serving.loading.memory_check import check_room
 from vllm_plugin_lowbit.serving.loading.single_file import redirect_single_file
-from vllm_plugin_lowbit.serving.ownership import will_be_ours
+from vllm_plugin_lowbit.serving.ownership import our_options, will_be_ours
 from vllm_plugin_lowbit.serving.patches import brief_log, short_refusals
 from vllm_plugin_lowbit.serving.patches.engine_args import around_engine_config, in_each_process
 from vllm_plugin_lowbit.serving.patches.server_flags import after_server_flags
@@ -57,8 +57,7 @@ def _complete_the_config(arguments: EngineArgs, config: VllmConfig) -> None:
     model = config.model_config
     if model is not None and model.runner_type == "pooling":
         lowbit.options = lowbit.options.for_pooling(model.get_hidden_size())
-    if isinstance(config.additional_config, dict):
-        lowbit.options = lowbit.options.updated(config.additional_config.get(NAME, {}))
+    lowbit.options = lowbit.options.updated(our_options(config.additional_config))
     use_strict_loader(config.load_config)
     check_model(config)
     expert_placement.check_offloading(config, lowbit.options)

@@ -4,9 +4,7 @@ from gguf import TokenType
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from vllm_plugin_lowbit.checkpoint.gguf.markers import MARKER_TYPES
-from vllm_plugin_lowbit.checkpoint.gguf.vocabulary import EncoderVocabulary
-
-SPACE = "\u2581"
+from vllm_plugin_lowbit.checkpoint.gguf.vocabulary import SPACE, EncoderVocabulary
 
 
 def word_pieces(vocabulary: EncoderVocabulary) -> Tokenizer:

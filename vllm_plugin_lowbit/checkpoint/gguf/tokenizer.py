@@ -18,6 +18,7 @@ from vllm_plugin_lowbit.checkpoint.gguf.container import Container
 from vllm_plugin_lowbit.checkpoint.gguf.markers import MARKER_TYPES
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
 from vllm_plugin_lowbit.checkpoint.gguf.vocabulary import (
+    SPACE,
     EncoderVocabulary,
     Vocabulary,
     chat_templates,
@@ -25,7 +26,6 @@ from vllm_plugin_lowbit.checkpoint.gguf.vocabulary import (
 )
 
 USE_THE_FLAG = "Name the original model with --tokenizer."
-SPACE = "\u2581"
 
 
 def build_tokenizer(file: Container, settings: Settings) -> PreTrainedTokenizerFast:

@@ -14,6 +14,7 @@ from vllm_plugin_lowbit.checkpoint.gguf.metadata import Keys
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
 
 PREFIX = "tokenizer."
+SPACE = "\u2581"
 TEMPLATE_KEY = re.compile(r"tokenizer\.chat_template(?:\.(?P<name>\w{1,100}))?", re.ASCII)
 LAYERS_OF_MISTRAL_SMALL = 40
 

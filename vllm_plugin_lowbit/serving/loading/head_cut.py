@@ -18,9 +18,8 @@ class Half(NamedTuple):
 
 class HeadCut(Cut[Half]):
     parts: tuple[Half, ...]
-    is_in_halves = (
-        False  # As llama.cpp stores it: all the keys, each head's turned, and the values.
-    )
+    # As llama.cpp stores it: all the keys, each head's turned, and the values.
+    is_in_halves = False
     keys_are_turned = False
 
     def __init__(self, layer: Any, key_size: int, value_size: int) -> None:

@@ -9,18 +9,17 @@ from vllm.logger import init_logger
 from vllm_plugin_lowbit.checkpoint.kinds import TorchaoCheckpoint
 from vllm_plugin_lowbit.checkpoint.opening import HUB_NAME
 from vllm_plugin_lowbit.formats import CheckpointError
-from vllm_plugin_lowbit.installation import NAME
 from vllm_plugin_lowbit.options import Options
 from vllm_plugin_lowbit.serving.loading.files import WEIGHTS_FILES
 from vllm_plugin_lowbit.serving.loading.stored_files import lone_file
+from vllm_plugin_lowbit.serving.ownership import our_options
 
 logger = init_logger("vllm.lowbit")
 
 
 def mmproj_for(file: Path | None, arguments: EngineArgs) -> Path | None:
     """`file` is the model, or None for a folder."""
-    given = arguments.additional_config if isinstance(arguments.additional_config, dict) else {}
-    option = Options().updated(given.get(NAME, {})).mmproj
+    option = Options().updated(our_options(arguments.additional_config)).mmproj
     is_redirected = WEIGHTS_FILES in arguments.model_loader_extra_config
     if option == "off" or is_redirected:
         return None

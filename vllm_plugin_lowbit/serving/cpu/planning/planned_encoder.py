@@ -12,7 +12,7 @@ from vllm.forward_context import get_forward_context, set_forward_context
 
 from vllm_plugin_lowbit.serving.cpu.attention.encoder import LowbitEncoderAttention
 from vllm_plugin_lowbit.serving.cpu.planning.planned_part import Call, PlannedPart, SharedMemory
-from vllm_plugin_lowbit.serving.cpu.planning.trial import Runner
+from vllm_plugin_lowbit.serving.cpu.planning.trial import Runner, refuse_any
 from vllm_plugin_lowbit.step_plan import RECORDED_TOKENS, UnplannableError
 
 
@@ -32,8 +32,7 @@ class PlannedEncoder:
             "it is an encoder of more than text": runner.supports_mm_inputs,
             "it is split into stages": runner.parallel_config.pipeline_parallel_size > 1,
         }
-        if present := [obstacle for obstacle, holds in obstacles.items() if holds]:
-            raise UnplannableError(present[0])
+        refuse_any(obstacles)
         trunk = _trunk_of(runner.model)
         self._eager, tokens = trunk.forward, (min(max(RECORDED_TOKENS), runner.max_model_len),)
         with set_forward_context(None, runner.vllm_config):

@@ -10,7 +10,12 @@ from vllm.sequence import IntermediateTensors
 
 from vllm_plugin_lowbit.kernels.attention import Sequences
 from vllm_plugin_lowbit.serving.cpu.attention.paged import WithImages
-from vllm_plugin_lowbit.serving.cpu.planning.trial import Runner, fill_trial_blocks, made_up_step
+from vllm_plugin_lowbit.serving.cpu.planning.trial import (
+    Runner,
+    fill_trial_blocks,
+    made_up_step,
+    refuse_any,
+)
 from vllm_plugin_lowbit.step_plan import (
     RECORDED_TOKENS,
     CacheGroup,
@@ -138,9 +143,7 @@ def _check_plannable(runner: Runner, adapter_wrappers: int) -> None:
         "its steps are very short": longest_step < max(RECORDED_TOKENS),
         "its KV cache is very small": runner.kv_cache_config.num_blocks <= len(runner.attn_groups),
     }
-    for obstacle, present in obstacles.items():
-        if present:
-            raise UnplannableError(obstacle)
+    refuse_any(obstacles)
 
 
 def _with_tensors(arguments: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str, Any]:

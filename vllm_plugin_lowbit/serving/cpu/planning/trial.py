@@ -11,6 +11,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner 
 
 from vllm_plugin_lowbit.kernels.attention import Sequences
 from vllm_plugin_lowbit.serving.cpu.attention.paged import WithImages
+from vllm_plugin_lowbit.step_plan import UnplannableError
 
 NAN_BYTE = 0xFF  # In every dtype that a cache can have.
 IMAGE = slice(2, 7)
@@ -73,3 +74,10 @@ def _arguments(runner: Runner, batch: InputBatch) -> dict[str, Any]:
         arguments["input_ids"] = batch.input_ids
     positions = runner.model_state.prepare_dummy_inputs(1, tokens).get("positions", batch.positions)
     return arguments | {"positions": batch.positions.expand_as(positions).contiguous()}
+
+
+def refuse_any(obstacles: dict[str, bool]) -> None:
+    """Names the first that is present."""
+    for obstacle, present in obstacles.items():
+        if present:
+            raise UnplannableError(obstacle)
