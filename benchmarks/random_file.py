@@ -82,6 +82,7 @@ class Model(NamedTuple):
 
 MODELS = {
     "qwen3.5-2b-q4_0": Model("qwen35", QWEN_35_2B, 248320, {"embd": "Q6_K", "": "Q4_0"}),
+    "llama-1b-q4_0": Model("llama", LLAMA_1B, 128256, {"embd": "Q6_K", "": "Q4_0"}),
     "llama-1b-iq2_xs": Model(
         "llama",
         LLAMA_1B,

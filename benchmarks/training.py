@@ -96,7 +96,7 @@ def main() -> None:
     )
     for name in CONTENDERS:
         ratios = f"{rates['lowbit'] / rates[name]:.2f}x", f"{peaks['lowbit'] / peaks[name]:.0%}"
-        table.add_row(name, f"{rates[name]:.1f}", f"{peaks[name]:.1f}", *ratios)
+        table.add_row(name, f"{rates[name]:.1f}", f"{peaks[name]:.2f}", *ratios)
     Console(width=120).print(table)
 
 

@@ -1,4 +1,4 @@
-// torch.ops.lowbit: pack, dequantize, embedding and linear.
+// torch.ops.lowbit: pack, dequantize, embedding, linear and linear_grad_input.
 #include "bindings/memory.h"
 #include "bindings/packed.h"
 #include "cpu/dequantize.h"
@@ -84,6 +84,16 @@ Tensor linear_op(Tensor x, Tensor packed, LayoutFields fields, OptionalTensor bi
   return out;
 }
 
+Tensor linear_grad_input_op(Tensor grad, Tensor packed, LayoutFields fields) {
+  const PackedWeight weight = as_weight(packed, fields);
+  // Autograd hands over transposed and expanded tensors.
+  if (grad.dim() == 2 && grad.stride(1) != 1) grad = torch::stable::contiguous(grad);
+  const Rows rows = as_rows(grad, "grad", weight.layout.rows);
+  Tensor out = new_tensor({grad.size(0), weight.layout.inputs}, grad.scalar_type());
+  linear_transposed(weight, rows, grad.size(0), {out.data_ptr(), rows.dtype, weight.layout.inputs});
+  return out;
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(lowbit, m) {
@@ -98,6 +108,7 @@ STABLE_TORCH_LIBRARY_IMPL(lowbit, CPU, m) {
   m.impl("dequantize", TORCH_BOX(&dequantize_op));
   m.impl("embedding", TORCH_BOX(&embedding_op));
   m.impl("linear", TORCH_BOX(&linear_op));
+  m.impl("linear_grad_input", TORCH_BOX(&linear_grad_input_op));
 }
 
 }  // namespace lowbit

@@ -77,7 +77,7 @@ struct KernelTable {
   void (*multiply)(const PackedWeight& weight, const Activations& activations,
                    const ProductBlock& block);
 
-  // sums[token][kSlabColumns] = x @ weight, for the packed columns of one slab. `x` is fp32.
+  // sums[token][kSlabColumns] = x @ weight, for the packed columns of one slab.
   void (*multiply_transposed)(const PackedWeight& weight, int64_t slab, const Rows& x, int tokens,
                               float* sums);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/dequantize.h"
 #include "cpu/scratch.h"
 #include "cpu/thread_pool.h"
 
@@ -10,6 +11,8 @@ namespace {
 
 // Below this many inputs, handing a task to another thread costs more than it saves.
 constexpr int64_t kInputsPerTask = 16384;
+// The sums of the most stay in the second cache, beside the decoded rows.
+constexpr int64_t kFewestTransposedTokens = 48, kMostTransposedTokens = 256;
 
 // Narrow blocks are slower, so they are for a few tokens where wide ones would leave threads idle.
 int choose_panels(const Layout& layout, const Activations& activations, int threads) {
@@ -22,28 +25,12 @@ int choose_panels(const Layout& layout, const Activations& activations, int thre
   return panels;
 }
 
-void project_transposed(const PackedWeight& weight, const Rows& x, int tokens, const Rows& out) {
-  const Layout& layout = weight.layout;
-  float* sums = static_cast<float*>(scratch(tokens * (kSlabColumns + layout.rows) * sizeof(float)));
-  const Rows wide{sums + tokens * kSlabColumns, DType::kF32, layout.rows};
-  for (int t = 0; t < tokens; ++t) {
-    kernels().to_float(x.at(t), x.dtype, layout.rows, static_cast<float*>(wide.at(t)));
-    std::fill_n(static_cast<float*>(out.at(t)), layout.inputs, 0.0f);
-  }
-  for (int64_t first = 0; first < layout.columns; first += kSlabColumns) {
-    kernels().multiply_transposed(weight, first / kSlabColumns, wide, tokens, sums);
-    const int64_t end =
-        layout.has_column_map ? layout.columns : std::min(layout.columns, layout.inputs);
-    const int count = std::clamp<int64_t>(end - first, 0, kSlabColumns);
-    for (int t = 0; t < tokens; ++t) {
-      const float* from = sums + t * kSlabColumns;
-      float* to = static_cast<float*>(out.at(t));
-      if (!layout.has_column_map) std::copy_n(from, count, to + first);
-      for (int i = 0; layout.has_column_map && i < count; ++i) {
-        if (const int64_t input = weight.input_of(first + i); input >= 0) to[input] = from[i];
-      }
-    }
-  }
+// Writes the inputs that one slab's columns multiply, and no others.
+void write_transposed(const PackedWeight& weight, int64_t slab, const Rows& x, int tokens,
+                      const Rows& out) {
+  float* sums = static_cast<float*>(scratch(tokens * kSlabColumns * sizeof(float)));
+  kernels().multiply_transposed(weight, slab, x, tokens, sums);
+  for (int t = 0; t < tokens; ++t) write_slab(weight, slab, sums + t * kSlabColumns, out, t);
 }
 
 }  // namespace
@@ -85,9 +72,25 @@ void linear(const PackedWeight& weight, const Rows& x, const Rows& bias,
   multiply(weight, activations, bias, out);
 }
 
+void linear_transposed(const PackedWeight& weight, const Rows& x, int64_t tokens, const Rows& out) {
+  if (tokens == 0) return;
+  for (int64_t t = 0; t < tokens; ++t) clear_unmapped(weight, out, t);
+  // Each block of tokens decodes the weight again, so they are cut finer only for idle threads.
+  const int64_t slabs = ceil_div(weight.layout.columns, kSlabColumns);
+  const int64_t for_threads =
+      std::min(ceil_div(2 * thread_count(), slabs), tokens / kFewestTransposedTokens);
+  const int64_t size =
+      ceil_div(tokens, std::max(ceil_div(tokens, kMostTransposedTokens), for_threads));
+  parallel_for(ceil_div(tokens, size) * slabs, [&](int64_t task) {
+    const int64_t first = task / slabs * size;
+    write_transposed(weight, task % slabs, {x.at(first), x.dtype, x.stride},
+                     std::min(size, tokens - first), {out.at(first), out.dtype, out.stride});
+  });
+}
+
 void project(const PackedWeight& weight, bool transposed, bool quantize_activations, const Rows& x,
              int tokens, const Rows& out) {
-  if (transposed) return project_transposed(weight, x, tokens, out);
+  if (transposed) return linear_transposed(weight, x, tokens, out);
   const bool int8 = quantize_activations && weight.layout.is_integer();
   const Activations inputs{scratch(Activations::bytes(weight.layout, tokens, int8)), tokens, int8};
   for (int t = 0; t < tokens; ++t) kernels().prepare(weight, x.at(t), x.dtype, inputs, t);

@@ -29,8 +29,10 @@ void multiply(const PackedWeight& weight, const Activations& activations, const 
 void linear(const PackedWeight& weight, const Rows& x, const Rows& bias,
             const Activations& activations, const Rows& out);
 
-// On this thread alone, for up to kBlockTokens: x @ weight.T, or x @ weight if `transposed`, which
-// never rounds `x`. `out` is fp32.
+// out = x @ weight, summed in fp32. It never rounds `x`.
+void linear_transposed(const PackedWeight& weight, const Rows& x, int64_t tokens, const Rows& out);
+
+// Within a task, for up to kBlockTokens: x @ weight.T, or x @ weight if `transposed`.
 void project(const PackedWeight& weight, bool transposed, bool quantize_activations, const Rows& x,
              int tokens, const Rows& out);
 

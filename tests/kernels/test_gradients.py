@@ -4,12 +4,20 @@ import torch
 from tests.support.experts import FUNCTIONS, HIDDEN, by_loop, expert, routes, stacks_of
 from tests.support.weights import SCHEMES, integers
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.kernels.cpu import backend
 
 
-def test_a_large_weight_is_taken_in_parts(monkeypatch):
-    monkeypatch.setattr(backend, "ELEMENTS_AT_ONCE", 32 * 64)
-    weight, grad = integers(100, 64, shuffled=True), torch.randn(100, 7).T
+@pytest.mark.parametrize("name", SCHEMES)
+def test_the_gradient_over_several_blocks_of_rows_columns_and_tokens(name):
+    weight, grad = SCHEMES[name](150, 640), torch.randn(150, 263).T
+    packed = kernels.pack(weight)
+    result = torch.ops.lowbit.linear_grad_input(grad, *packed)
+    exact = grad.double() @ weight.dequantize(torch.float64)
+    assert (result - exact).abs().max() < 2e-6 * exact.abs().max()
+    assert torch.equal(result[5:8], torch.ops.lowbit.linear_grad_input(grad[5:8], *packed))
+
+
+def test_inputs_that_a_slice_leaves_out_get_no_gradient():
+    weight, grad = integers(20, 128, shuffled=True).slice_columns(32, 96), torch.randn(3, 20)
     result = torch.ops.lowbit.linear_grad_input(grad, *kernels.pack(weight))
     torch.testing.assert_close(result, grad @ weight.dequantize(), rtol=1e-5, atol=1e-4)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from vllm_plugin_lowbit.kernels.cpu.openmp import shorten_spinning
 from vllm_plugin_lowbit.kernels.dense import Activations, linear, with_unit_stride
 from vllm_plugin_lowbit.kernels.experts import unstack
 from vllm_plugin_lowbit.kernels.nonlinearities import activate
@@ -29,6 +30,8 @@ def _keep_weight_and_bias(ctx: Any, inputs: Sequence[Any], output: torch.Tensor)
 
 def _linear(ctx: Any, grad: torch.Tensor) -> Gradients:
     of_x = of_bias = None
+    if grad.device.type == "cpu":
+        shorten_spinning()
     if ctx.needs_input_grad[0]:
         of_x = torch.ops.lowbit.linear_grad_input.default(grad, ctx.packed, ctx.layout)
     if ctx.bias_shape is not None and ctx.needs_input_grad[3]:

@@ -6,7 +6,9 @@
 
 namespace lowbit::LOWBIT_ISA {
 
-template <int Stride>
+// With a smaller Width, each run of so many columns is a matrix of its own, StripSize after the
+// last.
+template <int Width, int StripSize = 0>
 void decode_into(const PackedWeight& weight, int64_t panel, int64_t index, float* values) {
   WeightSlab slab(weight, {panel, 0, 1});
   slab.skip(index);
@@ -34,7 +36,8 @@ void decode_into(const PackedWeight& weight, int64_t panel, int64_t index, float
         }
         transpose(square);
         LOWBIT_UNROLL for (int i = 0; i < kLanes; ++i) {
-          store(values + (lane + i) * Stride + column, square[i]);
+          store(values + column / Width * StripSize + (lane + i) * Width + column % Width,
+                square[i]);
         }
       }
     }

@@ -69,13 +69,37 @@ inline Ints lane_numbers() {
   return numbers;
 }
 
-template <int First, int... Lane>
-LOWBIT_INLINE Ints every_other(Ints a, Ints b, std::integer_sequence<int, Lane...>) {
+// Lane i of the result is lane From(i) of `a` and `b`, one after the other.
+template <auto From, int... Lane>
+LOWBIT_INLINE Ints shuffled(Ints a, Ints b, std::integer_sequence<int, Lane...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (First + 2 * Lane)...);
+  return __builtin_shufflevector(a, b, From(Lane)...);
 #else
-  return __builtin_shuffle(a, b, Ints{(First + 2 * Lane)...});
+  return __builtin_shuffle(a, b, Ints{From(Lane)...});
 #endif
+}
+
+template <int First, int Run>
+constexpr int every_other_lane(int lane) {
+  return (First + lane / Run * 2) * Run + lane % Run;
+}
+
+// Every other run of so many lanes.
+template <int First, int Run = 1>
+LOWBIT_INLINE Ints every_other(Ints a, Ints b) {
+  return shuffled<every_other_lane<First, Run>>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+template <int Half, int Run>
+constexpr int interleaved_lane(int lane) {
+  const int run = lane % 4 / Run;
+  return run % 2 * kLanes + lane / 4 * 4 + Half * 2 + run / 2 + lane % Run;
+}
+
+// Within every four lanes, runs from one half of `a` and of `b` in turn.
+template <int Half, int Run>
+LOWBIT_INLINE Ints interleaved(Ints a, Ints b) {
+  return shuffled<interleaved_lane<Half, Run>>(a, b, std::make_integer_sequence<int, kLanes>{});
 }
 
 // Lane i of the result combines all the lanes of vectors[i].
@@ -84,20 +108,29 @@ LOWBIT_INLINE Ints fold_lanes(const Ints* vectors, const Combine& combine) {
   if constexpr (Count == 1) {
     return vectors[0];
   } else {
-    constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
     const Ints a = fold_lanes<Count / 2>(vectors, combine);
     const Ints b = fold_lanes<Count / 2>(vectors + Count / 2, combine);
-    return combine(every_other<0>(a, b, lanes), every_other<1>(a, b, lanes));
+    return combine(every_other<0>(a, b), every_other<1>(a, b));
   }
 }
 
+// Squares of four come first, since shuffles within 128 bits are the cheapest.
 LOWBIT_INLINE void transpose(Ints (&square)[kLanes]) {
-  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
-  LOWBIT_UNROLL for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+  LOWBIT_UNROLL for (int first = 0; first < kLanes; first += 4) {
+    Ints* own = square + first;
+    const Ints low[] = {interleaved<0, 1>(own[0], own[1]), interleaved<0, 1>(own[2], own[3])};
+    const Ints high[] = {interleaved<1, 1>(own[0], own[1]), interleaved<1, 1>(own[2], own[3])};
+    own[0] = interleaved<0, 2>(low[0], low[1]);
+    own[1] = interleaved<1, 2>(low[0], low[1]);
+    own[2] = interleaved<0, 2>(high[0], high[1]);
+    own[3] = interleaved<1, 2>(high[0], high[1]);
+  }
+  LOWBIT_UNROLL for (int round = 2; round < __builtin_ctz(kLanes); ++round) {
     Ints next[kLanes];
     LOWBIT_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
-      next[i] = every_other<0>(square[2 * i], square[2 * i + 1], lanes);
-      next[i + kLanes / 2] = every_other<1>(square[2 * i], square[2 * i + 1], lanes);
+      const int first = i / 4 * 8 + i % 4;
+      next[i] = every_other<0, 4>(square[first], square[first + 4]);
+      next[i + kLanes / 2] = every_other<1, 4>(square[first], square[first + 4]);
     }
     LOWBIT_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = next[i];
   }
@@ -155,6 +188,7 @@ inline void to_float(const void* from, DType dtype, int64_t count, float* to) {
     int64_t i = 0;
     for (; i + kLanes <= count; i += kLanes) {
       store(to + i, load_floats<type>(bytes + i * size_of(type)));
+      asm("");  // Or GCC copies fp32 with a string instruction, which is slow to start.
     }
     if (i == count) return;
     char tail[sizeof(Floats)] = {};
