@@ -25,9 +25,9 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.measure import machine
-from benchmarks.texts import paragraphs
 from tests.support.encoders import embeddings_of, save_encoder, word_piece_keys
 from tests.support.server import free_port, serve
+from vllm_plugin_lowbit.cli.windows import paragraphs
 from vllm_plugin_lowbit.host import usable_cores
 
 MODEL, PASSAGES, CHECKED = "google-bert/bert-base-uncased", 256, 32

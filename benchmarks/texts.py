@@ -1,18 +1,8 @@
 """Short passages of prose from Python's reference manual, which every installation has."""
 
-from pydoc_data.topics import topics
-
 from transformers import PreTrainedTokenizerBase
 
-
-def paragraphs() -> list[str]:
-    found = (
-        " ".join(paragraph.split())
-        for name in sorted(topics)
-        for paragraph in topics[name].split("\n\n")
-        if paragraph[:1].isalpha()
-    )
-    return list(dict.fromkeys(found))
+from vllm_plugin_lowbit.cli.windows import paragraphs
 
 
 def passages(tokenizer: PreTrainedTokenizerBase, count: int, length: int) -> list[list[int]]:

@@ -10,9 +10,9 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.texts import paragraphs
 from tests.support.encoders import assert_pools, embeddings_of, save_encoder, word_piece_keys
 from tests.support.server import serve
+from vllm_plugin_lowbit.cli.windows import paragraphs
 
 pytestmark = pytest.mark.slow
 

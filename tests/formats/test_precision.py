@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from vllm_plugin_lowbit.formats.gguf import read_blocks
+from vllm_plugin_lowbit.formats.precision import precision_of
 from vllm_plugin_lowbit.formats.rounding import round_to_nearest
-from vllm_plugin_lowbit.serving.loading.precision import precision_of
 
 
 def rounded(original, kind):

@@ -87,7 +87,7 @@ def test_the_operators_show_and_no_weight_is_saved():
         out = layer(x).sum()
     with Calls() as backward:
         out.backward()
-    assert forward.names.count("lowbit.linear") == forward.names.count("aten.addmm") == 1
+    assert forward.names.count("lowbit.linear") == forward.names.count("aten.addmm_") == 1
     assert not {"aten.add", "aten.mul", "lowbit.dequantize"} & set(forward.names)
     assert backward.names.count("lowbit.linear_grad_input") == 1
     assert max(tensor.numel() for tensor in saved) == x.numel()

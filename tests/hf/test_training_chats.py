@@ -1,15 +1,9 @@
-"""What examples/tune_chat.py makes of the chats that people have."""
+"""What `hf.read_chats` makes of the chats that people have."""
 
 import json
-import os
-import runpy
-import stat
-from pathlib import Path
 
 import pytest
 
-from tests.support.adapters import with_adapter
-from tests.support.models import write_model
 from tests.support.vision_models import byte_tokenizer
 from vllm_plugin_lowbit import hf
 
@@ -29,21 +23,16 @@ def calling(arguments, **rest):
     return {"role": "assistant", "tool_calls": [call], **rest}
 
 
-@pytest.fixture(scope="module")
-def example():
-    return runpy.run_path(Path(__file__).resolve().parents[2] / "examples/tune_chat.py")
-
-
 @pytest.fixture
-def read(example, tmp_path):
-    """Gives a chat's whole text, and the part that is learned."""
+def read(tmp_path):
+    """Gives the whole text of each of a chat's examples, and the part that is learned."""
 
     def read(*messages, template=WITH_TOOLS, **keys):
         tokenizer, file = byte_tokenizer({}), tmp_path / "chats.jsonl"
         tokenizer.chat_template = template
         file.write_text("\n" + json.dumps({"messages": messages, **keys}))
-        (chat,) = example["read_chats"](file, tokenizer)
-        return [tokenizer.decode(ids[ids >= 0]) for ids in (chat["input_ids"], chat["labels"])]
+        (chat,) = hf.read_chats(file, tokenizer)
+        return [tokenizer.decode(ids[ids >= 0]) for each in chat for ids in each.values()]
 
     return read
 
@@ -77,17 +66,54 @@ def test_other_spellings_change_nothing(read, change):
     ],
 )
 def test_the_file_line_and_key_are_named(read, messages, keys, cause):
-    with pytest.raises(SystemExit, match=r"Line 2 of .*chats\.jsonl") as refusal:
+    with pytest.raises(ValueError, match=r"Line 2 of .*chats\.jsonl") as refusal:
         read(*messages, template=PLAIN, **keys)
     assert cause in str(refusal.value)
 
 
-def test_the_umask_decides_who_can_read_the_adapter(example, tmp_path):
-    write_model(tmp_path)
-    earlier = os.umask(0o027)
-    try:
-        example["save"](with_adapter(hf.load_model(tmp_path)), tmp_path / "adapter")
-    finally:
-        os.umask(earlier)
-    modes = {stat.S_IMODE(file.stat().st_mode) for file in (tmp_path / "adapter").iterdir()}
-    assert modes == {0o640}
+def test_every_turn_of_the_assistant_is_learned_unless_its_weight_is_0(read):
+    said = [REPLY | {"content": text} for text in "abcd"]
+    _, learned = read(said[0], ASK, said[1], ASK, said[2] | {"weight": 0}, ASK, said[3], ASK)
+    assert learned == "b]d]"
+
+
+def test_a_turn_that_the_template_rewrites_later_is_an_example_of_its_own(read):
+    forgetful = WITH_TOOLS.replace("m.content", "(m.content if loop.last else m.content[-2:])")
+    first, second = REPLY | {"content": "Hm. No"}, REPLY | {"content": "Ah. Ok"}
+    assert read(ASK, first, ASK, second, template=forgetful) == [
+        *("[user:Hi][assistant:Hm. No]", "Hm. No]"),
+        *("[user:Hi][assistant:No][user:Hi][assistant:Ah. Ok]", "Ah. Ok]"),
+    ]
+
+
+@pytest.fixture
+def labels_in(tmp_path):
+    def labels_in(data, **options):
+        tokenizer, file = byte_tokenizer({}), tmp_path / "chats"
+        tokenizer.chat_template = WITH_TOOLS
+        file.write_bytes(data)
+        return [chat[0]["labels"].tolist() for chat in hf.read_chats(file, tokenizer, **options)]
+
+    return labels_in
+
+
+LINE = json.dumps({"messages": [ASK, REPLY]})
+
+
+def test_a_byte_order_mark_and_windows_line_ends_change_nothing(labels_in):
+    untidy = f"\r\n{LINE}\r\n \r\n{LINE}".encode("utf-8-sig")
+    assert labels_in(untidy) == labels_in(f"{LINE}\n{LINE}\n".encode())
+
+
+@pytest.mark.parametrize(
+    "line",
+    [b"{", b"[]", b'"caf\xe9"', b'{"messages": [1, {"role": "assistant"}]}', b'{"messages": []}'],
+)
+def test_a_bad_line_is_named(labels_in, line):
+    with pytest.raises(ValueError, match=r"Line 2 of .* is not a chat"):
+        labels_in(b"\n" + line)
+
+
+def test_a_chat_is_never_cut_short(labels_in):
+    with pytest.raises(ValueError, match="it has 23 tokens, but the model takes 22"):
+        labels_in(LINE.encode(), most_tokens=22)

@@ -95,6 +95,14 @@ class ModelFolder(NamedTuple):
             snapshot_download(**self.request, allow_patterns=list(map(glob.escape, names)))
         return [self.path / name for name in names]
 
+    def fetch(self, *patterns: str) -> list[str]:
+        """The names of the files that match, which it downloads if need be."""
+        if self.request:
+            wanted = (n for n in self.names for each in patterns if Path("/", n).match(f"/{each}"))
+            snapshot_download(**self.request, allow_patterns=list(map(glob.escape, wanted)))
+        found = (file for each in patterns for file in self.path.glob(each) if file.is_file())
+        return sorted({str(file.relative_to(self.path)) for file in found})
+
     def _under_usual_name(self, usual: str) -> list[str]:
         index = f"{usual}.index.json"
         listed = _files_listed_in(self.path / index) if index in self.names else []

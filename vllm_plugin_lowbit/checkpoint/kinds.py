@@ -38,6 +38,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def tokenizer(self) -> PreTrainedTokenizerBase: ...
 
+    @abstractmethod
+    def files(self) -> list[Path]:
+        """Those that hold its weights."""
+
 
 class LoneFile(Checkpoint):
     """An engine reads only folders, so a file also says which ones stand for it."""
@@ -72,13 +76,20 @@ class FolderCheckpoint(Checkpoint):
     def __init__(self, name: str) -> None:
         self._name = name
 
+    @cached_property
+    def folder(self) -> ModelFolder:
+        return ModelFolder.find(self._name)
+
+    def files(self) -> list[Path]:
+        return self.folder.weight_files()
+
     def read(self) -> Contents:
         """The configs come first, so that nothing large is fetched for a model that cannot load."""
-        folder = ModelFolder.find(self._name)
+        folder = self.folder
         config, generation = read_configs(folder)
         settings = take_quantization_settings(config)
         format_ = format_from_config(settings) if settings else folder.separate_format()
-        stored = joined({file: read_tensors(file) for file in folder.weight_files()})
+        stored = joined({file: read_tensors(file) for file in self.files()})
         unneeded = unneeded_tensors(config)
         tensors = {name: tensor for name, tensor in stored.items() if not unneeded.search(name)}
         return Contents(config, generation, format_, tensors, format_.note)
@@ -102,8 +113,11 @@ class TorchaoCheckpoint(FolderCheckpoint, LoneFile):
         return TorchaoFile(self._path)
 
     def read(self) -> Contents:
-        configs = read_configs(ModelFolder.find(self._name))
+        configs = read_configs(self.folder)
         return Contents(*configs, format_from_config(QUANTIZATION_CONFIG), dict(self.tensors()))
+
+    def files(self) -> list[Path]:
+        return [self._path]
 
     def tensors(self) -> Tensors:
         return self._file.tensors()

@@ -1,9 +1,12 @@
-"""Finds the model that a user names, and decides which kind of checkpoint it is."""
+"""Finds the model or the adapter that a user names, and decides which kind of checkpoint it is."""
 
 import re
 from pathlib import Path
 
+from transformers import PreTrainedConfig
+
 from vllm_plugin_lowbit.checkpoint import kinds
+from vllm_plugin_lowbit.checkpoint.peft_adapter import CONFIG, AdapterFiles, read_peft_adapter
 from vllm_plugin_lowbit.checkpoint.weight_files import starts_with
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
@@ -27,6 +30,24 @@ def open_lone_file(file: Path, mmproj: Path | None = None) -> kinds.LoneFile:
 
         return GgufModel(file)
     return kinds.TorchaoCheckpoint(file)
+
+
+def open_adapter(path: Path, config: PreTrainedConfig) -> AdapterFiles:
+    """PEFT's folder, or a GGUF for the model of `config`. Errors name a file without its folder."""
+    if not path.is_file():
+        if not (path / CONFIG).exists() and (files := sorted(path.glob("*.gguf"))):
+            raise ValueError(f"It has no {CONFIG}. To use a GGUF, name the file: {files[0].name}")
+        return read_peft_adapter(path)
+    from vllm_plugin_lowbit.checkpoint.gguf.adapter import read_gguf_adapter
+
+    if path.name.startswith("adapter_") and path.suffix != ".gguf":
+        raise ValueError(
+            f"{path.name} is only a part of an adapter. Name the folder that holds it."
+        )
+    try:
+        return read_gguf_adapter(path, config)
+    except (CheckpointError, PermissionError) as error:
+        raise ValueError(str(error).replace(str(path), path.name)) from None
 
 
 def find_lone_file(

@@ -1,27 +1,26 @@
 """The `lowbit` command."""
 
-import argparse
+import json
+import os
+import pkgutil
+import signal
 from collections.abc import Sequence
 
-from vllm_plugin_lowbit.cli.doctor import doctor
-from vllm_plugin_lowbit.cli.inspection import inspect
-from vllm_plugin_lowbit.options import Options
+from vllm_plugin_lowbit.cli.arguments import make_parser
+from vllm_plugin_lowbit.cli.messages import say, warn
+from vllm_plugin_lowbit.cli.signals import INTERRUPTED, handling
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="lowbit")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    checking = commands.add_parser("doctor", help="check that the plugin will work here")
-    inspecting = commands.add_parser("inspect", help="say what a model is, and whether it fits")
-    inspecting.add_argument("model", help="a folder, a name on the hub, or a GGUF or torchao file")
-    inspecting.add_argument(
-        "--weights",
-        choices=Options.choices("weights"),
-        default=Options().weights,
-        help="how a checkpoint that is not quantized will be rounded (default: %(default)s)",
-    )
-    for command, run in ((checking, doctor), (inspecting, inspect)):
-        command.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
-        command.set_defaults(run=run)
-    given = vars(parser.parse_args(arguments))
-    return given.pop("run")(**given)
+    given = vars(make_parser().parse_args(arguments))
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # torch would spin on our kernels' cores.
+    try:
+        with handling(signal.default_int_handler):  # So that unfinished files are removed.
+            return pkgutil.resolve_name(f"{__name__}.{given.pop('run')}")(**given)
+    except KeyboardInterrupt:
+        warn("Interrupted.")
+        return INTERRUPTED
+    except Exception as error:  # transformers and the hub raise many kinds for a bad model.
+        cause = str(error) or repr(error)
+        say(json.dumps({"error": cause})) if given.get("as_json") else warn(cause)
+        return 1

@@ -1,30 +1,28 @@
 """`lowbit inspect`: what is this model, and will it fit?"""
 
 import json
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
 from vllm_plugin_lowbit import host
+from vllm_plugin_lowbit.checkpoint.opening import open_checkpoint
+from vllm_plugin_lowbit.checkpoint.text_files import TOKENIZER_FILES, check_text_files
+from vllm_plugin_lowbit.cli import geometry
+from vllm_plugin_lowbit.cli.messages import plain_console
+from vllm_plugin_lowbit.cli.survey import Survey
 from vllm_plugin_lowbit.host import size_text
+from vllm_plugin_lowbit.kernels.backends import device_or_default
 from vllm_plugin_lowbit.options import Weights
 from vllm_plugin_lowbit.text import printable
 
 
 def inspect(model: str, weights: Weights, as_json: bool) -> int:
-    try:
-        report = _report(model, weights)
-    except Exception as error:  # transformers and the hub raise many kinds for a bad config.
-        if as_json:
-            print(json.dumps({"error": str(error)}))
-        else:
-            print(printable(error), file=sys.stderr)
-        return 1
+    report = _report(model, weights)
     if as_json:
         print(json.dumps(report, indent=2))
     else:
@@ -33,14 +31,6 @@ def inspect(model: str, weights: Weights, as_json: bool) -> int:
 
 
 def _report(model: str, weights: Weights) -> dict[str, Any]:
-    import torch
-
-    from vllm_plugin_lowbit.checkpoint.opening import open_checkpoint
-    from vllm_plugin_lowbit.checkpoint.text_files import TOKENIZER_FILES, check_text_files
-    from vllm_plugin_lowbit.cli import geometry
-    from vllm_plugin_lowbit.cli.survey import Survey
-    from vllm_plugin_lowbit.kernels.backends import device_or_default
-
     device = device_or_default()
     free = host.free_memory() if device.type == "cpu" else torch.cuda.mem_get_info()[0]
     contents = open_checkpoint(model).read()
@@ -93,7 +83,6 @@ def _print(report: dict[str, Any]) -> None:
         f"Tensor-parallel sizes: {', '.join(map(str, report['tensor_parallel_sizes']))}",
         *filter(None, [report["note"]]),
     ]
-    console = Console(markup=False, emoji=False, highlight=False)
-    console.width = console.width if console.is_terminal else 200
+    console = plain_console()
     console.print(printable(f"{report['model_type']}, in the format {report['format']}"), table)
     console.print(*map(printable, lines), sep="\n")

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 from torch.nn import Module
-from transformers.pytorch_utils import Conv1D
 
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.checkpoint.kinds import Contents
@@ -41,22 +40,16 @@ class Survey(Matcher):
         self._dtype = torch.float16 if is_fp16 else torch.bfloat16  # As vLLM chooses.
         super().__init__(contents, self._dtype)
         self.groups: dict[tuple[str, ...], Group] = {}
-        self._device, self._format = device, contents.format
-        self._rounding, self.keeps_fp32 = rounding, self._format.keeps_fp32
+        self._device, self._rounding = device, rounding
         self._costs: dict[tuple, Cost] = {}
 
     def take_tensor(self, name: str, layer: Module, suffix: str, values: torch.Tensor) -> None:
-        is_matrix = isinstance(layer, torch.nn.Linear | torch.nn.Embedding | Conv1D)
-        if is_matrix and suffix == "weight":
-            rows = values.T if isinstance(layer, Conv1D) else values
-            self.take_quantized(name, layer, QuantizedWeight(rows))
-        else:
-            self._count(OTHERS, values.numel(), Cost("floats", "", values.nbytes))
+        size = self.in_model_dtype(name, layer, suffix, values).nbytes
+        self._count(OTHERS, values.numel(), Cost("floats", "", size))
 
-    def take_quantized(self, name: str, layer: Module, weight: QuantizedWeight) -> None:
+    def take_weight(self, name: str, layer: Module, weight: QuantizedWeight) -> None:
         is_looked_up = isinstance(layer, torch.nn.Embedding) and name not in self._sources.values()
-        asked = "keep" if isinstance(layer, torch.nn.Embedding) else self._rounding
-        cost = self._cost(weight, self._format.rounding_of(name, asked))
+        cost = self._cost(weight, self.rounding_of(name, layer, self._rounding))
         self._count(name, weight.codes.numel(), cost._replace(kernel="") if is_looked_up else cost)
         if name.endswith("kv_b_proj") and self._device.type != "cpu":  # vLLM also holds floats.
             size = weight.codes.numel()
@@ -73,7 +66,7 @@ class Survey(Matcher):
                 cost = self._cost(weight, self._format.rounding_of(name, self._rounding), True)
                 self._count(f"{name}.*.{role}_proj", weight.codes.numel(), cost)
         if biases is not None:
-            self.take_tensor(name, layer, "biases", biases)
+            self._count(OTHERS, biases.numel(), Cost("floats", "", biases.nbytes))
 
     def _cost(self, weight: QuantizedWeight, rounding: Weights, is_expert: bool = False) -> Cost:
         """Of all the matrices that are alike, only one is packed."""

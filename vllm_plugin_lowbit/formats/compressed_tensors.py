@@ -9,8 +9,10 @@ from vllm_plugin_lowbit.formats.compressed_integers import CompressedIntegers, U
 from vllm_plugin_lowbit.formats.configs import GroupSize, matches
 from vllm_plugin_lowbit.formats.fp4 import Fp4Scheme
 from vllm_plugin_lowbit.formats.fp8 import Fp8Scheme
+from vllm_plugin_lowbit.formats.rounding import with_own_groups
 from vllm_plugin_lowbit.formats.settings import AUTO_ROUND_NOTES, Settings
-from vllm_plugin_lowbit.formats.stored import CheckpointError
+from vllm_plugin_lowbit.formats.stored import CheckpointError, StoredMatrix
+from vllm_plugin_lowbit.weight import QuantizedWeight
 
 PackingName = Literal[
     "pack-quantized",
@@ -119,7 +121,7 @@ class CompressedTensors(Format):
     # vLLM adds the numbers of heads.
     harmless = f"""
         global_compression_ratio quantization_status version total_num_heads total_num_kv_heads
-        {AUTO_ROUND_NOTES}
+        dequantize {AUTO_ROUND_NOTES}
     """
     refused: ClassVar = {"moe_sparsity_config": "a different number of experts in each layer"}
 
@@ -163,6 +165,11 @@ class CompressedTensors(Format):
             "Check the quantization config in config.json."
         )
 
+    def read(self, matrix: StoredMatrix) -> QuantizedWeight:
+        weight = super().read(matrix)
+        is_plain = weight.table is None and len(weight.scales) == 1
+        return with_own_groups(weight) if is_plain else weight
+
     def lists_as_skipped(self, layer: str) -> bool:
         return any(_names(target, layer) for target in self.ignore or ()) or not any(
             target == "Linear" or _names(target, layer)
@@ -176,7 +183,8 @@ class CompressedTensors(Format):
         by_target = {target: group for group in groups for target in group.targets}
         ranked = sorted(by_target, key=lambda target: (target.startswith("re:"), target))
         named = [target for target in ranked if _names(target, layer)]
-        class_name = "Embedding" if "embed" in layer.rpartition(".")[2] else "Linear"
+        is_embedding = "Embedding" in by_target and "embed" in layer.rpartition(".")[2]
+        class_name = "Embedding" if is_embedding else "Linear"
         only_group = groups[0] if len(groups) == 1 else None
         return by_target.get([*named, class_name][0], only_group)
 

@@ -1,6 +1,7 @@
 """Round-to-nearest quantization, for checkpoints that are not quantized."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -68,6 +69,26 @@ def is_ordinary(layer: str) -> bool:
 
 def rounded(weight: QuantizedWeight, scheme: str) -> QuantizedWeight:
     return weight if scheme == "keep" else round_to_nearest(weight.codes, scheme)
+
+
+def with_own_groups(weight: QuantizedWeight) -> QuantizedWeight:
+    """Restores our own groups, if an export had to repeat their scales over smaller ones.
+
+    Kernels round activations in the weight's groups, so only then are the results the same.
+    """
+    fine = weight.scales[0].columns
+    group = next((size for bits, size, _ in SCHEMES.values() if bits == weight.bits), fine)
+    if fine == group or group % fine or weight.permutation is not None:
+        return weight
+    repeats, coarse = group // fine, []
+    for grid in weight.grids:
+        values = grid.values[:, ::repeats]
+        again = values.repeat_interleave(repeats, 1)[:, : grid.values.shape[1]]
+        if grid.rows != 1 or not torch.equal(again, grid.values):
+            return weight
+        coarse.append(Grid(values, 1, group))
+    zero = coarse[1] if isinstance(weight.zero, Grid) else weight.zero
+    return replace(weight, scales=(coarse[0],), zero=zero)
 
 
 def round_to_nearest(weight: torch.Tensor, scheme: str) -> QuantizedWeight:

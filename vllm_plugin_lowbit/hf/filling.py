@@ -9,33 +9,54 @@ from transformers.pytorch_utils import Conv1D
 
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.checkpoint.kinds import Contents
+from vllm_plugin_lowbit.formats.rounding import is_in_tower, rounded
 from vllm_plugin_lowbit.hf.embedding import PackedEmbedding
 from vllm_plugin_lowbit.hf.experts import PackedExpertsLayer, shapes_of
 from vllm_plugin_lowbit.hf.linear import PackedLinear
 from vllm_plugin_lowbit.hf.matching import Expert, Matcher
-from vllm_plugin_lowbit.options import Activations
+from vllm_plugin_lowbit.options import Activations, Weights
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
 
 class Filler(Matcher):
     def __init__(
-        self, contents: Contents, dtype: torch.dtype, device: torch.device, activations: Activations
+        self,
+        contents: Contents,
+        dtype: torch.dtype,
+        device: torch.device,
+        activations: Activations,
+        weights: Weights,
+        packs_floats: bool,
     ) -> None:
         super().__init__(contents, dtype)
         self._device, self._activations = device, activations
+        self._weights, self._packs_floats = weights, packs_floats
+
+    def rounding_of(self, name: str, layer: Module, asked: Weights) -> Weights:
+        is_spared = self._device.type != "cpu" and is_in_tower(name)
+        return "keep" if is_spared else super().rounding_of(name, layer, asked)
+
+    def wants_as_weight(self, name: str, layer: Module) -> bool:
+        if self.rounding_of(name, layer, self._weights) != "keep":
+            return True
+        return self._packs_floats and (
+            _only_multiplies(layer) or PackedEmbedding.can_replace(layer)
+        )
 
     def run(self) -> None:
         super().run()
         self._freeze_routers()
 
     def take_tensor(self, name: str, layer: Module, suffix: str, values: torch.Tensor) -> None:
-        old, values = getattr(layer, suffix), values.to(self._device)
+        old = getattr(layer, suffix)
+        values = self.in_model_dtype(name, layer, suffix, values).to(self._device)
         if isinstance(old, torch.nn.Parameter):
             values = torch.nn.Parameter(values, old.requires_grad)
         setattr(layer, suffix, values)
 
-    def take_quantized(self, name: str, layer: Any, weight: QuantizedWeight) -> None:
+    def take_weight(self, name: str, layer: Any, weight: QuantizedWeight) -> None:
         dtype, device = layer.weight.dtype, self._device
+        weight = rounded(weight, self.rounding_of(name, layer, self._weights))
         if _only_multiplies(layer):
             options: dict = {"device": device, "dtype": dtype, "activations": self._activations}
             self.model.set_submodule(name, PackedLinear(weight, layer.bias, **options))
@@ -53,15 +74,19 @@ class Filler(Matcher):
         if not isinstance(shared, PackedEmbedding):
             layer.weight = shared.weight
             return
-        self.take_quantized(name, layer, self._tied_weight)
+        self.take_weight(name, layer, self._tied_weight)
         self.model.get_submodule(name).data = shared.data
         self._untie()
 
     def take_experts(
         self, name: str, layer: Module, experts: Iterator[Expert], biases: torch.Tensor | None
     ) -> None:
+        rounding = self.rounding_of(name, layer, self._weights)
         packed = [
-            {role: kernels.pack(weight, self._device) for role, weight in expert.items()}
+            {
+                role: kernels.pack(rounded(each, rounding), self._device)
+                for role, each in expert.items()
+            }
             for expert in experts
         ]
         stacks = {

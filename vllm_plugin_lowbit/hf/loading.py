@@ -13,11 +13,13 @@ import torch
 
 from vllm_plugin_lowbit.hf.packed_module import PackedModule
 from vllm_plugin_lowbit.kernels.backends import device_or_default
-from vllm_plugin_lowbit.options import Activations, may_quantize
+from vllm_plugin_lowbit.options import Activations, Options, Weights, may_quantize
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from vllm_plugin_lowbit.checkpoint.kinds import Contents
 
 
 def load_model(
@@ -26,33 +28,53 @@ def load_model(
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
     activations: Activations = "auto",
+    weights: Weights = "keep",
 ) -> "PreTrainedModel":
     """A causal language model in eval mode, whose quantized layers stay packed.
 
     `path` is a folder, a name on the hub, or a GGUF or torchao file. `device` defaults to the GPU
     if there is one. `dtype` defaults to fp32 on a CPU, and to the checkpoint's on a GPU.
+    `weights` rounds a checkpoint that is not quantized, exactly as the engine's option does.
     """
-    from vllm_plugin_lowbit.checkpoint.folder import is_local
     from vllm_plugin_lowbit.checkpoint.opening import open_checkpoint
-    from vllm_plugin_lowbit.hf.filling import Filler
 
     may_quantize(activations)
+    Options().updated({"weights": weights})
     if dtype not in (None, *FLOAT_DTYPES):
         raise ValueError(f"dtype is {dtype!r}. Choose from {FLOAT_DTYPES}.")
-    name, device = fspath(path), device_or_default(device)
-    contents = open_checkpoint(name).read()
+    name = fspath(path)
+    return build_model(name, open_checkpoint(name).read(), dtype, device, activations, weights)
+
+
+def build_model(
+    name: str,
+    contents: "Contents",
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    activations: Activations = "auto",
+    weights: Weights = "keep",
+    packs_floats: bool = False,
+) -> "PreTrainedModel":
+    """With `packs_floats`, 16-bit matrices keep their size and run on our kernels too."""
+    from vllm_plugin_lowbit.checkpoint.folder import is_local
+    from vllm_plugin_lowbit.hf.chunked_loss import use_chunked_loss
+    from vllm_plugin_lowbit.hf.filling import Filler
+    from vllm_plugin_lowbit.hf.recomputing import recompute_activations
+
     if contents.warning:
-        warnings.warn(contents.warning, stacklevel=2)
-    config = contents.config
+        warnings.warn(contents.warning, stacklevel=3)
+    config, device = contents.config, device_or_default(device)
     config.name_or_path = str(Path(name).expanduser().absolute()) if is_local(name) else name
     usual: Any = torch.float32 if device.type == "cpu" else config.dtype or torch.bfloat16
-    filler = Filler(contents, dtype or usual, device, activations)
+    filler = Filler(contents, dtype or usual, device, activations, weights, packs_floats)
     filler.run()
     model = filler.model
     model.generation_config = contents.generation or model.generation_config
     if any(isinstance(layer, PackedModule) for layer in model.modules()):
         model.save_pretrained = partial(_save_only_adapters, model)
         model.base_model.register_forward_pre_hook(partial(_check_trainable_copies, model))
+    use_chunked_loss(model)
+    recompute_activations(model)
     return model.to(device).eval()
 
 

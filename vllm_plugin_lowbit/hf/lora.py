@@ -9,12 +9,16 @@ from vllm_plugin_lowbit.hf.weight_view import FROZEN
 
 
 class FastLoraLinear(Linear):
-    """Scales B's product and adds it to the base output in one `addmm`."""
+    """Scales B's product and adds it to the base output in one `addmm_`.
+
+    That is in place, since glibc seldom reuses the hole that a large temporary leaves.
+    """
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         names = [name for name in self.active_adapters if name in self.lora_A]
         is_special = any(name in self.lora_variant or self.lora_bias[name] for name in names)
-        if self.disable_adapters or is_special or args or kwargs:
+        is_watched = self.base_layer._forward_hooks or self.base_layer._backward_hooks
+        if self.disable_adapters or is_special or is_watched or args or kwargs:
             return super().forward(x, *args, **kwargs)
         rows = x.reshape(-1, x.shape[-1])
         out = self.base_layer(rows)
@@ -22,7 +26,7 @@ class FastLoraLinear(Linear):
         for name in names:
             down, up = self.lora_A[name], self.lora_B[name].get_parameter("weight")
             inner = down(self.lora_dropout[name](self._cast_input_dtype(rows, up.dtype)))
-            out = torch.addmm(out.to(inner.dtype), inner, up.T, alpha=self.scaling[name])
+            out = out.to(inner.dtype).addmm_(inner, up.T.to(inner.dtype), alpha=self.scaling[name])
         return out.to(dtype).view(*x.shape[:-1], self.out_features)
 
     def merge(self, *args: Any, **kwargs: Any) -> None:

@@ -18,23 +18,24 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import is_progress_bar_enabled
 
 from vllm_plugin_lowbit.checkpoint.kinds import Contents
+from vllm_plugin_lowbit.checkpoint.mapped_pages import MappedPages
 from vllm_plugin_lowbit.checkpoint.model_config import takes_images
 from vllm_plugin_lowbit.formats import CheckpointError, StoredMatrix
 from vllm_plugin_lowbit.formats.rounding import TOWERS, is_in_tower
 from vllm_plugin_lowbit.hf.experts import SPELLINGS, can_pack, shapes_of
 from vllm_plugin_lowbit.hf.stored_layers import StoredLayers
+from vllm_plugin_lowbit.options import Weights
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES, QuantizedWeight
 
+MATRICES = (torch.nn.Linear, torch.nn.Embedding, Conv1D)
 Expert = dict[str, QuantizedWeight]  # By role: gate, up and down.
 
 
 class Matcher(ABC):
     """A subclass takes what is read, one layer at a time."""
 
-    keeps_fp32 = False  # In matrices, whatever the model's dtype.
-
     def __init__(self, contents: Contents, dtype: torch.dtype) -> None:
-        config = contents.config
+        config, self._format = contents.config, contents.format
         if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not vars(config).get("is_decoder"):
             raise CheckpointError(
                 f"A {config.model_type} model gives embeddings or scores and not text. Only vLLM "
@@ -44,11 +45,13 @@ class Matcher(ABC):
         builder = AutoModelForImageTextToText if takes_images(config) else AutoModelForCausalLM
         with init_empty_weights(include_buffers=False):
             self.model = model = builder.from_config(config, dtype=dtype, trust_remote_code=False)
+        self._pages = MappedPages(contents.tensors.values())
         self._stored = StoredLayers(model, contents)
-        if contents.format.may_lack_towers and not any(map(is_in_tower, self._stored.tensors)):
-            for name in TOWERS:
-                if hasattr(model.base_model, name):
-                    setattr(model.base_model, name, None)
+        towers = [name for name in TOWERS if hasattr(model.base_model, name)]
+        has_tower = any(map(is_in_tower, self._stored.tensors))
+        self.lacks_towers = bool(towers) and contents.format.may_lack_towers and not has_tower
+        for name in towers if self.lacks_towers else ():
+            setattr(model.base_model, name, None)
         self._sources = {
             target.removesuffix(".weight"): source.rpartition(".")[0]
             for target, source in model.all_tied_weights_keys.items()
@@ -59,7 +62,7 @@ class Matcher(ABC):
     def take_tensor(self, name: str, layer: Module, suffix: str, values: torch.Tensor) -> None: ...
 
     @abstractmethod
-    def take_quantized(self, name: str, layer: Module, weight: QuantizedWeight) -> None: ...
+    def take_weight(self, name: str, layer: Module, weight: QuantizedWeight) -> None: ...
 
     @abstractmethod
     def take_tied(self, name: str, layer: Module, source: str) -> None: ...
@@ -68,6 +71,10 @@ class Matcher(ABC):
     def take_experts(
         self, name: str, layer: Module, experts: Iterator[Expert], biases: torch.Tensor | None
     ) -> None: ...
+
+    def wants_as_weight(self, name: str, layer: Module) -> bool:
+        """Whether a float matrix comes to `take_weight`, as it is stored, or to `take_tensor`."""
+        return True
 
     def run(self) -> None:
         self._use_one_copy_of_tied_layers()
@@ -80,6 +87,7 @@ class Matcher(ABC):
                 self._match_experts(name, layer)
             else:
                 self._match_layer(name, layer)
+            self._pages.release()
         self._stored.check_all_used()
 
     def _use_one_copy_of_tied_layers(self) -> None:
@@ -111,28 +119,46 @@ class Matcher(ABC):
         if name in self._sources:
             return self.take_tied(name, layer, self._sources[name])
         stored = self._stored.of_matrix(name)
-        if stored.keys() <= {"weight"} and all(t.dtype in FLOAT_DTYPES for t in stored.values()):
-            return self._match_tensor(name, layer, "weight")
-        turn = -1 if isinstance(layer, Conv1D) else 1
-        self.take_quantized(name, layer, self._stored.read(name, *layer.weight.shape[::turn]))
+        if stored.keys() - {"weight"} or any(t.dtype not in FLOAT_DTYPES for t in stored.values()):
+            turn = -1 if isinstance(layer, Conv1D) else 1
+            self.take_weight(name, layer, self._stored.read(name, *layer.weight.shape[::turn]))
+        elif stored and isinstance(layer, MATRICES) and self.wants_as_weight(name, layer):
+            values = self._take_stored(name, layer, "weight")
+            turned = values.T if isinstance(layer, Conv1D) else values
+            self.take_weight(name, layer, QuantizedWeight(turned))
+        else:
+            self._match_tensor(name, layer, "weight")
 
     def _match_tensor(self, name: str, layer: Module, suffix: str) -> None:
+        if suffix not in self._stored.tensors[name] and not getattr(layer, suffix).is_meta:
+            ignored = self.model._keys_to_ignore_on_load_missing or ()
+            if any(re.search(each, f"{name}.{suffix}") for each in ignored):
+                return
+        self.take_tensor(name, layer, suffix, self._take_stored(name, layer, suffix))
+
+    def _take_stored(self, name: str, layer: Module, suffix: str) -> torch.Tensor:
         matrix, old = StoredMatrix(name, 0, 0), getattr(layer, suffix)
         if (stored := self._stored.tensors[name].pop(suffix, None)) is None:
-            ignored = self.model._keys_to_ignore_on_load_missing or ()
-            if not old.is_meta and any(re.search(each, f"{name}.{suffix}") for each in ignored):
-                return
             raise matrix.error(suffix, "is missing from the checkpoint")
         if (stored.shape, stored.dtype in FLOAT_DTYPES) != (old.shape, old.is_floating_point()):
             found, needed = (f"{each.dtype} {list(each.shape)}" for each in (stored, old))
             raise matrix.error(suffix, f"is {found}, but the model's config needs {needed}")
-        precise = self.model._keep_in_fp32_modules_strict or ()
+        return matrix.finite(suffix, stored) if isinstance(old, torch.nn.Parameter) else stored
+
+    def in_model_dtype(
+        self, name: str, layer: Module, suffix: str, stored: torch.Tensor
+    ) -> torch.Tensor:
+        """A copy, which no longer needs the file."""
+        old, precise = getattr(layer, suffix), self.model._keep_in_fp32_modules_strict or ()
         dtype = torch.float32 if any(each in f"{name}.{suffix}" for each in precise) else old.dtype
-        stays_wide = stored.dtype == torch.float32 and self.keeps_fp32 and stored.dim() == 2
-        values = stored.to(stored.dtype if stays_wide else dtype, copy=True)
-        if isinstance(old, torch.nn.Parameter):
-            matrix.finite(suffix, values)
-        self.take_tensor(name, layer, suffix, values)
+        values = stored.to(dtype, copy=True)
+        may_overflow = isinstance(old, torch.nn.Parameter) and dtype != stored.dtype
+        return StoredMatrix(name, 0, 0).finite(suffix, values) if may_overflow else values
+
+    def rounding_of(self, name: str, layer: Module, asked: Weights) -> Weights:
+        """What the engine's `weights` option does to this layer on a CPU."""
+        is_embedding = isinstance(layer, torch.nn.Embedding)
+        return "keep" if is_embedding else self._format.rounding_of(name, asked)
 
     def _match_experts(self, name: str, layer: Any) -> None:
         self._stored.unstack_experts(name)

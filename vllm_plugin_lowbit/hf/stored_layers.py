@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from transformers import PreTrainedModel, core_model_loading
@@ -24,6 +25,7 @@ class StoredLayers:
         self.tensors: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)  # By layer and suffix.
         self._model, self._format = model, contents.format
         self._stored_names: dict[str, str] = {}  # Those that a quantization config's rules use.
+        self._tensor_names: dict[str, str] = {}
         mapping = get_model_conversion_mapping(model)
         renamings = [
             each for each in mapping if isinstance(each, core_model_loading.WeightRenaming)
@@ -31,6 +33,9 @@ class StoredLayers:
         converters = [
             each for each in mapping if isinstance(each, core_model_loading.WeightConverter)
         ]
+        self.transformers_stacks_experts = any(
+            "experts" in source for each in converters for source in each.source_patterns
+        )
         inner, outer = (dict(each.named_children()) for each in (model.base_model, model))
         stored = [(name, contents.tensors.pop(name)) for name in list(contents.tensors)]
         contents.tensors.update(self._format.standardized(stored, model.config))
@@ -53,6 +58,23 @@ class StoredLayers:
             layer, _, suffix = name.rpartition(".")
             self.tensors[layer][suffix] = contents.tensors.pop(stored_name)
             self._stored_names[layer] = stored_name.rpartition(".")[0]
+            self._tensor_names[name] = stored_name
+
+    def layer_name(self, layer: str) -> str:
+        """As the checkpoint spells it."""
+        return self._stored_names.get(layer, layer)
+
+    def has(self, layer: str, suffix: str) -> bool:
+        """Whether the checkpoint has this tensor, even if it has been used."""
+        return f"{layer}.{suffix}" in self._tensor_names
+
+    def tensor_name(self, layer: str, suffix: str) -> str:
+        return self._tensor_names.get(f"{layer}.{suffix}", f"{self.layer_name(layer)}.{suffix}")
+
+    def expert_name(self, layer: str, expert: int, spellings: Sequence[str]) -> str:
+        """For experts that are stored together, the name that one would have alone."""
+        alone = (self._stored_names.get(f"{layer}.{expert}.{each}") for each in spellings)
+        return next(filter(None, alone), f"{self.layer_name(layer)}.{expert}.{spellings[0]}")
 
     def of_matrix(self, layer: str) -> dict[str, torch.Tensor]:
         suffixes = ("weight", *self._format.suffixes)
@@ -60,8 +82,7 @@ class StoredLayers:
 
     def read(self, layer: str, rows: int, columns: int) -> QuantizedWeight:
         tensors = {key: self.tensors[layer].pop(key) for key in self.of_matrix(layer)}
-        name = self._stored_names.get(layer, layer)
-        return self._format.read(StoredMatrix(name, rows, columns, tensors))
+        return self._format.read(StoredMatrix(self.layer_name(layer), rows, columns, tensors))
 
     def take_bias(self, layer: str, rows: int) -> torch.Tensor:
         matrix = StoredMatrix(layer, rows, 1, self.tensors[layer])

@@ -16,6 +16,7 @@ from vllm_plugin_lowbit.formats.stored import CheckpointError
 
 PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 LENGTH = struct.Struct("<Q")
+ARRAY_HEADER = 12  # The type of its items, and their number.
 # Far above any real file's, and low enough that a damaged count fails quickly.
 LONGEST_STRING, LONGEST_ARRAY, MOST_DIMENSIONS = 1 << 24, 1 << 22, 4
 ValueType = gguf.GGUFValueType
@@ -55,7 +56,7 @@ class _Reader(gguf.GGUFReader):
         if raw_type != ValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
         item = ValueType(self._get(orig_offs, np.uint32)[0])
-        count, start = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
+        count, start = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + ARRAY_HEADER
         if count > LONGEST_ARRAY or item == ValueType.ARRAY:
             raise ValueError(f"it lists an array of {count:,} of type {item.name}")
         if item == ValueType.STRING:
@@ -65,7 +66,7 @@ class _Reader(gguf.GGUFReader):
             part = self._get(start, np.uint8, end - start)
         else:
             part = self._get(start, self.gguf_scalar_to_np[item], count)
-        return 12 + part.nbytes, [part], [0], [ValueType.ARRAY, item]
+        return ARRAY_HEADER + part.nbytes, [part], [0], [ValueType.ARRAY, item]
 
 
 def _value_of(field: gguf.ReaderField) -> Any:
@@ -100,6 +101,7 @@ class Container:
         self.path = self.files[0]
         readers = list(map(_open, self.files))
         self.metadata = {name: _value_of(field) for name, field in readers[0].fields.items()}
+        self._reader = readers[0]
         self.architecture = str(self.metadata.get("general.architecture"))
         self.tensors: dict[str, StoredTensor] = {}
         for number, (file, reader) in enumerate(zip(self.files, readers, strict=True)):
@@ -117,6 +119,21 @@ class Container:
         """The keys that begin with `prefix`, without it."""
         keys = (key for key in self.metadata if key.startswith(prefix))
         return {key.removeprefix(prefix): self.metadata[key] for key in keys}
+
+    def stored_values(self) -> dict[str, bytes]:
+        """For each key, the bytes of its value's type and of the value."""
+        stored = {}
+        for key, field in self._reader.fields.items():
+            if not key.startswith("GGUF."):  # The reader's own, for the header.
+                name, value = (
+                    sum(part.nbytes for part in each) for each in (field.parts[:2], field.parts[2:])
+                )
+                start, value = (
+                    field.offset + name,
+                    value + ARRAY_HEADER * (field.types[0] == ValueType.ARRAY),
+                )
+                stored[key] = self._reader.data[start : start + value].tobytes()
+        return stored
 
     def _check_part(self, file: Path, reader: _Reader, number: int) -> None:
         found, count = (

@@ -70,6 +70,9 @@ class GgufModel(LoneFile):
         generation = GenerationConfig(**self.token_ids | sampling.sampling_defaults(self.file))
         return Contents(config, generation, Gguf(), dict(self.tensors()), self.warning())
 
+    def files(self) -> list[Path]:
+        return self.file.files
+
     def tensors(self) -> Tensors:
         return self._placement.tensors()
 

@@ -15,14 +15,19 @@ GPT_OSS_NAMES = {
 
 def rename_tensors(file: Container) -> None:
     """Gives each the name that llama.cpp has for it."""
-    is_gpt_oss = file.architecture in ("gptoss", "gpt-oss")
     if file.architecture == "gptoss" and "blk.0.ffn_gate_up_exps.weight" in file.tensors:
         raise file.error(
             "has gate and up interleaved, as Ollama's first files of gpt-oss did",
             "Their order of bits is not recorded. Pull the model again.",
         )
-    names = NAMES | GPT_OSS_NAMES if is_gpt_oss else NAMES
-    for name in [name for name in file.tensors if name.startswith("blk.")]:
-        layer, _, part = name.removeprefix("blk.").partition(".")
-        if (usual := f"blk.{layer}.{names.get(part, part)}") not in file.tensors:
+    for name in list(file.tensors):
+        if (usual := usual_name(file.architecture, name)) not in file.tensors:
             file.tensors[usual] = file.tensors.pop(name)
+
+
+def usual_name(architecture: str, name: str) -> str:
+    if not name.startswith("blk."):
+        return name
+    names = NAMES | GPT_OSS_NAMES if architecture in ("gptoss", "gpt-oss") else NAMES
+    layer, _, part = name.removeprefix("blk.").partition(".")
+    return f"blk.{layer}.{names.get(part, part)}"

@@ -1,6 +1,6 @@
 """A model's sizes and settings, as its GGUF metadata gives them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, Field, field_validator
 
@@ -83,6 +83,32 @@ class Settings(Keys):
         """Ollama lists one for each layer, with 0 where a layer has no keys."""
         counts = set(value) - {0} if isinstance(value, list) else ()
         return next(iter(counts)) if len(counts) == 1 else value
+
+    @classmethod
+    def of_config(cls, config: Any, experts: int) -> Self:
+        """Only what says which matrices a transformers model has, and the order of their rows."""
+        return cls.model_construct(**cls._fields_from(config), experts=experts)
+
+    @classmethod
+    def _fields_from(cls, config: Any) -> dict[str, Any]:
+        first, kinds = config.per_layer_config[0], getattr(config, "layer_types", None) or ()
+        fields = {
+            "blocks": config.num_hidden_layers,
+            "vocabulary": config.vocab_size,
+            "hidden": config.hidden_size,
+            "heads": config.num_attention_heads,
+            "stated_kv_heads": getattr(first, "num_key_value_heads", None),
+            "key_size": getattr(first, "head_dim", None),
+        }
+        if "linear_attention" not in kinds:
+            return fields
+        return fields | {
+            "recurrent_layers": [kind == "linear_attention" for kind in kinds],
+            "linear_key_size": config.linear_key_head_dim,
+            "linear_key_heads": config.linear_num_key_heads,
+            "linear_value_heads": config.linear_num_value_heads,
+            "linear_values": config.linear_num_value_heads * config.linear_value_head_dim,
+        }
 
     @property
     def labels(self) -> int:

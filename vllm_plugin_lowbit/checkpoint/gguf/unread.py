@@ -119,7 +119,7 @@ def _neutral_values(s: Settings, is_gemma: bool) -> dict[str, tuple]:
 def check_kind_of_file(file: Container) -> None:
     """Before the model's keys are read, since such a file may lack them."""
     if (kind := file.metadata.get("general.type", "model")) != "model":
-        fix = "Name the model's own file. An adapter must be in PEFT's format."
+        fix = "Name the model's own file. An adapter is given with --lora-modules."
         raise file.error(f"has general.type = {kind!r:.100}, and so is not a model", fix)
     if rotation := file.under(ROTATED_WEIGHTS):
         raise file.error(

@@ -3,7 +3,6 @@
 They cannot be swapped in for one request, so each must be what the model already has.
 """
 
-import re
 from typing import Any
 
 import torch
@@ -12,10 +11,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from vllm_plugin_lowbit.formats.precision import Precision
 from vllm_plugin_lowbit.serving.layers.embedding import LowbitEmbeddingMethod
-from vllm_plugin_lowbit.serving.loading.precision import Precision
 
-COPY = re.compile(r"(?:^|\.)(embed_tokens|lm_head)\.(?:base_layer\.)?weight$")
 ROWS_AT_A_TIME = 1024
 
 
@@ -39,8 +37,7 @@ def check_copy(model: torch.nn.Module, name: str, stored: torch.Tensor, is_tied:
     precision = layer.quant_method.cut.precision if is_packed else Precision()
     for ids in torch.arange(stop - first).split(ROWS_AT_A_TIME):
         served = layer.quant_method.embedding(layer, ids.to(layer.weight.device)).float().cpu()
-        errors = (stored[first + ids].float() - served).square().mean(1).sqrt()
-        if not (is_same := errors <= precision.allowed_errors(served)).all():
+        if not (is_same := precision.are_same(stored[first + ids], served)).all():
             token = first + int(ids[~is_same][0])
             raise ValueError(f"{name} differs from the model's, first at token {token}. {advice}")
 

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import torch
+from transformers import PreTrainedConfig
 from vllm.config import VllmConfig
 from vllm.exceptions import LoRAAdapterNotFoundError
+from vllm.logger import init_logger
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
@@ -20,12 +22,15 @@ from vllm.lora.utils import get_adapter_absolute_path, parse_fine_tuned_lora_nam
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 from vllm.model_executor.models.utils import WeightsMapper
 
-from vllm_plugin_lowbit.serving.adapters.copies import COPY, check_copy
-from vllm_plugin_lowbit.serving.adapters.files import CONFIG, AdapterFiles, read_adapter
+from vllm_plugin_lowbit.checkpoint.opening import open_adapter
+from vllm_plugin_lowbit.checkpoint.peft_adapter import CONFIG, COPY, AdapterFiles
+from vllm_plugin_lowbit.serving.adapters.copies import check_copy
 from vllm_plugin_lowbit.serving.adapters.fit import fit_adapter
 
 # Under "all-linear", PEFT doubles the rank of fused experts even where they got no adapter.
 FUSED_EXPERTS_PATTERN = r".*\.gate_up_proj"
+
+logger = init_logger("vllm.lowbit")
 
 
 class Report(NamedTuple):
@@ -85,6 +90,7 @@ class AdapterStore(LRUCacheWorkerLoRAManager):
         super().__init__(vllm_config, *args, **kwargs)
         self.staged: Any = None
         self._shelf = Shelf(self.lora_config.max_cpu_loras or 1)
+        self._model_config = vllm_config.model_config.hf_config
         text_config = vllm_config.model_config.hf_text_config
         self._is_tied = getattr(text_config, "tie_word_embeddings", False)
 
@@ -126,7 +132,7 @@ class AdapterStore(LRUCacheWorkerLoRAManager):
         if getattr(lora_request, "_lora_tensors", None):  # From a trainer inside the worker.
             adapter, digest = super()._load_adapter(lora_request), uuid.uuid4().hex
         else:
-            files = _read_files(lora_request)
+            files = _read_files(lora_request, self._model_config)
             adapter, digest = self._build(lora_request.lora_int_id, files), files.digest
         adapter.lowbit_report = Report(digest, fit_adapter(self._adapter_manager, adapter))
         return adapter
@@ -185,11 +191,14 @@ class AdapterStore(LRUCacheWorkerLoRAManager):
         return {name: files.tensors[name] for name in places.values()}
 
 
-def _read_files(request: LoRARequest) -> AdapterFiles:
+def _read_files(request: LoRARequest, config: PreTrainedConfig) -> AdapterFiles:
     try:
-        return read_adapter(Path(get_adapter_absolute_path(request.lora_path)))
+        files = open_adapter(Path(get_adapter_absolute_path(request.lora_path)), config)
     except FileNotFoundError:
         raise LoRAAdapterNotFoundError(request.lora_name, request.lora_path) from None
+    if files.warning:
+        logger.warning("lowbit: %s", files.warning)
+    return files
 
 
 def _place_of(name: str, tensor: torch.Tensor, mapper: WeightsMapper | None) -> tuple:

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from vllm_plugin_lowbit.formats import StoredMatrix
-from vllm_plugin_lowbit.serving.loading.precision import Precision, precision_of
+from vllm_plugin_lowbit.formats.precision import Precision, precision_of
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
 Part = TypeVar("Part")

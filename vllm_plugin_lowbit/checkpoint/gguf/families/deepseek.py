@@ -1,6 +1,6 @@
 """DeepSeek V2 and V3, R1 and Kimi K2 in GGUF, where `kv_b_proj` is stored as two halves."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
@@ -27,6 +27,16 @@ class DeepseekSettings(routed.RoutedSettings):
         stated = vars(self)  # Not as attributes, which would count as using them.
         stated["yarn_gain"] = stated["yarn_damping"] = round(10 * stated["yarn_damping"], 6)
         return self
+
+    @classmethod
+    def _fields_from(cls, config: Any) -> dict[str, Any]:
+        return super()._fields_from(config) | {
+            "query_rank": config.q_lora_rank or 0,
+            "latent": config.kv_lora_rank,
+            "rotated": config.qk_rope_head_dim,
+            "key_size": config.qk_nope_head_dim + config.qk_rope_head_dim,
+            "value_size": config.v_head_dim,
+        }
 
     @property
     def head_size(self) -> int:

@@ -1,5 +1,7 @@
 """Gemma 4 in GGUF: layers differ in their heads, their width, and whether they have keys."""
 
+from typing import Any
+
 from pydantic import Field, ValidationInfo, field_validator
 
 from vllm_plugin_lowbit.checkpoint.gguf import places
@@ -37,6 +39,19 @@ class Gemma4Settings(Settings):
         if value and value[-1]:
             raise ValueError("the last layer must have full attention")
         return value
+
+    @classmethod
+    def _fields_from(cls, config: Any) -> dict[str, Any]:
+        layers = [config.per_layer_config[index] for index in range(config.num_hidden_layers)]
+        return super()._fields_from(config) | {
+            "is_sliding": [kind == "sliding_attention" for kind in config.layer_types],
+            "inners": [config.intermediate_size] * len(layers),
+            "all_kv_heads": [layer.num_key_value_heads for layer in layers],
+            "key_size": layers[-1].head_dim,
+            "window_head_size": layers[0].head_dim,
+            "shared_layers": config.num_kv_shared_layers,
+            "per_layer": config.hidden_size_per_layer_input,
+        }
 
     @property
     def first_shared(self) -> int:

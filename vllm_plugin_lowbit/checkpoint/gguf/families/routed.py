@@ -1,6 +1,6 @@
 """DeepSeek's layer of experts, which GLM shares: dense layers first, and some experts always on."""
 
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 from pydantic import Field
 
@@ -21,6 +21,14 @@ class RoutedSettings(Settings):
     chosen_groups: Count = Field(1, alias="expert_group_used_count")
     routing_scale: NotNegative = Field(1, alias="expert_weights_scale")
     normalizes_routing: bool = Field(False, alias="expert_weights_norm")
+
+    @classmethod
+    def _fields_from(cls, config: Any) -> dict[str, Any]:
+        return super()._fields_from(config) | {
+            "dense_layers": config.first_k_dense_replace,
+            "shared_experts": config.n_shared_experts or 0,
+            "expert_inner": config.moe_intermediate_size,
+        }
 
     @property
     def is_sigmoid(self) -> bool:

@@ -6,6 +6,7 @@ Errors name a file without its folder, since the server blanks out whole paths.
 import hashlib
 import io
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -13,16 +14,15 @@ from typing import Annotated, Any, Literal, NamedTuple
 import pydantic
 import safetensors.torch
 import torch
-from vllm.logger import init_logger
 
 from vllm_plugin_lowbit.checkpoint.weight_files import check_not_a_pointer
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
-logger = init_logger("vllm.lowbit")
-
-CONFIG = "adapter_config.json"
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# PEFT saves a copy of the embedding or the head beside an adapter on it.
+COPY = re.compile(r"(?:^|\.)(embed_tokens|lm_head)\.(?:base_layer\.)?weight$")
 READERS: dict[str, Callable[[bytes], Any]] = {
-    "adapter_model.safetensors": safetensors.torch.load,
+    WEIGHTS: safetensors.torch.load,
     **dict.fromkeys(
         ("adapter_model.bin", "adapter_model.pt"),
         lambda data: torch.load(io.BytesIO(data), map_location="cpu", weights_only=True),
@@ -74,12 +74,13 @@ class AdapterFiles(NamedTuple):
     config: AdapterConfig
     tensors: dict[str, torch.Tensor]
     digest: str
+    warning: str | None = None
 
 
-def read_adapter(folder: Path) -> AdapterFiles:
+def read_peft_adapter(folder: Path) -> AdapterFiles:
     """Each file is read once and whole, so that a trainer may overwrite it afterwards."""
     text = _read(folder / CONFIG)
-    config = _parse_config(folder / CONFIG, text)
+    config, warning = _parse_config(folder / CONFIG, text)
     file = next((folder / name for name in READERS if (folder / name).exists()), None)
     if file is None:
         raise ValueError("It has no adapter_model.safetensors. Save it again with PEFT.")
@@ -92,7 +93,7 @@ def read_adapter(folder: Path) -> AdapterFiles:
         ) from None
     digest = hashlib.sha256(text)
     digest.update(data)
-    return AdapterFiles(config, tensors, digest.hexdigest())
+    return AdapterFiles(config, tensors, digest.hexdigest(), warning)
 
 
 def _read(file: Path) -> bytes:
@@ -107,7 +108,7 @@ def _read(file: Path) -> bytes:
         ) from None
 
 
-def _parse_config(file: Path, text: bytes) -> AdapterConfig:
+def _parse_config(file: Path, text: bytes) -> tuple[AdapterConfig, str | None]:
     try:
         given = {key: value for key, value in json.loads(text).items() if value is not None}
     except (ValueError, AttributeError) as error:
@@ -126,5 +127,5 @@ def _parse_config(file: Path, text: bytes) -> AdapterConfig:
             "adapter without it."
         )
     if unknown := sorted(in_effect - HARMLESS_KEYS - AdapterConfig.model_fields.keys()):
-        logger.warning("lowbit: %s has keys that are unknown and not used: %s.", file, unknown)
-    return config
+        return config, f"{file} has keys that are unknown and not used: {unknown}."
+    return config, None

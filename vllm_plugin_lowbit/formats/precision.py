@@ -26,6 +26,10 @@ class Precision(NamedTuple):
         # In a row near zero, the scales themselves are coarse.
         return self.share * sizes.clamp(min=sizes.median() / 8)
 
+    def are_same(self, original: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        """For each row, whether it may have been rounded from that of `original`."""
+        return (original.float() - rows).square().mean(1).sqrt() <= self.allowed_errors(rows)
+
 
 def precision_of(weight: QuantizedWeight) -> Precision:
     cast = Precision().share

@@ -1,0 +1,115 @@
+"""`lowbit compare`, beside the same figures worked out from transformers' logits."""
+
+import weakref
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.support.commands import lowbit
+from tests.support.models import write_model
+from tests.support.vision_models import byte_tokenizer
+from vllm_plugin_lowbit.cli import comparison, windows
+
+TEXT = "A line about <s>, and a café.\n" * 20
+
+
+def write(folder, **settings):
+    write_model(folder, "gemma2", **{"vocab_size": 300, "final_logit_softcapping": 3.0} | settings)
+    byte_tokenizer({}).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text").write_text(TEXT)
+    return "--text", tmp_path / "text", "--context", 64
+
+
+def test_the_figures(tmp_path, text):
+    folders = write(tmp_path / "model"), write(tmp_path / "reference")
+    report = lowbit("compare", *folders, *text, "--json")
+    ids = torch.tensor(byte_tokenizer({}).encode(TEXT, split_special_tokens=True)[: 9 * 64]).view(
+        9, 64
+    )
+    with torch.no_grad():
+        models = (AutoModelForCausalLM.from_pretrained(each, dtype="float32") for each in folders)
+        own, other = (model(ids).logits[:, 32:-1].flatten(0, 1).log_softmax(1) for model in models)
+    each = (other.exp() * (other - own)).sum(1)
+    divergence = report["kl_divergence"]
+    assert (report["tokens"], report["windows"]) == (9 * 31, 9)
+    assert divergence["mean"] == pytest.approx(each.mean().item(), rel=1e-4)
+    assert divergence["p99"] == pytest.approx(each.quantile(0.99).item(), rel=1e-4)
+    assert 0.5 < divergence["mean_error"] / (each.std() / len(each) ** 0.5) < 2
+    assert report["equal_first_choices"] == (own.argmax(1) == other.argmax(1)).double().mean()
+    for role, logprobs in (("model", own), ("reference", other)):
+        loss = torch.nn.functional.nll_loss(logprobs, ids[:, 33:].flatten())
+        assert report[role]["perplexity"] == pytest.approx(loss.exp().item(), rel=1e-4)
+        assert report[role]["file_bytes"] == (tmp_path / role / "model.safetensors").stat().st_size
+
+
+def test_a_model_against_itself_and_rounded(tmp_path):
+    model = write(tmp_path)
+    same, eight, four = (
+        lowbit("compare", model, model, "--windows", 2, "--json", *flags)
+        for flags in (
+            ["--weights", "int4", "--reference-weights", "int4"],
+            ["--weights", "int8"],
+            ["--weights", "int4"],
+        )
+    )
+    assert set(same["kl_divergence"].values()) == {0}
+    assert same["equal_first_choices"] == 1
+    assert 0 < 20 * eight["kl_divergence"]["mean"] < four["kl_divergence"]["mean"]
+    sizes = [each["memory_bytes"] for each in (four["model"], eight["model"], four["reference"])]
+    assert sizes == sorted(set(sizes))
+    assert "mean:            0.000000 ± 0.000000" in lowbit("compare", model, model, "--windows", 1)
+
+
+def test_one_model_is_held_at_a_time(tmp_path, text, monkeypatch):
+    model, build, layers = write(tmp_path / "model"), comparison.build_model, []
+
+    def watched(*arguments):
+        assert [layer() for layer in layers] == [None] * len(layers)
+        layers.append(weakref.ref((built := build(*arguments)).model.layers[0].mlp.up_proj))
+        return built
+
+    monkeypatch.setattr(comparison, "build_model", watched)
+    lowbit("compare", model, model, *text)
+    assert len(layers) == 2
+
+
+def test_a_text_as_windows_saves_it_and_one_that_names_a_marker(tmp_path):
+    (tmp_path / "text").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert windows.read_text(tmp_path / "text") == TEXT[:-1]
+    tokenizer = byte_tokenizer({})
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    assert tokenizer.bos_token_id not in windows.cut(TEXT, tokenizer, 64)
+    tokenizer.add_bos_token = True
+    starts = windows.cut(TEXT, tokenizer, 64) == tokenizer.bos_token_id
+    assert starts[:, 0].all()
+    assert not starts[:, 1:].any()
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"Hi", "Give a longer text"),
+        (b"caf\xe9", "not UTF-8"),
+        (TEXT.encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_text_that_cannot_be_used(tmp_path, data, cause):
+    model = write(tmp_path)
+    (tmp_path / "text").write_bytes(data)
+    assert (
+        cause
+        in lowbit("compare", model, model, "--text", tmp_path / "text", "--json", status=1)["error"]
+    )
+
+
+def test_another_vocabulary_is_refused(tmp_path, text):
+    model, reference = write(tmp_path / "model"), write(tmp_path / "reference")
+    file = model / "tokenizer.json"
+    file.write_text(file.read_text().replace('"a"', '"ab"'))
+    assert "same vocabulary" in lowbit("compare", model, reference, *text, status=1)

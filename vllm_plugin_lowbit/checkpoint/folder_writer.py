@@ -1,0 +1,81 @@
+"""Writes a model's folder a shard at a time."""
+
+import fnmatch
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from vllm_plugin_lowbit.checkpoint.folder import SEPARATE_CONFIGS, ModelFolder
+from vllm_plugin_lowbit.checkpoint.model_config import QUANTIZATION_KEYS
+from vllm_plugin_lowbit.checkpoint.staging import share_like
+from vllm_plugin_lowbit.checkpoint.text_files import read_json
+from vllm_plugin_lowbit.host import release_freed_memory
+
+SHARD_BYTES = 250_000_000  # One is held in memory until it is full.
+LARGE_BYTES = 1 << 20
+# A tokenizer, a processor, a model's own code and its licence.
+COMPANIONS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*")
+TEMPLATES = "additional_chat_templates/*.jinja"
+# These describe the source's weights, or how they were made.
+LEFT_BEHIND = (
+    *("config.json", "*.index.json", *SEPARATE_CONFIGS, "quantization_config.json"),
+    *("adapter_config.json", "trainer_state.json", "*_results.json"),
+)
+
+
+class FolderWriter:
+    def __init__(self, path: Path) -> None:
+        path.mkdir()
+        self._path, self._bytes = path, 0
+        self._waiting: dict[str, torch.Tensor] = {}
+        self._shards: list[list[str]] = []
+
+    def add(self, name: str, tensor: torch.Tensor) -> None:
+        if sum(each.nbytes for each in self._waiting.values()) + tensor.nbytes > SHARD_BYTES:
+            self._write_shard()
+        self._waiting[name] = tensor.contiguous()
+        self._bytes += tensor.nbytes
+        if tensor.nbytes > LARGE_BYTES:  # Making it has left holes several times its size.
+            release_freed_memory()
+
+    def finish(
+        self, source: ModelFolder, quantization: dict[str, Any] | None, unties: bool
+    ) -> None:
+        self._write_shard()
+        self._name_shards()
+        config = read_json(source.path / "config.json")
+        for part in filter(None, (config, config.get("text_config"))):
+            for key in QUANTIZATION_KEYS:
+                part.pop(key, None)
+            part |= {"tie_word_embeddings": False} if unties else {}
+        config |= {"quantization_config": quantization} if quantization else {}
+        _write_json(self._path / "config.json", config)
+        share_like(self._path / "config.json", self._path.glob("*.safetensors"))
+        for name in source.fetch(*COMPANIONS, TEMPLATES):
+            if not any(fnmatch.fnmatch(name, pattern) for pattern in LEFT_BEHIND):
+                (self._path / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(source.path / name, self._path / name)
+
+    def _write_shard(self) -> None:
+        if self._waiting:
+            save_file(self._waiting, self._path / str(len(self._shards)), {"format": "pt"})
+            self._shards.append(list(self._waiting))
+            self._waiting = {}
+
+    def _name_shards(self) -> None:
+        count, places = len(self._shards), dict[str, str]()
+        for number, names in enumerate(self._shards):
+            file = f"model{f'-{number + 1:05}-of-{count:05}' * (count > 1)}.safetensors"
+            (self._path / str(number)).rename(self._path / file)
+            places |= dict.fromkeys(names, file)
+        if count > 1:
+            index = {"metadata": {"total_size": self._bytes}, "weight_map": places}
+            _write_json(self._path / "model.safetensors.index.json", index)
+
+
+def _write_json(file: Path, content: dict[str, Any]) -> None:
+    file.write_text(json.dumps(content, indent=2) + "\n")

@@ -1,0 +1,106 @@
+"""The commands and their flags. Nothing heavy is imported until one runs."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from vllm_plugin_lowbit.options import Activations, Options, Weights
+
+MODEL = "a folder, a name on the hub, or a GGUF or torchao file"
+ROUNDINGS = get_args(Weights)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """The result's `run` names a function of this package, which takes all the rest."""
+    parser = argparse.ArgumentParser(prog="lowbit")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module, purpose, add_flags in (
+        ("doctor", "doctor", "check that the plugin will work here", _json),
+        ("inspect", "inspection", "say what a model is, and whether it fits", _inspect),
+        ("compare", "comparison", "measure how far a model is from a reference", _compare),
+        ("tune", "tuning", "train a LoRA adapter on chats", _tune),
+        ("export", "export", "write a rounded model, a merged one, or a GGUF adapter", _export),
+    ):
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        command.set_defaults(run=f"{module}:{name}")
+        add_flags(command)
+    return parser
+
+
+def _json(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+
+
+def _inspect(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", help=MODEL)
+    purpose = "how a checkpoint that is not quantized will be rounded"
+    _flag(command, "--weights", purpose, Options().weights, choices=ROUNDINGS)
+    _json(command)
+
+
+def _compare(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", help=MODEL)
+    command.add_argument("reference", help="the model to compare it with, in any such form")
+    _flag(command, "--text", "a UTF-8 file (default: Python's reference manual)", type=_path)
+    _flag(command, "--context", "tokens in a window", 512, type=_number(int, gt=0))
+    purpose = "use only so many (default: all of --text, or 16 of the built-in text)"
+    _flag(command, "--windows", purpose, dest="most_windows", metavar="N", type=_number(int, gt=0))
+    for flag, role in (("--weights", "model"), ("--reference-weights", "reference")):
+        _flag(command, flag, f"round the {role} as the engine does", "keep", choices=ROUNDINGS)
+    purpose = "whether the inputs of quantized layers are rounded"
+    _flag(command, "--activations", purpose, Options().activations, choices=get_args(Activations))
+    _json(command)
+
+
+def _tune(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", help=MODEL)
+    command.add_argument("chats", type=_path, help='JSON Lines, each with "messages"')
+    command.add_argument("out", type=_path, help="the adapter's folder")
+    purpose = f"round a model that is not quantized (default: {Options().weights}, as the engine)"
+    _flag(command, "--weights", purpose, choices=ROUNDINGS)
+    purpose = "passes over the chats (default: 3, or as many as make 100 steps)"
+    _flag(command, "--epochs", purpose, type=_number(int, gt=0))
+    _flag(command, "--rank", "the adapter's rank", 16, type=_number(int, gt=0, le=512))
+    _flag(command, "--learning-rate", "at the first step", 3e-4, type=_number(float, gt=0))
+    _flag(command, "--batch", "examples in a step", 1, type=_number(int, gt=0))
+    purpose = "the share of the chats that only measure the loss"
+    _flag(command, "--held-out", purpose, 0.1, type=_number(float, ge=0, lt=1))
+    _flag(command, "--save-seconds", "time between checkpoints", 60, type=_number(float, ge=0))
+    command.add_argument("--force", action="store_true", help="replace an adapter or another run")
+
+
+def _export(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", help=MODEL)
+    command.add_argument("out", type=_path, help="the folder or the GGUF file to write")
+    purpose = f"how to round a model, or the matrices of a merge (default: {Options().weights})"
+    _flag(command, "--weights", purpose, choices=ROUNDINGS)
+    _flag(command, "--adapter", "merge this PEFT folder or GGUF adapter", type=_path)
+    purpose = "write the adapter alone, as a GGUF for llama.cpp and Ollama"
+    command.add_argument("--adapter-only", action="store_true", help=purpose)
+    command.add_argument("--force", action="store_true", help="replace what is at OUT")
+
+
+def _flag(
+    command: argparse.ArgumentParser, name: str, purpose: str, default: Any = None, **options: Any
+) -> None:
+    note = "" if default is None else " (default: %(default)s)"
+    command.add_argument(name, default=default, help=purpose + note, **options)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _number(kind: Any, **limits: Any) -> Callable[[str], Any]:
+    adapter: TypeAdapter = TypeAdapter(Annotated[kind, Field(allow_inf_nan=False, **limits)])
+
+    def parse(text: str) -> Any:
+        try:
+            return adapter.validate_python(text)
+        except ValidationError as error:
+            raise argparse.ArgumentTypeError(error.errors()[0]["msg"]) from None
+
+    return parse

@@ -1,0 +1,140 @@
+"""`lowbit compare`: how far are a model's predictions from a reference's?"""
+
+import gc
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from rich import box
+from rich.table import Table
+from tqdm.auto import tqdm
+from transformers import PreTrainedModel
+
+from vllm_plugin_lowbit import host
+from vllm_plugin_lowbit.checkpoint.opening import open_checkpoint
+from vllm_plugin_lowbit.cli import windows
+from vllm_plugin_lowbit.cli.divergence import scores_of, summarize
+from vllm_plugin_lowbit.cli.messages import plain_console, warn
+from vllm_plugin_lowbit.hf.deferred_logits import deferring, is_deferred
+from vllm_plugin_lowbit.hf.loading import build_model
+from vllm_plugin_lowbit.options import Activations, Weights
+from vllm_plugin_lowbit.text import printable
+
+TOKENS_AT_A_TIME = 64
+
+
+class Predictions(NamedTuple):
+    """A window's last hidden states and the head, which are far smaller than its logits."""
+
+    hidden: torch.Tensor
+    head: Any
+
+    def logits(self) -> Iterator[torch.Tensor]:
+        return map(self.head, self.hidden.split(TOKENS_AT_A_TIME))
+
+
+class Contender:
+    """It is opened and checked at once, but loaded only while it predicts."""
+
+    def __init__(self, name: str, weights: Weights) -> None:
+        self._name, self._weights, checkpoint = name, weights, open_checkpoint(name)
+        self._contents = contents = checkpoint.read()
+        if weights != "keep" and not contents.format.stores_floats:
+            raise ValueError(
+                f"{name} is quantized already or is a GGUF, so the engine would not round it to "
+                f"{weights}. Leave out that flag."
+            )
+        warn(contents.warning)
+        self.tokenizer, self.config = checkpoint.tokenizer(), contents.config.get_text_config()
+        self.report: dict[str, Any] = {
+            "name": name,
+            "format": contents.format.quant_method,
+            "weights": weights,
+            "file_bytes": sum(file.stat().st_size for file in checkpoint.files()),
+        }
+
+    def predict(self, tokens: torch.Tensor, activations: Activations) -> Iterator[Predictions]:
+        contents = self._contents._replace(warning=None)
+        model = build_model(self._name, contents, None, None, activations, self._weights, True)
+        self.report["memory_bytes"] = _held_bytes(model)
+        for window in tqdm(tokens, printable(Path(self._name).name), unit=" windows"):
+            with deferring(0):
+                logits = model(window[None].to(model.device), use_cache=False).logits
+            rows, head = (
+                (logits.hidden, logits.head) if is_deferred(logits) else (logits, torch.clone)
+            )
+            yield Predictions(rows[0, windows.first_scored(tokens) : -1].clone(), head)
+
+
+@torch.no_grad()
+def compare(
+    model: str,
+    reference: str,
+    text: Path | None,
+    context: int,
+    most_windows: int | None,
+    weights: Weights,
+    reference_weights: Weights,
+    activations: Activations,
+    as_json: bool,
+) -> int:
+    words = windows.read_text(text) if text else windows.built_in_text()
+    ours, theirs = Contender(model, weights), Contender(reference, reference_weights)
+    longest = [getattr(each.config, "max_position_embeddings", context) for each in (ours, theirs)]
+    count = most_windows or (None if text else windows.BUILT_IN_WINDOWS)
+    tokens = windows.cut(words, theirs.tokenizer, min(context, *longest))[:count]
+    windows.check_same_tokens(tokens, ours.tokenizer, theirs.tokenizer)
+
+    expected = list(theirs.predict(tokens, activations))
+    gc.collect()  # A model refers to itself.
+    host.release_freed_memory()
+    targets = tokens[:, windows.first_scored(tokens) + 1 :]
+    scores = [
+        scores_of(*chunk)
+        for own, other, following in zip(
+            ours.predict(tokens, activations), expected, targets, strict=True
+        )
+        for chunk in zip(
+            own.logits(), other.logits(), following.split(TOKENS_AT_A_TIME), strict=True
+        )
+    ]
+    report = summarize(torch.cat(scores))
+    report["model"] = ours.report | report["model"]
+    report["reference"] = theirs.report | report["reference"]
+    report |= {"tokens": targets.numel(), "windows": len(tokens), "context": tokens.shape[1]}
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        _print(report)
+    return 0
+
+
+def _held_bytes(model: PreTrainedModel) -> int:
+    """A tied head counts once."""
+    tensors = (*model.parameters(), *model.buffers())
+    return sum({each.data_ptr(): each.nbytes for each in tensors}.values())
+
+
+def _print(report: dict[str, Any]) -> None:
+    def with_error(values: dict[str, float], key: str, style: str) -> str:
+        return f"{values[key]:{style}} ± {values[f'{key}_error']:{style}}"
+
+    table = Table("", "Name", "Perplexity", "Files", "In memory", box=box.SIMPLE_HEAD)
+    table.columns[1].overflow = "fold"
+    for role in ("model", "reference"):
+        own = report[role]
+        name = own["name"] + (f", rounded to {own['weights']}" if own["weights"] != "keep" else "")
+        sizes = (host.size_text(own[key]) for key in ("file_bytes", "memory_bytes"))
+        table.add_row(role.title(), printable(name), with_error(own, "perplexity", ".3f"), *sizes)
+    divergence = report["kl_divergence"]
+    plain_console().print(
+        table,
+        f"KL divergence, mean:            {with_error(divergence, 'mean', '.6f')}",
+        f"KL divergence, 99th percentile: {with_error(divergence, 'p99', '.6f')}",
+        f"Equal first choices:            {with_error(report, 'equal_first_choices', '.2%')}",
+        f"Scored: {report['tokens']:,} tokens, in the second halves of {report['windows']:,} "
+        f"windows of {report['context']:,}.",
+        sep="\n",
+    )
