@@ -19,7 +19,10 @@ ROWS_OF_8B = {"qkv": 6144, "out and down": 4096, "gate and up": 28672, "head": 1
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
     program = tmp_path_factory.mktemp("tasks") / "count"
-    sources = [ROOT / f"csrc/cpu/{name}.cpp" for name in ("attention", "linear", "thread_pool")]
+    sources = [
+        ROOT / f"csrc/cpu/{name}.cpp"
+        for name in ("attention", "dequantize", "linear", "thread_pool")
+    ]
     sources.append(Path(__file__).with_name("count_tasks.cpp"))
     subprocess.run(["c++", "-std=c++20", f"-I{ROOT}/csrc", *sources, "-o", program], check=True)
 
