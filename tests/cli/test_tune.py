@@ -16,6 +16,7 @@ from tests.support.adapters import WEIGHTS
 from tests.support.commands import lowbit
 from tests.support.models import AWQ, write_model
 from tests.support.vision_models import byte_tokenizer
+from vllm_plugin_lowbit import host
 from vllm_plugin_lowbit.cli import tuning
 from vllm_plugin_lowbit.cli.tuning_watch import Watch
 
@@ -87,7 +88,7 @@ def test_an_interrupted_run_ends_with_the_same_adapter(inputs, whole_run, tmp_pa
 def test_running_layers_again_for_lack_of_memory_changes_nothing(
     inputs, whole_run, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(tuning.host, "free_memory", lambda: 1)
+    monkeypatch.setattr(host, "free_memory", lambda: 1)
     lowbit("tune", *inputs, tmp_path, *FLAGS)
     torch.testing.assert_close(
         *(load_file(folder / WEIGHTS) for folder in (tmp_path, whole_run[0]))

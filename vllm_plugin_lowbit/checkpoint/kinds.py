@@ -80,8 +80,13 @@ class FolderCheckpoint(Checkpoint):
     def folder(self) -> ModelFolder:
         return ModelFolder.find(self._name)
 
-    def files(self) -> list[Path]:
+    @cached_property
+    def _weight_files(self) -> list[Path]:
+        """Finding them asks the hub."""
         return self.folder.weight_files()
+
+    def files(self) -> list[Path]:
+        return self._weight_files
 
     def read(self) -> Contents:
         """The configs come first, so that nothing large is fetched for a model that cannot load."""

@@ -3,14 +3,14 @@
 import argparse
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from vllm_plugin_lowbit.options import Activations, Options, Weights
+from vllm_plugin_lowbit.options import Options
 
 MODEL = "a folder, a name on the hub, or a GGUF or torchao file"
-ROUNDINGS = get_args(Weights)
+ROUNDINGS = Options.choices("weights")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -51,7 +51,13 @@ def _compare(command: argparse.ArgumentParser) -> None:
     for flag, role in (("--weights", "model"), ("--reference-weights", "reference")):
         _flag(command, flag, f"round the {role} as the engine does", "keep", choices=ROUNDINGS)
     purpose = "whether the inputs of quantized layers are rounded"
-    _flag(command, "--activations", purpose, Options().activations, choices=get_args(Activations))
+    _flag(
+        command,
+        "--activations",
+        purpose,
+        Options().activations,
+        choices=Options.choices("activations"),
+    )
     _json(command)
 
 

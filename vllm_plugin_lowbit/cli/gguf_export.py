@@ -12,7 +12,6 @@ from vllm_plugin_lowbit.checkpoint.gguf.adapter import (
     write_gguf_adapter,
 )
 from vllm_plugin_lowbit.checkpoint.gguf.adapter_layout import AdapterLayout, Share
-from vllm_plugin_lowbit.checkpoint.gguf.container import Container
 from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
 from vllm_plugin_lowbit.checkpoint.gguf.placement import EMBEDDING, HEAD
 from vllm_plugin_lowbit.checkpoint.kinds import Checkpoint, Contents
@@ -28,7 +27,7 @@ class AdapterExport:
     def __init__(self, checkpoint: Checkpoint, contents: Contents, adapter: Adapter) -> None:
         names: Iterable[str]
         if isinstance(checkpoint, GgufModel):
-            self._layout, names = _layout_of(checkpoint), Container(checkpoint.file.path).tensors
+            self._layout, names = _layout_of(checkpoint), checkpoint.file.as_stored
         else:
             self._layout = AdapterLayout.of_config(contents.config)
             names = self._layout.names()
@@ -48,11 +47,10 @@ class MergedGgufExport:
         if weights not in merging.KINDS:
             raise ValueError(f"GGUF has no {weights}. Choose from: {', '.join(merging.KINDS)}.")
         self._adapter, self._kind = adapter, merging.KINDS[weights]
-        self._file = Container(model.file.path)  # The model has renamed and split its own tensors.
-        self._matrices, _ = _placed(_layout_of(model), self._file.tensors, contents, adapter)
-        if (
-            ends := self._matrices.keys() & {EMBEDDING, HEAD}
-        ) and self._file.architecture in ALWAYS_TIED:
+        self._file = model.file
+        self._matrices, _ = _placed(_layout_of(model), self._file.as_stored, contents, adapter)
+        ends = self._matrices.keys() & {EMBEDDING, HEAD}
+        if ends and self._file.architecture in ALWAYS_TIED:
             raise ValueError(
                 f"The adapter changes {min(ends)}, but llama.cpp has one matrix for the embedding "
                 f"and the head of {self._file.architecture}. Train it without that layer."

@@ -5,14 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
 from rich import box
 from rich.table import Table
 
-from vllm_plugin_lowbit import host
 from vllm_plugin_lowbit.checkpoint.opening import open_checkpoint
 from vllm_plugin_lowbit.checkpoint.text_files import TOKENIZER_FILES, check_text_files
 from vllm_plugin_lowbit.cli import geometry
+from vllm_plugin_lowbit.cli.memory import free_bytes
 from vllm_plugin_lowbit.cli.messages import plain_console
 from vllm_plugin_lowbit.cli.survey import Survey
 from vllm_plugin_lowbit.host import size_text
@@ -32,7 +31,7 @@ def inspect(model: str, weights: Weights, as_json: bool) -> int:
 
 def _report(model: str, weights: Weights) -> dict[str, Any]:
     device = device_or_default()
-    free = host.free_memory() if device.type == "cpu" else torch.cuda.mem_get_info()[0]
+    free = free_bytes(device)
     contents = open_checkpoint(model).read()
     check_text_files(Path(contents.config.name_or_path or model), TOKENIZER_FILES)
     survey, config = Survey(contents, device, weights), contents.config.get_text_config()

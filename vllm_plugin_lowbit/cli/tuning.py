@@ -11,8 +11,9 @@ import torch
 from transformers import PrinterCallback, Trainer, TrainingArguments, set_seed
 from transformers.pytorch_utils import Conv1D
 
-from vllm_plugin_lowbit import hf, host
+from vllm_plugin_lowbit import hf
 from vllm_plugin_lowbit.checkpoint.opening import open_checkpoint
+from vllm_plugin_lowbit.cli.memory import free_bytes
 from vllm_plugin_lowbit.cli.messages import say, warn
 from vllm_plugin_lowbit.cli.signals import INTERRUPTED
 from vllm_plugin_lowbit.cli.tuning_folder import TuningFolder
@@ -157,13 +158,7 @@ def _with_adapter(model: Any, rank: int) -> Any:
 
 def _is_memory_short(model: Any, examples: list[Example]) -> bool:
     """If so, each layer runs a second time instead of keeping its activations."""
-    config, tokens = (
-        model.config.get_text_config(),
-        max(each["labels"].numel() for each in examples),
-    )
-    kept_a_layer = 24 * config.hidden_size * model.dtype.itemsize
-    free = host.free_memory() if model.device.type == "cpu" else torch.cuda.mem_get_info()[0]
-    return (
-        model.supports_gradient_checkpointing
-        and 2 * tokens * config.num_hidden_layers * kept_a_layer > free
-    )
+    config = model.config.get_text_config()
+    tokens = max(each["labels"].numel() for each in examples)
+    kept = tokens * config.num_hidden_layers * 24 * config.hidden_size * model.dtype.itemsize
+    return model.supports_gradient_checkpointing and 2 * kept > free_bytes(model.device)

@@ -28,7 +28,7 @@ class Encoded(NamedTuple):
     settings: dict[str, Any]  # What a group of the config says under "weights".
 
 
-def encode(weight: QuantizedWeight, divisor: int = 0, packs_zeros: bool = True) -> Encoded | None:
+def encode(weight: QuantizedWeight, divisor: int, packs_zeros: bool) -> Encoded | None:
     """None if the format has no scheme that keeps these values.
 
     Its groups will divide `divisor`, so that layers of several widths can share a scheme. Without

@@ -49,8 +49,8 @@ def _encode(chat: Chat, tokenizer: Any, most_tokens: int | None) -> list[Example
     options = (chat.chat_template_kwargs or {}) | {"tools": chat.tools or None, "tokenize": False}
     render = functools.partial(tokenizer.apply_chat_template, **options)
     tokenize = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
-    _check_nothing_is_dropped(chat, render)
     messages = [message.for_template() for message in chat.messages]
+    _check_nothing_is_dropped(messages, bool(chat.tools), render)
     examples: list[tuple[list[int], list[int]]] = []
     for place in reversed(turns):
         prompt = tokenize(render(messages[:place], add_generation_prompt=True))
@@ -72,11 +72,12 @@ def _encode(chat: Chat, tokenizer: Any, most_tokens: int | None) -> list[Example
     ]
 
 
-def _check_nothing_is_dropped(chat: Chat, render: Callable[..., str]) -> None:
+def _check_nothing_is_dropped(
+    messages: list[dict[str, Any]], has_tools: bool, render: Callable[..., str]
+) -> None:
     """A template skips, without a word, the roles and tools that it does not know."""
-    messages = [message.for_template() for message in chat.messages]
     whole = render(messages)
-    if chat.tools and render(messages, tools=None) == whole:
+    if has_tools and render(messages, tools=None) == whole:
         raise ValueError("tools: the model's chat template ignores them")
     for place, message in enumerate(messages):
         if calls := message.get("tool_calls"):

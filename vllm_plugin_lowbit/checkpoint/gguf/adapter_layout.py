@@ -38,10 +38,13 @@ EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 class Share(NamedTuple):
     """Where a stored matrix has each of a layer's rows and columns. None means in their order."""
 
-    layer: str
     place: Place
     rows: torch.Tensor | None = None
     columns: torch.Tensor | None = None
+
+    @property
+    def layer(self) -> str:
+        return self.place.name
 
 
 class AdapterLayout(NamedTuple):
@@ -84,7 +87,7 @@ class AdapterLayout(NamedTuple):
         if stored_name in (EMBEDDING, HEAD):
             layer = plain.HEAD if stored_name == HEAD else plain.EMBEDDING
             table = self.settings.vocabulary, self.settings.hidden
-            return [Share(layer, Place(layer, lambda _: table))]
+            return [Share(Place(layer, lambda _: table))]
         match = MATRIX.fullmatch(ollama.usual_name(self.architecture, stored_name))
         if not match or int(match["layer"] or 0) >= self.settings.layers:
             return []
@@ -94,7 +97,7 @@ class AdapterLayout(NamedTuple):
         if part in FUSED and places.keys() >= set(FUSED[part]):
             return list(self._stacked({each: places[each] for each in FUSED[part]}))
         return [
-            Share(place.name, place, place.taken_from[1](self.settings))
+            Share(place, place.taken_from[1](self.settings))
             for place in places.values()
             if place.taken_from and place.taken_from[0] == part
         ]
@@ -119,7 +122,7 @@ class AdapterLayout(NamedTuple):
         if self.family.pairs_rotated_rows and part in ("attn_q", "attn_k"):
             pairs = torch.arange(place.shape(self.settings)[0])
             rows = pairs.view(-1, self.settings.head_size // 2, 2).mT.flatten()
-        return Share(place.name, place, rows, columns)
+        return Share(place, rows, columns)
 
     def _stacked(self, places: Mapping[str, Place]) -> Iterator[Share]:
         start = 0

@@ -108,6 +108,7 @@ class Container:
             self._check_part(file, reader, number)
             for tensor in reader.tensors:
                 self._add(file, tensor)
+        self.as_stored = dict(self.tensors)  # A model renames and splits those in `tensors`.
         listed = self.metadata.get("split.tensors.count", len(self.tensors))
         if listed != len(self.tensors):
             raise self.error(f"lists {listed} tensors, but its parts hold {len(self.tensors)}")
@@ -125,14 +126,10 @@ class Container:
         stored = {}
         for key, field in self._reader.fields.items():
             if not key.startswith("GGUF."):  # The reader's own, for the header.
-                name, value = (
-                    sum(part.nbytes for part in each) for each in (field.parts[:2], field.parts[2:])
-                )
-                start, value = (
-                    field.offset + name,
-                    value + ARRAY_HEADER * (field.types[0] == ValueType.ARRAY),
-                )
-                stored[key] = self._reader.data[start : start + value].tobytes()
+                sizes = [part.nbytes for part in field.parts]  # The first two are the key's.
+                header = ARRAY_HEADER if field.types[0] == ValueType.ARRAY else 0
+                start, stop = field.offset + sum(sizes[:2]), field.offset + sum(sizes) + header
+                stored[key] = self._reader.data[start:stop].tobytes()
         return stored
 
     def _check_part(self, file: Path, reader: _Reader, number: int) -> None:

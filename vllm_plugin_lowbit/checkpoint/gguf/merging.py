@@ -32,8 +32,8 @@ def write_merged(
     factors: Mapping[str, Factors],
     kind: Kind,
 ) -> Counter[str]:
-    """`file` is as it was opened. Returns how many matrices were written anew in each type."""
-    sources = dict(file.tensors)
+    """Returns how many matrices were written anew in each type."""
+    sources = dict(file.as_stored)
     if HEAD not in sources and matrices.keys() & {EMBEDDING, HEAD}:  # They differ from now on.
         sources[HEAD] = sources[EMBEDDING]
     for name in matrices:
