@@ -6,6 +6,9 @@ BIN := .venv/bin
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 PLUGIN_STAMP := .venv/.plugin$(LOWBIT_CUDA)
 INSTALL := UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode
+OLDER := build/older-vllm
+# The older of the two supported releases, and what it needs in another version than the newest.
+OLDER_PACKAGES := 'vllm==0.35.*' 'transformers==5.25.*' orjson
 NATIVE_SOURCES := $(shell find csrc -type f)
 FORMATTED := $(filter %.h %.cpp %.cu %.cuh,$(NATIVE_SOURCES) $(shell find tests benchmarks))
 
@@ -15,7 +18,7 @@ export HF_HUB_DISABLE_TELEMETRY = 1
 export VLLM_HOST_IP = 127.0.0.1
 export GLOO_SOCKET_IFNAME = lo
 
-.PHONY: serve test lint format benchmark install gpu-build gpu-check gpu-rehearsal gpu-pack gpu-smoke
+.PHONY: serve test test-older-vllm lint format benchmark install gpu-build gpu-check gpu-rehearsal gpu-pack gpu-smoke
 
 serve: install
 	VLLM_PLUGINS=lowbit $(BIN)/vllm serve "$(MODEL)" --quantization lowbit \
@@ -25,6 +28,15 @@ serve: install
 test: install
 	$(BIN)/python -m compileall -q vllm_plugin_lowbit tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# It goes in front of the newest, whose torch it shares. So nothing is compiled again.
+test-older-vllm: install $(OLDER)
+	PYTHONPATH=$(CURDIR)/$(OLDER) $(MAKE) test ARGS="-m each_vllm $(ARGS)"
+
+$(OLDER): Makefile | $(BIN)/uv
+	rm -rf $@ $@.new
+	$(INSTALL) --no-deps --target $@.new $(OLDER_PACKAGES)
+	mv $@.new $@
 
 lint: .venv/.dependencies
 	$(BIN)/ruff check .

@@ -37,7 +37,8 @@ def main() -> None:
     torch.manual_seed(0)
     rank, shuffler = arguments.rank, random.Random(0)
     config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
-    model = peft.get_peft_model(hf.load_model(arguments.model), hf.register_fast_lora(config))
+    base = hf.load_model(arguments.model, weights="int8")  # As the engine rounds it by default.
+    model = peft.get_peft_model(base, hf.register_fast_lora(config))
     trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, arguments.learning_rate, fused=True)
     examples = [example for chat in chats for example in chat]

@@ -14,9 +14,10 @@ __all__ = ["QuantizedWeight", "choose_platform", "register"]
 
 def choose_platform() -> str | None:
     """The `vllm.platform_plugins` entry point: our CPU platform, where no other can run."""
-    from vllm_plugin_lowbit.installation import vllm_version_problem
+    from vllm_plugin_lowbit.installation import print_last, vllm_version_problem
 
-    if vllm_version_problem():
+    if problem := vllm_version_problem():
+        print_last(problem)
         return None
     from vllm_plugin_lowbit.serving.cpu.detection import platform_for_this_machine
 

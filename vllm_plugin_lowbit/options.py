@@ -8,7 +8,11 @@ Activations = Literal["auto", "float"]
 Weights = Literal["int8", "int4", "fp8", "keep"]
 # Rounding moves some of all-MiniLM's embeddings, which are half as wide, below a cosine of 0.999.
 NARROWEST_ROUNDED = 768
-ADVICE = {"draft": "Give a model's path or name", "mmproj": "Give a file's path, 'auto' or 'off'"}
+ADVICE = {
+    "draft": "Give a model's path or name",
+    "mmproj": "Give a file's path, 'auto' or 'off'",
+    "request_mb": "Give a whole number above 0",
+}
 
 
 def may_quantize(activations: Activations) -> bool:
@@ -28,6 +32,7 @@ class Options(BaseModel):
     speculation: Literal["auto", "off"] = "auto"
     draft: str | None = Field(default=None, min_length=1)
     mmproj: str = Field(default="auto", min_length=1)
+    request_mb: int = Field(default=50, gt=0, strict=True)
 
     @classmethod
     def choices(cls, option: str) -> tuple[str, ...]:

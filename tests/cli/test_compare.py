@@ -1,16 +1,22 @@
 """`lowbit compare`, beside the same figures worked out from transformers' logits."""
 
+import re
 import weakref
 
+import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support.commands import lowbit
+from tests.support.engine import in_fork
 from tests.support.models import write_model
+from tests.support.server import peak_growth
 from tests.support.vision_models import byte_tokenizer
+from vllm_plugin_lowbit import hf
 from vllm_plugin_lowbit.cli import comparison, windows
 
+KEEP = """--additional-config '{"lowbit": {"weights": "keep"}}'"""
 TEXT = "A line about <s>, and a café.\n" * 20
 
 
@@ -63,7 +69,26 @@ def test_a_model_against_itself_and_rounded(tmp_path):
     assert 0 < 20 * eight["kl_divergence"]["mean"] < four["kl_divergence"]["mean"]
     sizes = [each["memory_bytes"] for each in (four["model"], eight["model"], four["reference"])]
     assert sizes == sorted(set(sizes))
-    assert "mean:            0.000000 ± 0.000000" in lowbit("compare", model, model, "--windows", 1)
+    assert eight["model"]["serving"] is None
+    said = lowbit("compare", model, model, "--windows", 1)
+    assert "mean:            0.000000 ± 0.000000" in said
+    assert "measured with its weights as they are stored" in said
+    assert KEEP in said
+    with pytest.warns(UserWarning, match=re.escape(KEEP)):
+        hf.load_model(model)
+
+
+def growth_for(model, count):
+    lowbit("compare", model, model, "--windows", 4)
+    with peak_growth(psutil.Process()) as growth:
+        lowbit("compare", model, model, "--windows", count)
+    return growth()
+
+
+def test_memory_does_not_grow_with_the_text(tmp_path):
+    model = write(tmp_path, vocab_size=20_000, num_hidden_layers=1, max_position_embeddings=512)
+    few, many = (in_fork(growth_for, model, count) for count in (4, 24))
+    assert many < few + 40e6
 
 
 def test_one_model_is_held_at_a_time(tmp_path, text, monkeypatch):

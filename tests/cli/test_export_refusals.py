@@ -1,13 +1,14 @@
 """An export is whole or absent, replaces nothing unasked, and names what does not fit."""
 
 import os
+import shutil
 import signal
 
 import pytest
 import torch
 
 from tests.support.adapters import edited_copy, write_adapter
-from tests.support.commands import lowbit
+from tests.support.commands import files_of_at_most, lowbit
 from tests.support.gguf_files import write_gguf
 from tests.support.references import reference_checkpoint
 from vllm_plugin_lowbit.checkpoint import folder_writer
@@ -94,10 +95,15 @@ def test_what_llama_cpp_would_not_apply(made, tmp_path):
         )
 
 
+def contents(folder):
+    return {each: each.read_bytes() if each.is_file() else None for each in folder.rglob("*")}
+
+
 def test_only_force_replaces_and_only_with_a_whole_export(made, tmp_path, monkeypatch):
     command = "export", made / "source", tmp_path / "out"
     (tmp_path / "out").mkdir()
-    (tmp_path / "out" / "earlier").touch()
+    lowbit(*command, "--weights", "int4", "--force")
+    earlier = contents(tmp_path)
     assert "--force" in lowbit(*command, status=1)
 
     def full_disk(*arguments):
@@ -107,7 +113,41 @@ def test_only_force_replaces_and_only_with_a_whole_export(made, tmp_path, monkey
         with monkeypatch.context() as patch:
             patch.setattr(folder_writer, "share_like", failure)
             lowbit(*command, "--force", status=status)
-        assert [each.name for each in sorted(tmp_path.rglob("*"))] == ["out", "earlier"]
+        assert contents(tmp_path) == earlier
     lowbit(*command, "--force")
     assert [each.name for each in tmp_path.iterdir()] == ["out"]
-    assert not (tmp_path / "out" / "earlier").exists()
+    assert contents(tmp_path) != earlier
+
+
+def test_not_even_force_replaces_what_is_the_users_own(made, tmp_path):
+    folder = "export", made / "source"
+    file = "export", "--adapter", made / "adapter", made / "m.gguf"
+    lowbit(*folder, tmp_path / "export")
+    (tmp_path / "export/notes.txt").write_text("mine")
+    shutil.copytree(made / "source", tmp_path / "another model")
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "file").write_text("mine")
+    (tmp_path / "link").symlink_to("file")
+    os.mkfifo(tmp_path / "pipe")
+    before = contents(tmp_path)
+    for command, names in (
+        (file, ["export", "empty", "link", "pipe"]),
+        (folder, ["export", "another model", "file", "link"]),
+    ):
+        for name in names:
+            assert "Not even --force" in lowbit(*command, tmp_path / name, "--force", status=1)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("flags", [["m.gguf"], ["m.gguf", "--adapter-only"], ["source"]], ids=str)
+def test_a_disk_that_fills_at_the_very_end_keeps_the_old_export(made, tmp_path, flags):
+    out = tmp_path / "out"
+    command = "export", made / flags[0], out, "--adapter", made / "adapter", "--force", *flags[1:]
+    lowbit(*command)
+    before = contents(tmp_path)
+    for lacking in (1, 100, 2000):
+        with files_of_at_most(max(len(data or "") for data in before.values()) - lacking):
+            said = lowbit(*command, status=1)
+        assert f"Could not write {out}" in said
+        assert "File too large" in said
+        assert contents(tmp_path) == before

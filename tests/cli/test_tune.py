@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.adapters import WEIGHTS
-from tests.support.commands import lowbit
+from tests.support.commands import files_of_at_most, lowbit
 from tests.support.models import AWQ, write_model
 from tests.support.vision_models import byte_tokenizer
 from vllm_plugin_lowbit import host
@@ -103,6 +103,39 @@ def test_nothing_is_replaced_unasked_or_by_a_run_that_diverged(inputs, tmp_path,
     assert "diverged at step 3" in lowbit("tune", *inputs, tmp_path, "--force", status=1)
     assert "--force" in lowbit("tune", *inputs, tmp_path, status=1)
     assert (tmp_path / WEIGHTS).read_text() == "earlier"
+
+
+def test_a_second_run_on_the_same_folder_is_refused(inputs, whole_run, tmp_path, monkeypatch):
+    command, said = ("tune", *inputs, tmp_path / "out", *FLAGS), []
+    interrupt(monkeypatch, 3, lambda _: said.append(lowbit(*command, "--force", status=1)))
+    lowbit(*command)
+    assert "Another run" in said[0]
+    assert (tmp_path / "out" / WEIGHTS).read_bytes() == (whole_run[0] / WEIGHTS).read_bytes()
+    lowbit("tune", inputs[0], tmp_path / "absent", tmp_path / "new" / "out", status=1)
+    assert not (tmp_path / "new").exists()
+
+
+def test_an_adapter_that_came_during_a_run_is_not_replaced(inputs, tmp_path, monkeypatch):
+    command = "tune", *inputs, tmp_path, *FLAGS, "--save-seconds", 0
+    interrupt(monkeypatch, 17, lambda _: (tmp_path / WEIGHTS).write_text("mine"))
+    for _ in ("at the end", "on resuming"):
+        assert "has an adapter already" in lowbit(*command, status=1)
+    assert (tmp_path / WEIGHTS).read_text() == "mine"
+
+
+@pytest.mark.parametrize(("lacking", "seconds"), [(1, 60), (1, 0), (0, 0)])
+def test_a_full_disk_is_named_and_keeps_the_old_adapter(
+    inputs, whole_run, tmp_path, lacking, seconds
+):
+    """The optimizer's file is the larger, and torch writes it in a way of its own."""
+    (tmp_path / WEIGHTS).write_text("earlier")
+    with files_of_at_most((whole_run[0] / WEIGHTS).stat().st_size - lacking):
+        said = lowbit(
+            "tune", *inputs, tmp_path, *FLAGS, "--force", "--save-seconds", seconds, status=1
+        )
+    assert re.search(f"Could not write {tmp_path}.*(File too large|disk may be full)", said)
+    assert (tmp_path / WEIGHTS).read_text() == "earlier"
+    assert not list(tmp_path.rglob("whole"))
 
 
 def test_copies_of_a_chat_are_not_both_learned_and_held_out():

@@ -55,7 +55,7 @@ def assert_served_as_trained(model, reference, tmp_path, mode="exact", ranks=(16
 @pytest.mark.parametrize(
     "name",
     [
-        "awq-qwen3moe-g128",
+        pytest.param("awq-qwen3moe-g128", marks=pytest.mark.each_vllm),
         "ct-w4a16-asym-g128",
         "fp8-block-qwen3-odd-blocks",
         "gguf-gemma4",

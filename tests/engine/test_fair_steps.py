@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.engine import in_fork
 from tests.support.families import SMALL_STATE
-from tests.support.models import DEEPSEEK, write_model
+from tests.support.models import DEEPSEEK, edit_config, write_model
 
 CONTEXT, LONG = 4096, 3000
 FAMILIES = {"llama": {}, "qwen3_5_text": SMALL_STATE}
@@ -81,6 +81,7 @@ def days(request, tmp_path_factory):
     """With fair steps, and with a flag that turns them off."""
     model, settings = tmp_path_factory.mktemp("model"), FAMILIES[request.param]
     write_model(model, request.param, **settings, max_position_embeddings=CONTEXT)
+    edit_config(model, dtype="bfloat16")
     return in_fork(a_busy_day, model), in_fork(a_busy_day, model, long_prefill_token_threshold=2048)
 
 
@@ -88,6 +89,7 @@ def sizes(steps):
     return [sum(step.values()) for step in steps]
 
 
+@pytest.mark.each_vllm
 def test_a_stream_moves_in_every_step_and_no_step_is_long(days):
     (fair, _), (stock, _) = days
     assert all("stream" in step for step in fair["beside"])

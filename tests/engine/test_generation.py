@@ -1,6 +1,7 @@
 """The scheduler's and the sampler's features on our operators. One engine serves many checks."""
 
 import collections
+import sys
 
 import pytest
 import torch
@@ -115,6 +116,18 @@ def test_draws_follow_the_distribution(runs):
     expected = 1000 * (torch.from_numpy(runs["logprobs"]) / 0.5).softmax(0)
     for token in expected.topk(3).indices.tolist():
         assert abs(runs["draws"][token] - expected[token]) < 5 * expected[token] ** 0.5
+
+
+def refusal_beside_a_plugin(model, folder):
+    sys.path.append(str(folder))
+    return engine._refusal(model)
+
+
+def test_an_installed_logits_processor_is_not_passed_over(model, tmp_path):
+    (installed := tmp_path / "censor-1.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: censor\nVersion: 1\n")
+    (installed / "entry_points.txt").write_text("[vllm.logits_processors]\nban = censor:Ban\n")
+    assert "pip uninstall censor" in in_fork(refusal_beside_a_plugin, model, tmp_path)
 
 
 def context_within_four_gibibytes(model, **options):

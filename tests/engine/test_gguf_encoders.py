@@ -41,13 +41,14 @@ def test_nomic_bert(tmp_path):
     assert assert_pools(file, TEXTS, embeddings_of(model, TEXTS, "MEAN"), 1e-4, **EXACT) == [[]]
 
 
+@pytest.mark.each_vllm
 def test_embedding_gemma_needs_its_last_two_matrices(tmp_path):
     layers = {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 32}
     model = write_encoder(tmp_path, "gemma3_text", **layers)
     keys = {
         **{"pooling_type": 1, "attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6},
         **{"attention.head_count_kv": 2, "attention.key_length": 32},
-        "attention.sliding_window": 2 * (model.config.sliding_window - 1),
+        "attention.sliding_window": model.config.to_dict()["sliding_window"],
     }
     with pytest.raises(ValueError, match="lacks the matrices that follow its pooling"):
         GgufModel(save_encoder(tmp_path / "bare.gguf", model, keys))

@@ -1,6 +1,7 @@
 """A GGUF with its tower in a second file."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -39,6 +40,14 @@ def test_another_models_tower_is_passed_over_or_refused(tmp_path):
     assert "does not seem to belong to m.gguf" in doubt
     assert "has the projector 'gemma4v'" in refusal(model.file.path, lowbit={"mmproj": str(other)})
     assert "is not a file" in refusal(model.file.path, lowbit={"mmproj": str(own)})
+
+
+def test_a_split_in_a_subfolder_finds_the_tower_in_the_root(tmp_path):
+    write_pair(tmp_path, "qwen3.5")
+    for folder, found in (("UD-Q4_K_XL", tmp_path / "mmproj-m.gguf"), ("unrelated", None)):
+        (tmp_path / folder).mkdir()
+        model = shutil.copy(tmp_path / "m.gguf", tmp_path / folder)
+        assert find_beside(GgufModel(Path(model))) == (found, None)
 
 
 def takes_images(file):

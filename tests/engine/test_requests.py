@@ -98,6 +98,7 @@ REFUSED = [
     ("bad_words", {"allowed_token_ids": [END], "bad_words": ["<end>"]}),
     ("bad_words", {"allowed_token_ids": [1], "bad_words": ["<start><start>"]}),
     ("allowed_token_ids", schema({"type": "boolean"}) | {"allowed_token_ids": [5]}),
+    ("allowed_token_ids", schema({"type": "null"}) | {"allowed_token_ids": [5], "logprobs": True}),
     ("allowed_token_ids", {"structured_outputs": {"choice": ["<pad>"]}, "allowed_token_ids": [5]}),
     ("structured_outputs", schema({"$ref": "#"})),
     ("structured_outputs", schema({"allOf": [{"$ref": "#"}]})),
@@ -107,6 +108,7 @@ REFUSED = [
 ]
 
 
+@pytest.mark.each_vllm
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_request_past_a_limit_is_a_400_that_names_the_field(server, stream):
     for field, fields in REFUSED:

@@ -50,6 +50,7 @@ def answers_and_metrics(folder, **options):
         return answers, httpx.get(str(client.base_url.join("/metrics")), trust_env=False).text
 
 
+@pytest.mark.each_vllm
 def test_streams_grammars_and_tools_are_the_same_and_drafts_are_counted(tmp_path):
     write_chat_model(draft := tmp_path / "draft" / "model.gguf", "Q4_0")
     expected, _ = answers_and_metrics(tmp_path, speculation="off")

@@ -6,7 +6,7 @@ import torch
 from tests.support.adapters import request_for, write_adapter
 from tests.support.engine import in_fork
 from tests.support.families import OLDER, RECENT, SMALL_STATE, SPARSE
-from tests.support.models import AWQ, write_model
+from tests.support.models import AWQ, edit_config, write_model
 from tests.support.speculation import assert_same, prompts, run, without_drafts
 
 SEEDED = {"temperature": 0.8, "seed": 7}
@@ -47,6 +47,7 @@ def expected(model):
     return without_drafts(model, [REQUESTS])
 
 
+@pytest.mark.each_vllm
 def test_every_sampling_option_alone_and_in_one_batch(model, expected):
     rounds = [*([each] for each in REQUESTS), REQUESTS]
     counted = assert_same(expected * 2, model, rounds, known=expected)
@@ -76,9 +77,9 @@ def test_adapters(model, tmp_path):
     ("family", "settings", "options"),
     [
         ("gemma3_text", OLDER["gemma3"][2], SQUEEZED),
-        (*RECENT["gemma4"], {}),
+        (*RECENT["gemma4"], {"dtype": "bfloat16"}),
         (*RECENT["gpt-oss"], {"kv_cache_dtype": "fp8", "max_model_len": 256}),
-        (*RECENT["qwen3.5-moe"], {}),
+        (*RECENT["qwen3.5-moe"], {"dtype": "bfloat16"}),
         ("deepseek_v32", SPARSE, {}),
         ("qwen3_5_text", SMALL_STATE, {"tensor_parallel_size": 2}),
         pytest.param("llama", {}, {"tensor_parallel_size": 4}, marks=pytest.mark.slow),
@@ -90,8 +91,10 @@ def test_windows_experts_recurrent_states_and_ranks(tmp_path, family, settings, 
     assert_same(known, tmp_path, [FEW], known=known, **options)
 
 
-def test_a_recurrent_state_is_cached_and_restored_without_its_drafts(tmp_path):
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_recurrent_state_is_cached_and_restored_without_its_drafts(tmp_path, dtype):
     write_model(tmp_path, "qwen3_5_text", **SMALL_STATE, max_position_embeddings=512)
+    edit_config(tmp_path, dtype=dtype)
     first = [(prompt, {"max_tokens": 200}) for prompt in prompts(4, 130)]
     known = without_drafts(tmp_path, [first], enable_prefix_caching=False)
     turns = [(each["prompt"] + each["tokens"][:170], {}) for each in known]

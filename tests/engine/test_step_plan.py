@@ -44,6 +44,8 @@ FAMILIES = DENSE | {
     "deepseek_v3": (AWQ, DEEPSEEK),
     "deepseek_v32": (None, SPARSE),
 }
+# vLLM chooses some of its code by the dtype, and a GGUF's is bf16.
+CASES = [(family, dtype) for family in FAMILIES for dtype in ("float16", "bfloat16")]
 STEPS = 6
 FP32_LIMIT = 1e-4
 
@@ -76,10 +78,10 @@ def logprobs_of(outputs):
     return torch.stack([as_tensor(output.outputs[0].logprobs) for output in outputs]).numpy()
 
 
-def run_in_many_ways(model):
+def run_in_many_ways(model, dtype):
     from vllm_plugin_lowbit.kernels.cpu.library import native
 
-    llm = engine.start(model, block_size=16)
+    llm = engine.start(model, dtype=dtype, block_size=16)
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
     sampling = {"max_tokens": STEPS, "logprobs": -1}
 
@@ -106,12 +108,13 @@ def run_in_many_ways(model):
     return runs, runner_of(llm).planned.plan.host_calls, calls_in_a_decode_pass(llm)
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=CASES, ids=" ".join)
 def outcome(request, tmp_path_factory):
-    folder, (format_, settings) = tmp_path_factory.mktemp("model"), FAMILIES[request.param]
+    family, dtype = request.param
+    folder, (format_, settings) = tmp_path_factory.mktemp("model"), FAMILIES[family]
     torch.manual_seed(0)
-    write_model(folder, request.param, format_, **settings)
-    return in_fork(run_in_many_ways, folder)
+    write_model(folder, family, format_, **settings)
+    return in_fork(run_in_many_ways, folder, dtype)
 
 
 def test_a_decode_pass_runs_natively_from_end_to_end(outcome):

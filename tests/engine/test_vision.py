@@ -12,6 +12,7 @@ from tests.support.loading import assert_loads
 from tests.support.vision_models import FAMILIES, prompt_logprobs, write_vision_model
 
 
+@pytest.mark.each_vllm
 @pytest.mark.parametrize(
     ("family", "mode"), [*((name, "exact") for name in FAMILIES), ("qwen3.5", "default")]
 )

@@ -125,6 +125,16 @@ def test_any_spelling_of_an_end_of_turn_is_one_token_and_stops(made):
     assert model.token_ids["eos_token_id"] == [EOS, *ids]
 
 
+@pytest.mark.parametrize(
+    "named", [{}, {"eot_token_id": FIRST_EXTRA}, {"eos_token_id": FIRST_EXTRA}]
+)
+def test_the_end_of_the_reasoning_does_not_end_the_answer(made, named):
+    extra = dict.fromkeys(["<|end|>", "<|flush|>", "<|calls|>"], CONTROL)
+    model, tokenizer = made(extra=extra, **named)
+    ends = {tokenizer.eos_token_id, *model.token_ids["eos_token_id"]}
+    assert ends - {EOS} == {FIRST_EXTRA + 1, FIRST_EXTRA + 2}
+
+
 def test_what_ends_an_answer(made):
     ends = ["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "</s>"]
     extra = dict.fromkeys([*ends, "<|fim_prefix|>"], CONTROL)

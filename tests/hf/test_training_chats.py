@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from transformers import PreTrainedTokenizerFast
 
 from tests.support.vision_models import byte_tokenizer
 from vllm_plugin_lowbit import hf
@@ -117,3 +118,24 @@ def test_a_bad_line_is_named(labels_in, line):
 def test_a_chat_is_never_cut_short(labels_in):
     with pytest.raises(ValueError, match="it has 23 tokens, but the model takes 22"):
         labels_in(LINE.encode(), most_tokens=22)
+
+
+@pytest.mark.parametrize("template", [PLAIN, WITH_TOOLS])
+def test_ten_times_the_turns_take_ten_times_the_work(read, monkeypatch, template):
+    render, rendered = PreTrainedTokenizerFast.apply_chat_template, []
+
+    def counted(self, messages, **options):
+        rendered[-1] += len(messages)
+        return render(self, messages, **options)
+
+    monkeypatch.setattr(PreTrainedTokenizerFast, "apply_chat_template", counted)
+    for turns in (10, 100):
+        rendered.append(0)
+        _, learned = read(*[ASK, REPLY, ASK, REPLY | {"weight": 0}] * turns, template=template)
+        assert learned == ("[assistant:Yo]" if template == PLAIN else "Yo]") * turns
+    assert rendered[1] < 11 * rendered[0]
+
+
+def test_a_template_that_numbers_its_turns(read):
+    template = "{% for m in messages %}{{ loop.index }}{{ m.content }}{% endfor %}"
+    assert read(*[ASK, REPLY] * 3, template=template) == ["1Hi2Yo3Hi4Yo5Hi6Yo", "2Yo4Yo6Yo"]

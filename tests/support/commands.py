@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import resource
 
 import torch
 
@@ -18,6 +19,17 @@ def lowbit(*arguments, status=0):
     return (
         json.loads(out.getvalue()) if "--json" in arguments else out.getvalue() + errors.getvalue()
     )
+
+
+@contextlib.contextmanager
+def files_of_at_most(size):
+    """As on a disk that is full at that point. Python ignores the signal that comes with it."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @torch.no_grad()

@@ -60,6 +60,19 @@ def held_bytes(processes):
     return anonymous + sum(files.values())
 
 
+@contextlib.contextmanager
+def peak_growth(process):
+    """Yields a function that says by how many bytes its memory has risen at most since now."""
+
+    def peak():
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        return 1024 * int(re.search(r"VmHWM:\s+(\d+)", status)[1])
+
+    Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+    start = peak()
+    yield lambda: peak() - start
+
+
 def survivors(processes, seconds):
     """Kills and returns those that have not ended by then."""
     deadline = time.monotonic() + seconds

@@ -1,24 +1,28 @@
 """Writes a model's folder a shard at a time."""
 
 import fnmatch
+import glob
 import json
 import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import BaseModel, TypeAdapter
 from safetensors.torch import save_file
 
 from vllm_plugin_lowbit.checkpoint.folder import SEPARATE_CONFIGS, ModelFolder
 from vllm_plugin_lowbit.checkpoint.model_config import QUANTIZATION_KEYS
 from vllm_plugin_lowbit.checkpoint.staging import share_like
 from vllm_plugin_lowbit.checkpoint.text_files import read_json
+from vllm_plugin_lowbit.formats import CheckpointError
 from vllm_plugin_lowbit.host import release_freed_memory
 
 SHARD_BYTES = 250_000_000  # One is held in memory until it is full.
 LARGE_BYTES = 1 << 20
 # A tokenizer, a processor, a model's own code and its licence.
 COMPANIONS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*")
+MODULES = "modules.json"  # What sentence-transformers runs after the model, each in a folder.
 TEMPLATES = "additional_chat_templates/*.jinja"
 # These describe the source's weights, or how they were made.
 LEFT_BEHIND = (
@@ -55,9 +59,9 @@ class FolderWriter:
         config |= {"quantization_config": quantization} if quantization else {}
         _write_json(self._path / "config.json", config)
         share_like(self._path / "config.json", self._path.glob("*.safetensors"))
-        for name in source.fetch(*COMPANIONS, TEMPLATES):
-            if not any(fnmatch.fnmatch(name, pattern) for pattern in LEFT_BEHIND):
-                (self._path / name).parent.mkdir(exist_ok=True)
+        for name in source.fetch(*COMPANIONS, TEMPLATES, *_files_of_modules(source)):
+            if "/" in name or not any(fnmatch.fnmatch(name, pattern) for pattern in LEFT_BEHIND):
+                (self._path / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source.path / name, self._path / name)
 
     def _write_shard(self) -> None:
@@ -75,6 +79,30 @@ class FolderWriter:
         if count > 1:
             index = {"metadata": {"total_size": self._bytes}, "weight_map": places}
             _write_json(self._path / "model.safetensors.index.json", index)
+
+
+class _Module(BaseModel):
+    path: Path
+
+
+def _files_of_modules(source: ModelFolder) -> list[str]:
+    """As patterns. A router has modules of its own, one level down."""
+    if MODULES not in source.names:
+        return []
+    try:
+        modules = TypeAdapter(list[_Module]).validate_python(
+            json.loads((source.path / MODULES).read_bytes())
+        )
+    except ValueError:
+        raise CheckpointError(
+            f"{source.path / MODULES} is not a JSON list of modules with paths. Correct it there."
+        ) from None
+    folders = [module.path for module in modules if module.path.parts]
+    if outside := [folder for folder in folders if folder.is_absolute() or ".." in folder.parts]:
+        raise CheckpointError(
+            f"{source.path / MODULES} lists {outside[0]}, outside its folder. Correct it there."
+        )
+    return [f"{glob.escape(str(folder))}/{depth}" for folder in folders for depth in ("*", "*/*")]
 
 
 def _write_json(file: Path, content: dict[str, Any]) -> None:

@@ -5,6 +5,9 @@ import re
 from transformers import PreTrainedConfig
 
 HEAD = re.compile(r"(?:^|\.)(?:lm_head|embed_out)\.(?P<suffix>\w+)$")  # Spare if it is tied.
+CACHE_SCALE = re.compile(
+    r"(?P<attention>.+?)(\.[qkv]_proj)?\.(?P<suffix>([qkv]|kv|prob)_(scale|zero_point))"
+)
 # Harmless where a model does not take them: scales for a KV cache in FP8, and computed tables.
 NOT_NEEDED = re.compile(
     r"\.(([qkv]|kv|prob)_(scale|zero_point)|inv_freq|position_ids|att(n|ention)\.(masked_)?bias)$"

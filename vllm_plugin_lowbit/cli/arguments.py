@@ -86,7 +86,7 @@ def _export(command: argparse.ArgumentParser) -> None:
     _flag(command, "--adapter", "merge this PEFT folder or GGUF adapter", type=_path)
     purpose = "write the adapter alone, as a GGUF for llama.cpp and Ollama"
     command.add_argument("--adapter-only", action="store_true", help=purpose)
-    command.add_argument("--force", action="store_true", help="replace what is at OUT")
+    command.add_argument("--force", action="store_true", help="replace an earlier export at OUT")
 
 
 def _flag(

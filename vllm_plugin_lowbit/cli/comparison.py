@@ -2,9 +2,10 @@
 
 import gc
 import json
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import torch
 from rich import box
@@ -14,9 +15,11 @@ from transformers import PreTrainedModel
 
 from vllm_plugin_lowbit import host
 from vllm_plugin_lowbit.checkpoint.opening import open_checkpoint
+from vllm_plugin_lowbit.checkpoint.staging import writing
 from vllm_plugin_lowbit.cli import windows
-from vllm_plugin_lowbit.cli.divergence import scores_of, summarize
-from vllm_plugin_lowbit.cli.messages import plain_console, warn
+from vllm_plugin_lowbit.cli.divergence import SCORES, scores_of, summarize
+from vllm_plugin_lowbit.cli.messages import plain_console, say, warn
+from vllm_plugin_lowbit.formats import advice_on_serving
 from vllm_plugin_lowbit.hf.deferred_logits import deferring, is_deferred
 from vllm_plugin_lowbit.hf.loading import build_model
 from vllm_plugin_lowbit.options import Activations, Weights
@@ -52,6 +55,7 @@ class Contender:
             "name": name,
             "format": contents.format.quant_method,
             "weights": weights,
+            "serving": advice_on_serving(contents.format, weights),
             "file_bytes": sum(file.stat().st_size for file in checkpoint.files()),
         }
 
@@ -84,23 +88,22 @@ def compare(
     ours, theirs = Contender(model, weights), Contender(reference, reference_weights)
     longest = [getattr(each.config, "max_position_embeddings", context) for each in (ours, theirs)]
     count = most_windows or (None if text else windows.BUILT_IN_WINDOWS)
-    tokens = windows.cut(words, theirs.tokenizer, min(context, *longest))[:count]
+    tokens = windows.cut(words, theirs.tokenizer, min(context, *longest), count)
     windows.check_same_tokens(tokens, ours.tokenizer, theirs.tokenizer)
 
-    expected = list(theirs.predict(tokens, activations))
-    gc.collect()  # A model refers to itself.
-    host.release_freed_memory()
     targets = tokens[:, windows.first_scored(tokens) + 1 :]
-    scores = [
-        scores_of(*chunk)
-        for own, other, following in zip(
-            ours.predict(tokens, activations), expected, targets, strict=True
-        )
-        for chunk in zip(
-            own.logits(), other.logits(), following.split(TOKENS_AT_A_TIME), strict=True
-        )
-    ]
-    report = summarize(torch.cat(scores))
+    # Small results that are made and kept among the logits would keep the heap from shrinking.
+    scores = torch.empty(*targets.shape, SCORES, dtype=torch.float64)
+    with tempfile.TemporaryFile() as file:
+        expected = _set_aside(theirs.predict(tokens, activations), file)
+        gc.collect()  # A model refers to itself.
+        host.release_freed_memory()
+        pairs = zip(ours.predict(tokens, activations), expected, strict=True)
+        for window, (own, other) in enumerate(pairs):
+            outs, following = (each[window].split(TOKENS_AT_A_TIME) for each in (scores, targets))
+            for out, *chunk in zip(outs, own.logits(), other.logits(), following, strict=True):
+                out.copy_(scores_of(*chunk))
+    report = summarize(scores.flatten(0, 1))
     report["model"] = ours.report | report["model"]
     report["reference"] = theirs.report | report["reference"]
     report |= {"tokens": targets.numel(), "windows": len(tokens), "context": tokens.shape[1]}
@@ -111,10 +114,32 @@ def compare(
     return 0
 
 
+def _set_aside(predictions: Iterator[Predictions], file: IO[bytes]) -> Iterator[Predictions]:
+    """Writes them all at once, and then reads them back one at a time."""
+    count = 0
+    for last in predictions:
+        with writing(Path(tempfile.gettempdir())):
+            file.write(last.hidden.cpu().view(torch.uint8).numpy().data)
+            file.flush()
+        count += 1
+    file.seek(0)
+
+    def read_next() -> Predictions:
+        hidden = torch.frombuffer(bytearray(file.read(last.hidden.nbytes)), dtype=last.hidden.dtype)
+        return last._replace(hidden=hidden.view(last.hidden.shape).to(last.hidden.device))
+
+    return (read_next() for _ in range(count))
+
+
 def _held_bytes(model: PreTrainedModel) -> int:
     """A tied head counts once."""
     tensors = (*model.parameters(), *model.buffers())
     return sum({each.data_ptr(): each.nbytes for each in tensors}.values())
+
+
+def _rounding(contender: dict[str, Any]) -> str:
+    weights = contender["weights"]
+    return "with its weights as they are stored" if weights == "keep" else f"rounded to {weights}"
 
 
 def _print(report: dict[str, Any]) -> None:
@@ -125,7 +150,7 @@ def _print(report: dict[str, Any]) -> None:
     table.columns[1].overflow = "fold"
     for role in ("model", "reference"):
         own = report[role]
-        name = own["name"] + (f", rounded to {own['weights']}" if own["weights"] != "keep" else "")
+        name = own["name"] + (f", {_rounding(own)}" if own["weights"] != "keep" else "")
         sizes = (host.size_text(own[key]) for key in ("file_bytes", "memory_bytes"))
         table.add_row(role.title(), printable(name), with_error(own, "perplexity", ".3f"), *sizes)
     divergence = report["kl_divergence"]
@@ -138,3 +163,6 @@ def _print(report: dict[str, Any]) -> None:
         f"windows of {report['context']:,}.",
         sep="\n",
     )
+    if advice := report["model"]["serving"]:
+        say(f"The model was measured {_rounding(report['model'])}.")
+        say(advice)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 RESAMPLES = 200
+SCORES = 4  # For each token.
 RUN = 32  # Neighbouring tokens are alike, so they are drawn together.
 
 

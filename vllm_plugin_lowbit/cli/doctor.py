@@ -26,7 +26,9 @@ def doctor(as_json: bool) -> int:
 
 
 def _set_up() -> Iterator[Check]:
-    yield Check(f"vLLM {installation.version_of('vllm')}", installation.vllm_version_problem())
+    remark = ", which is not tested" if installation.is_untested_vllm() else ""
+    vllm = f"vLLM {installation.version_of('vllm')}{remark}"
+    yield Check(vllm, installation.vllm_version_problem())
     yield Check(f"torch {installation.version_of('torch')}", installation.torch_version_problem())
     for group in installation.ENTRY_POINT_GROUPS:
         yield Check(f"the entry point in {group} loads", installation.entry_point_problem(group))

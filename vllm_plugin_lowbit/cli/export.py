@@ -9,7 +9,7 @@ from vllm_plugin_lowbit.checkpoint.factors import Adapter
 from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
 from vllm_plugin_lowbit.checkpoint.kinds import FolderCheckpoint
 from vllm_plugin_lowbit.checkpoint.opening import open_adapter, open_checkpoint
-from vllm_plugin_lowbit.checkpoint.staging import check_target, staged
+from vllm_plugin_lowbit.checkpoint.staging import check_replaceable, check_target, staged
 from vllm_plugin_lowbit.cli.folder_export import FolderExport
 from vllm_plugin_lowbit.cli.gguf_export import AdapterExport, MergedGgufExport
 from vllm_plugin_lowbit.cli.messages import say, warn
@@ -36,6 +36,7 @@ def export(
     checkpoint = open_checkpoint(model)
     contents = checkpoint.read()
     check_target(out, force, checkpoint.files())
+    check_replaceable(out, by_folder=not (adapter_only or isinstance(checkpoint, GgufModel)))
     warn(contents.warning)
     changes = _read_adapter(adapter, contents.config) if adapter else None
     if not changes and not contents.format.stores_floats:

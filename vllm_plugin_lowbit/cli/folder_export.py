@@ -14,6 +14,7 @@ from vllm_plugin_lowbit.checkpoint.factors import ROWS_AT_A_TIME, Adapter, Facto
 from vllm_plugin_lowbit.checkpoint.folder import ModelFolder
 from vllm_plugin_lowbit.checkpoint.folder_writer import FolderWriter
 from vllm_plugin_lowbit.checkpoint.kinds import Contents
+from vllm_plugin_lowbit.checkpoint.tensor_names import CACHE_SCALE
 from vllm_plugin_lowbit.cli.adapter_fit import check_adapter
 from vllm_plugin_lowbit.cli.messages import warn
 from vllm_plugin_lowbit.formats import Unquantized
@@ -77,8 +78,9 @@ class FolderExport(Matcher):
         self._writer = FolderWriter(path)
         was_tied = bool(self._sources)
         self.run()
+        self._add_cache_scales()
         unties = was_tied and not self.model.all_tied_weights_keys
-        self._writer.finish(self._source, self._config.config(), unties)
+        self._writer.finish(self._source, self._config.config(self._format.cache_scheme), unties)
         if self._widened:
             warn(
                 f"compressed-tensors has no {' or '.join(sorted(self._widened))} for these layers, "
@@ -88,6 +90,13 @@ class FolderExport(Matcher):
         if beyond := stray or self._config.beyond_transformers():
             warn(f"This has {beyond}. lowbit serves that, but transformers 5.25 cannot load it.")
         return self._written
+
+    def _add_cache_scales(self) -> None:
+        """transformers has no place for them, so they are still there once it has had its own."""
+        for layer, tensors in self._stored.tensors.items():
+            for suffix, scale in tensors.items():
+                if found := CACHE_SCALE.fullmatch(self._stored.tensor_name(layer, suffix)):
+                    self._writer.add(f"{found['attention']}.{found['suffix']}", scale.clone())
 
     def take_tensor(self, name: str, layer: Module, suffix: str, values: torch.Tensor) -> None:
         if suffix == "weight" and plain_name(name) in self._factors:  # A router.

@@ -13,11 +13,13 @@ from transformers.pytorch_utils import Conv1D
 
 from vllm_plugin_lowbit import hf
 from vllm_plugin_lowbit.checkpoint.opening import open_checkpoint
+from vllm_plugin_lowbit.checkpoint.staging import writing
 from vllm_plugin_lowbit.cli.memory import free_bytes
 from vllm_plugin_lowbit.cli.messages import say, warn
 from vllm_plugin_lowbit.cli.signals import INTERRUPTED
-from vllm_plugin_lowbit.cli.tuning_folder import TuningFolder
+from vllm_plugin_lowbit.cli.tuning_folder import TuningFolder, claimed
 from vllm_plugin_lowbit.cli.tuning_watch import Watch
+from vllm_plugin_lowbit.formats import advice_on_serving
 from vllm_plugin_lowbit.formats.rounding import is_ordinary
 from vllm_plugin_lowbit.hf.chats import Example
 from vllm_plugin_lowbit.hf.loading import build_model
@@ -34,10 +36,18 @@ USUAL_EPOCHS, FEWEST_STEPS, MOST_HELD_OUT = 3, 100, 200
 NOT_ADAPTED = re.compile(r"\.indexer\.|per_layer_model_projection")
 
 
-def tune(
+def tune(out: Path, force: bool, **flags: Any) -> int:
+    with claimed(out, force) as folder:
+        status = _train(folder, **flags)
+    if not status:
+        say(f"Wrote the adapter to {out}.")
+    return status
+
+
+def _train(
+    folder: TuningFolder,
     model: str,
     chats: Path,
-    out: Path,
     weights: Weights | None,
     epochs: int | None,
     rank: int,
@@ -45,9 +55,7 @@ def tune(
     batch: int,
     held_out: float,
     save_seconds: float,
-    force: bool,
 ) -> int:
-    folder = TuningFolder(out, force)
     warnings.filterwarnings("ignore", "Could not find a config file")  # PEFT looks inside a GGUF.
     chats.open("rb").close()  # Before a model is downloaded.
     checkpoint = open_checkpoint(model)
@@ -73,6 +81,10 @@ def tune(
     say(
         f"Training on {len(learned):,} examples for {epochs} epochs, with {len(unseen):,} held out."
     )
+    if contents.format.stores_floats:
+        rounded = "kept as they are stored" if weights == "keep" else f"rounded to {weights}"
+        advice = advice_on_serving(contents.format, weights) or "The engine does the same."
+        say(f"The model's weights are {rounded}. {advice}")
     if held_out and not unseen:
         say("There are too few chats for a held-out loss.")
 
@@ -106,7 +118,7 @@ def tune(
         say(f"Resuming from step {latest.name.rpartition('-')[2]}.")
     elif unseen:
         trainer.evaluate()
-    with watch.saving_on_signals():
+    with watch.saving_on_signals(), writing(folder.checkpoints):
         trainer.train(resume_from_checkpoint=str(latest) if latest else None)
     if trainer.state.global_step < trainer.state.max_steps:
         warn(
@@ -114,7 +126,6 @@ def tune(
         )
         return INTERRUPTED
     folder.finish(trainer.model.save_pretrained)  # type: ignore[union-attr, arg-type]
-    say(f"Wrote the adapter to {out}.")
     return 0
 
 

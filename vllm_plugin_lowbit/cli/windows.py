@@ -6,6 +6,8 @@ from pydoc_data.topics import topics
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from vllm_plugin_lowbit.long_text import enough_for
+
 BUILT_IN_WINDOWS = 16
 FEWEST_TOKENS = 8
 
@@ -35,8 +37,12 @@ def read_text(file: Path) -> str:
     return text.removesuffix("\n")
 
 
-def cut(text: str, tokenizer: PreTrainedTokenizerBase, context: int) -> torch.Tensor:
+def cut(
+    text: str, tokenizer: PreTrainedTokenizerBase, context: int, most: int | None = None
+) -> torch.Tensor:
     """[windows, tokens]. A text that is too short for one makes a single, shorter window."""
+    if most:
+        text = enough_for(most * context, text, tokenizer)
     has_start = tokenizer.encode("a")[0] == tokenizer.bos_token_id
     plain = tokenizer.encode(
         text, add_special_tokens=False, split_special_tokens=True, verbose=False
@@ -47,7 +53,7 @@ def cut(text: str, tokenizer: PreTrainedTokenizerBase, context: int) -> torch.Te
             f"A window would have {size} tokens, but needs at least {FEWEST_TOKENS}. Give a longer "
             f"{'--context' if size == context else 'text'}."
         )
-    windows = tokens[: len(tokens) // size * size].view(-1, size)
+    windows = tokens[: len(tokens) // size * size].view(-1, size)[:most]
     if has_start:
         windows[:, 0] = tokenizer.bos_token_id
     return windows

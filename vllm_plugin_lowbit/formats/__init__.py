@@ -1,5 +1,6 @@
 """One reader for each checkpoint format: a config and named tensors in, `QuantizedWeight` out."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,12 +16,25 @@ from vllm_plugin_lowbit.formats.gptq import Gptq
 from vllm_plugin_lowbit.formats.mlx import Mlx
 from vllm_plugin_lowbit.formats.modelopt import ModelOpt
 from vllm_plugin_lowbit.formats.stored import CheckpointError, StoredMatrix
+from vllm_plugin_lowbit.options import Options, Weights
 
 __all__ = ["CheckpointError", "Format", "StoredMatrix", "Unquantized", "format_from_config"]
 
 READERS = (Awq, Gptq, AutoRound, BitsAndBytes, CompressedTensors, Fp8, Mlx, ModelOpt, Mxfp4, Gguf)
 FORMATS: dict[str, type[Format]] = {format_.quant_method: format_ for format_ in READERS}
 ALIASES = {alias: name for name, format_ in FORMATS.items() for alias in format_.aliases}
+
+
+def advice_on_serving(format_: Format, weights: Weights) -> str | None:
+    """How to make the engine use these very weights, where its default gives others."""
+    default = Options().weights if isinstance(format_, Unquantized) else "keep"
+    if weights == default or not format_.stores_floats:
+        return None
+    option = json.dumps({"lowbit": {"weights": weights}})
+    return (
+        f"The engine's default for this model is {default}, not {weights}. To serve these very "
+        f"weights, add: --additional-config '{option}'"
+    )
 
 
 def format_from_config(config: Mapping[str, Any], source: str = "config.json") -> Format:

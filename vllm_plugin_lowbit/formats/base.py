@@ -97,6 +97,11 @@ class Format(Settings, ABC):
         return True
 
     @property
+    def cache_scheme(self) -> dict[str, Any] | None:
+        """How the config asks to have the KV cache rounded, in compressed-tensors' words."""
+        return None
+
+    @property
     def asks_for_fp8_cache(self) -> bool:
         """Where vLLM does not see that in the config itself."""
         return False

@@ -32,8 +32,8 @@ STRATEGIES = {
 }
 
 
-class Rounding(Settings):
-    """How activations were to be rounded. lowbit chooses that itself."""
+class Rounding(Settings, extra="allow"):
+    """How activations were to be rounded. lowbit chooses that itself, but an export keeps it."""
 
     harmless = """
         actorder block_structure group_size observer observer_kwargs scale_dtype strategy zp_dtype
@@ -148,6 +148,10 @@ class CompressedTensors(Format):
     def has_fp8_cache_scales(self) -> bool:
         cache = self.kv_cache_scheme
         return cache is None or (cache.type, cache.num_bits, cache.symmetric) == ("float", 8, True)
+
+    @property
+    def cache_scheme(self) -> dict[str, Any] | None:
+        return self.kv_cache_scheme.model_dump() if self.kv_cache_scheme else None
 
     @property
     def asks_for_fp8_cache(self) -> bool:

@@ -56,7 +56,7 @@ class ConfigWriter:
         (self._layers.setdefault(group, []) if group else self._ignored).extend(sorted(names))
         self._of_experts |= {group} if is_expert else set()
 
-    def config(self) -> dict[str, Any] | None:
+    def config(self, cache_scheme: dict[str, Any] | None) -> dict[str, Any] | None:
         """transformers takes the first group for all experts."""
         ranked = sorted(
             self._layers.items(), key=lambda each: (each[0] not in self._of_experts, -len(each[1]))
@@ -65,14 +65,14 @@ class ConfigWriter:
             {"targets": names if place else ["Linear"], **json.loads(group)}
             for place, (group, names) in enumerate(ranked)
         ]
-        if not groups:
+        if not (groups or cache_scheme):
             return None
         # Only so does transformers read packed zero points, and then only of a single scheme.
         decodes_early = (
             {"dequantize": True} if len(groups) == 1 and _has_packed_zeros(groups[0]) else {}
         )
         groups += [FOR_FLOAT_EXPERTS] if self._of_experts == {None} else []
-        packings = {group["format"] for group in groups}
+        packings = {group["format"] for group in groups} or {"dense"}
         return {
             "quant_method": CompressedTensors.quant_method,
             "quantization_status": "compressed",
@@ -80,6 +80,7 @@ class ConfigWriter:
             "config_groups": {f"group_{place}": group for place, group in enumerate(groups)},
             "ignore": self._ignored,
             **decodes_early,
+            **({"kv_cache_scheme": cache_scheme} if cache_scheme else {}),
         }
 
     def beyond_transformers(self) -> str | None:

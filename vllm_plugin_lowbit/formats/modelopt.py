@@ -71,15 +71,16 @@ class ModelOpt(Format):
     quant_method = "modelopt"
     aliases = ("modelopt_fp4", "modelopt_mixed")
     suffixes: ClassVar = {"weight_scale": 0, "weight_scale_2": None, "input_scale": None}
-    # vLLM chooses the KV cache's type from these, and any type is right.
     harmless = """
-        producer kv_cache_quant_algo kv_cache_scheme kv_cache_quantized_layers
-        kv_cache_schema_version kv_cache_deployment_supported
+        producer kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported
     """
     refused: ClassVar = SMOOTHING
 
     quant_algo: Annotated[Literal[Algorithm, "MIXED_PRECISION"] | None, AnyCase]
     group_size: NonNegativeInt | None = None
+    # vLLM chooses the KV cache's type from these, and any type is right.
+    kv_cache_quant_algo: Any = None
+    kv_cache_scheme: Any = None
     quantized_layers: dict[str, LayerSettings] | None = None
     config_groups: dict[str, Restatement] | None = None
     ignore: list[str] | None = Field(
@@ -92,6 +93,15 @@ class ModelOpt(Format):
         if not isinstance(inner := config.get("quantization"), Mapping):
             return config
         return {key: config[key] for key in config if key != "quantization"} | dict(inner)
+
+    @property
+    def cache_scheme(self) -> dict[str, Any] | None:
+        fp8 = {"type": "float", "num_bits": 8}
+        asked = self.kv_cache_scheme or self.kv_cache_quant_algo
+        is_fp8 = (
+            fp8.items() <= asked.items() if isinstance(asked, dict) else asked in ("FP8", "fp8")
+        )
+        return fp8 | {"strategy": "tensor", "symmetric": True, "dynamic": False} if is_fp8 else None
 
     def scheme_for(self, layer: str) -> Scheme:
         own = self._settings_for(layer)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from vllm_plugin_lowbit.formats import advice_on_serving
 from vllm_plugin_lowbit.hf.packed_module import PackedModule
 from vllm_plugin_lowbit.kernels.backends import device_or_default
 from vllm_plugin_lowbit.options import Activations, Options, Weights, may_quantize
@@ -28,22 +29,26 @@ def load_model(
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
     activations: Activations = "auto",
-    weights: Weights = "keep",
+    weights: Weights | None = None,
 ) -> "PreTrainedModel":
     """A causal language model in eval mode, whose quantized layers stay packed.
 
     `path` is a folder, a name on the hub, or a GGUF or torchao file. `device` defaults to the GPU
     if there is one. `dtype` defaults to fp32 on a CPU, and to the checkpoint's on a GPU.
     `weights` rounds a checkpoint that is not quantized, exactly as the engine's option does.
+    Without it they are kept, with a warning if the engine would round them.
     """
     from vllm_plugin_lowbit.checkpoint.opening import open_checkpoint
 
     may_quantize(activations)
-    Options().updated({"weights": weights})
+    rounding = Options().updated({"weights": "keep" if weights is None else weights}).weights
     if dtype not in (None, *FLOAT_DTYPES):
         raise ValueError(f"dtype is {dtype!r}. Choose from {FLOAT_DTYPES}.")
     name = fspath(path)
-    return build_model(name, open_checkpoint(name).read(), dtype, device, activations, weights)
+    contents = open_checkpoint(name).read()
+    if weights is None and (advice := advice_on_serving(contents.format, rounding)):
+        warnings.warn(f"The weights of {name} are kept as they are stored. {advice}", stacklevel=2)
+    return build_model(name, contents, dtype, device, activations, rounding)
 
 
 def build_model(

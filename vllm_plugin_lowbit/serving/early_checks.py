@@ -1,5 +1,6 @@
 """Refuses what cannot run, before weights are fetched or an engine's process starts."""
 
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,18 @@ def check_model(config: VllmConfig) -> None:
         _check_projections(model)
     if is_our_platform():
         _check_attention(config)
+    if is_our_platform() and model.runner_type == "generate":
+        _check_no_logits_processors()
+
+
+def _check_no_logits_processors() -> None:
+    """vLLM refuses those that a flag names, but would pass over these without a word."""
+    for plugin in metadata.entry_points(group="vllm.logits_processors"):
+        package = plugin.dist.name if plugin.dist else plugin.module
+        raise NotImplementedError(
+            f"{package} has installed the logits processor {plugin.name!r}, which vLLM cannot run "
+            f"on a CPU. To serve without it, run: pip uninstall {package}"
+        )
 
 
 def _check_projections(model: Any) -> None:

@@ -6,11 +6,13 @@ from vllm.config import VllmConfig
 
 from vllm_plugin_lowbit.serving.loader import patch_if_ours
 from vllm_plugin_lowbit.serving.ownership import has_our_scheduler, is_our_platform, is_ours
-from vllm_plugin_lowbit.serving.patches import brief_log, worker_summary
+from vllm_plugin_lowbit.serving.patches import brief_log, other_front_ends, worker_summary
 from vllm_plugin_lowbit.serving.patches.dummy_models import after_each_dummy_model
 from vllm_plugin_lowbit.serving.patches.log_lines import OWN_SCHEDULER
 from vllm_plugin_lowbit.serving.patches.loopback import keep_one_host_on_loopback
 from vllm_plugin_lowbit.serving.patching import install
+from vllm_plugin_lowbit.serving.requests.embedding_prompt import DEFAULT_PROMPT, default_prompt_of
+from vllm_plugin_lowbit.serving.server.access import close_by_default
 
 
 def patch_any_process(config: VllmConfig) -> None:
@@ -27,11 +29,21 @@ def patch_any_process(config: VllmConfig) -> None:
             install("adapter_admission", "adapter_errors", "lora_manager")
 
 
-def patch_front_end() -> None:
+def patch_front_end(config: VllmConfig) -> None:
     """For the process that takes requests, whether by `LLM` or by HTTP."""
     from vllm_plugin_lowbit.serving.patches import child_processes, temporary_files
 
     install("request_check", "grammar_dead_end", "template_deadline", "speculation_metrics")
+    install("long_texts")
+    model = config.model_config
+    if model is not None and model.is_multimodal_model:
+        from vllm_plugin_lowbit.serving.requests.media import guard_media
+
+        guard_media()
+        install("image_check")
+    if model is not None and model.runner_type == "pooling":
+        vars(model)[DEFAULT_PROMPT] = default_prompt_of(model)
+        install("default_prompt")
     temporary_files.own_temporary_files()
     child_processes.tie_children_to_this_process()
 
@@ -39,13 +51,17 @@ def patch_front_end() -> None:
 def patch_command(flags: Namespace) -> None:
     """For `vllm serve`, as soon as its flags are parsed."""
     brief_log.choose_log(flags)
+    close_by_default(flags)
+    other_front_ends.keep_vllm_from_choosing_rust()
     if is_our_platform():
         install("engine_fork", "model_inspection", "tokenizer_copies")
 
 
 def patch_server(config: VllmConfig) -> None:
     from vllm_plugin_lowbit.serving.patches import child_processes
+    from vllm_plugin_lowbit.serving.requests.images import limit_pillow
 
+    limit_pillow()
     install("http_middleware", "server_exit", "tool_requests", "truncation")
     install("plain_completions", "kimi_turns")
     parallel = config.parallel_config

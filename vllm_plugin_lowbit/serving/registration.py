@@ -66,7 +66,7 @@ def _complete_the_config(arguments: EngineArgs, config: VllmConfig) -> None:
     lowbit.draft = draft_config(arguments, config.model_config, lowbit.options)
     process_patches.patch_any_process(config)  # Again, since a draft's config has come between.
     short_refusals.expect_cause(True)
-    process_patches.patch_front_end()
+    process_patches.patch_front_end(config)
     if isinstance(arguments, AsyncEngineArgs):
         lowbit.is_served = True
         process_patches.patch_server(config)

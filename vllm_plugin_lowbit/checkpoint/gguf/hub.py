@@ -1,7 +1,7 @@
 """`owner/repo:Q4_K_M`, as llama.cpp's users name a file on the Hugging Face hub."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,21 +42,31 @@ def download_first(
     token: str | bool | None,
     cache: str | None,
 ) -> Path | None:
-    """Of the files that `choose` takes. None if there are none, or the hub cannot be reached."""
+    """Of the files that `choose` takes, if any. Without the hub, it looks in the hub's cache."""
     try:
         chosen = choose(list_repo_files(repository, revision=revision, token=token))
     except (OSError, httpx.TransportError):
-        return None
+        cached = _cached_snapshots(repository, revision, cache)
+        return next((folder / name for folder, listed in cached for name in choose(listed)), None)
     options: Any = {"revision": revision, "token": token, "cache_dir": cache}
     return Path(hf_hub_download(repository, chosen[0], **options)) if chosen else None
 
 
 def _find_cached(repository: str, tag: str, revision: str | None, cache: str | None) -> Path | None:
-    """Unless a revision is named, the file may have been downloaded from any."""
+    for folder, listed in _cached_snapshots(repository, revision, cache):
+        if _matching(_models_in(listed), tag):
+            return folder / _files_of(repository, tag, listed)[0]
+    return None
+
+
+def _cached_snapshots(
+    repository: str, revision: str | None, cache: str | None
+) -> Iterator[tuple[Path, list[str]]]:
+    """Each with its files. Unless a revision is named, a file may have come from any."""
     try:
         repositories = scan_cache_dir(cache).repos
     except CacheNotFound:
-        return None
+        return
     snapshots = [
         snapshot
         for each in repositories
@@ -66,10 +76,7 @@ def _find_cached(repository: str, tag: str, revision: str | None, cache: str | N
     ]
     for snapshot in sorted(snapshots, key=lambda s: ("main" not in s.refs, -s.last_modified)):
         folder = snapshot.snapshot_path
-        listed = [file.file_path.relative_to(folder).as_posix() for file in snapshot.files]
-        if _matching(_models_in(listed), tag):
-            return folder / _files_of(repository, tag, listed)[0]
-    return None
+        yield folder, [file.file_path.relative_to(folder).as_posix() for file in snapshot.files]
 
 
 def _files_of(repository: str, tag: str, listed: list[str]) -> list[str]:

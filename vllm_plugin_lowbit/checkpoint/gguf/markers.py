@@ -11,6 +11,7 @@ ENDS = frozenset(
         *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end_of_text|>", "<|endoftext|>"),
         *("<|im_end|>", "<|end|>", "<|end_of_turn|>", "<|EOT|>", "<|return|>", "<|call|>"),
         *("<end_of_turn>", "<end_of_utterance>", "<eos>", "<turn|>", "<|tool_response>"),
+        *("<|flush|>", "<|calls|>", "<|ifm|im_end|>", "[e~["),
         "<\uff5cend\u2581of\u2581sentence\uff5c>",
         # These end a file, in a model that fills in code.
         *("<|fim_pad|>", "<|fim_repo|>", "<|repo_name|>", "<|file_sep|>"),
@@ -56,9 +57,13 @@ def ends_by_text(tokens: list[str], types: list[int]) -> list[int]:
         for index, (token, kind) in enumerate(zip(tokens, types, strict=False))
         if _is_an_end(token) or (token in ENDS_IF_CONTROL and kind == TokenType.CONTROL)
     }
-    if "<|return|>" in ends:  # In gpt-oss, <|end|> also ends the reasoning before an answer.
-        ends.pop("<|end|>", None)
     return list(ends.values())
+
+
+def ends_of_reasoning(tokens: list[str]) -> list[int]:
+    """In gpt-oss and Solar-Open, <|end|> closes any message, so the answer may be still to come."""
+    has_own_end = "<|return|>" in tokens or ("<|flush|>" in tokens and "<|calls|>" in tokens)
+    return [tokens.index("<|end|>")] if has_own_end and "<|end|>" in tokens else []
 
 
 def _is_an_end(token: str) -> bool:

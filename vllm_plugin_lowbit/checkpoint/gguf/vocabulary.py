@@ -51,6 +51,8 @@ class Markers(Keys):
             {self.unknown, self.padding, self.bos, *self._named_ends()},
             "\n".join(chat_templates.values()),
         )
+        if self.eos in markers.ends_of_reasoning(self.tokens):  # An engine always stops at this.
+            self.eos = self.ends()[0]
 
     def _named_ends(self) -> list[int]:
         of_code = (self.fim_padding, self.repository, self.file_separator)
@@ -59,7 +61,8 @@ class Markers(Keys):
 
     def ends(self) -> list[int]:
         by_text = markers.ends_by_text(self.tokens, self.types)
-        return list(dict.fromkeys(self._named_ends() + by_text))
+        too_early = markers.ends_of_reasoning(self.tokens)
+        return [end for end in dict.fromkeys(self._named_ends() + by_text) if end not in too_early]
 
 
 class Vocabulary(Markers):

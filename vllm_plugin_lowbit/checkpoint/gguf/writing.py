@@ -50,5 +50,9 @@ def write_gguf(writer: gguf.GGUFWriter, tensors: Sequence[NewTensor]) -> None:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+        assert writer.fout
+        file = writer.fout[0]
+        writer.write_padding(file, file.tell())
+        # gguf would write with numpy's `tofile`, which loses an error in its last few kilobytes.
         for tensor in tqdm(tensors, "Writing", unit=" tensors", delay=1):
-            writer.write_tensor_data(tensor.make())
+            writer.write_padding(file, file.write(np.ascontiguousarray(tensor.make()).data))

@@ -9,14 +9,16 @@ from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI
-from vllm import envs
 from vllm.config import ModelConfig
 from vllm.entrypoints.launchers import app as building
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from vllm_plugin_lowbit.serving.ownership import is_ours, runs_ours
+from vllm_plugin_lowbit.options import Options
+from vllm_plugin_lowbit.serving.ownership import is_ours, our_options, runs_ours
 from vllm_plugin_lowbit.serving.patching import patch
+from vllm_plugin_lowbit.serving.server.access import keys_of
 from vllm_plugin_lowbit.serving.server.api_key import KeyGuard
+from vllm_plugin_lowbit.serving.server.body_limit import BodyLimit
 from vllm_plugin_lowbit.serving.server.llama_requests import LlamaRequests
 from vllm_plugin_lowbit.serving.server.stream_status import StreamStatus, observed
 
@@ -33,7 +35,9 @@ def register_api_routers(
     if model_config and is_ours(model_config):
         app.add_middleware(LlamaRequests, context=model_config.max_model_len)
         app.add_middleware(StreamStatus)
-        if keys := [key for key in args.api_key or [envs.VLLM_API_KEY] if key]:
+        options = Options().updated(our_options(args.additional_config))
+        app.add_middleware(BodyLimit, megabytes=options.request_mb)
+        if keys := keys_of(args):
             app.add_middleware(KeyGuard, tokens=keys)
 
 

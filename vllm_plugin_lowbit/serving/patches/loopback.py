@@ -7,7 +7,6 @@ no setting for the store. This can go once vLLM itself keeps a single host on lo
 
 import contextlib
 import importlib
-import ipaddress
 import os
 import socket
 from typing import Any
@@ -16,6 +15,7 @@ from torch.distributed import TCPStore
 from vllm.config import VllmConfig
 
 from vllm_plugin_lowbit.serving.ownership import is_ours
+from vllm_plugin_lowbit.serving.requests.addresses import is_loopback
 
 # The modules that open stores, each through its own name for the class.
 STORE_USERS = ("vllm.distributed.utils", "torch.distributed.rendezvous")
@@ -48,7 +48,7 @@ def _is_on_one_host(config: VllmConfig) -> bool:
         parallel.nnodes == 1
         and parallel.distributed_executor_backend in ("uni", "mp")
         and parallel.data_parallel_backend == "mp"
-        and _is_loopback(parallel.data_parallel_master_ip)
+        and is_loopback(parallel.data_parallel_master_ip)
     )
 
 
@@ -68,7 +68,7 @@ def _defaults(config: VllmConfig) -> dict[str, str]:
 
 
 def _open_store(host_name: str, port: int, *args: Any, **options: Any) -> TCPStore:
-    if options.get("is_master") and "master_listen_fd" not in options and _is_loopback(host_name):
+    if options.get("is_master") and "master_listen_fd" not in options and is_loopback(host_name):
         family = socket.AF_INET6 if ":" in host_name else socket.AF_INET
         # A port that is taken is left to torch, whose error vLLM knows and tries again after.
         with contextlib.suppress(OSError):
@@ -76,10 +76,3 @@ def _open_store(host_name: str, port: int, *args: Any, **options: Any) -> TCPSto
             port = listener.getsockname()[1]
             options["master_listen_fd"] = listener.detach()
     return TCPStore(host_name, port, *args, **options)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -4,6 +4,7 @@ Only this call sees the server's flags together with the engine's. It can go whe
 gRPC servers need neither.
 """
 
+import os
 from argparse import Namespace
 from collections.abc import Callable
 
@@ -12,6 +13,15 @@ from vllm.engine.arg_utils import EngineArgs
 
 from vllm_plugin_lowbit.serving.ownership import will_be_ours
 from vllm_plugin_lowbit.serving.patching import patch
+from vllm_plugin_lowbit.serving.server.access import keys_of
+
+RUST = "VLLM_USE_RUST_FRONTEND"
+
+
+def keep_vllm_from_choosing_rust() -> None:
+    """Call it before vLLM acts on the flags. Asking for Rust outright is refused below."""
+    if os.environ.get(RUST, "auto").strip().lower() == "auto":
+        os.environ[RUST] = "0"
 
 
 @patch(EngineArgs)
@@ -26,9 +36,9 @@ def _check_server(args: Namespace) -> None:
     if envs.VLLM_USE_RUST_FRONTEND:
         raise ValueError(
             "vLLM's Rust front end would skip lowbit's checks of the API key and of requests. "
-            "Unset VLLM_USE_RUST_FRONTEND."
+            f"Unset {RUST}."
         )
-    if getattr(args, "grpc", False) and (args.api_key or envs.VLLM_API_KEY):
+    if getattr(args, "grpc", False) and keys_of(args):
         raise ValueError(
             "vLLM's gRPC server never asks for the API key. Leave out --grpc, or both --api-key "
             "and VLLM_API_KEY."

@@ -10,6 +10,7 @@ Body = dict[str, Any]
 
 LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+RANDOM_SEED = 2**32 - 1  # Its -1, as it reports that and clients then send it back.
 BANNED = -100  # The lowest bias that vLLM's server takes.
 USUAL_SAMPLERS = [
     *("penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature")
@@ -64,6 +65,8 @@ def translated(given: Body, known: Collection[str], context: int) -> Body:
     for source, field in RENAMED.items():
         if (value := body.pop(source, None)) not in (None, -1):
             put(field, value, source)
+    if body.get("seed") in (-1, RANDOM_SEED):
+        del body["seed"]
     _limit_the_answer(body, known)
     _apply_penalty_window(body, context)
     if constraint := _constraint(body):

@@ -10,7 +10,9 @@ import psutil
 from fastapi import FastAPI
 from vllm.logger import init_logger
 
+from vllm_plugin_lowbit import installation
 from vllm_plugin_lowbit.host import release_freed_memory, size_text
+from vllm_plugin_lowbit.serving.server.access import listens_on_loopback
 from vllm_plugin_lowbit.serving.server.settling import NO_TOOLS
 from vllm_plugin_lowbit.text import printable
 
@@ -39,6 +41,9 @@ async def announce(app: FastAPI, listener: socket.socket, summary_call: str) -> 
         rows["Sampling"] = _sampling(config.model_config.get_diff_sampling_param())
         rows["Tools"] = _tools(config, flags)
         rows["Reasoning"] = _parser(config.structured_outputs_config.reasoning_parser)
+    if installation.is_untested_vllm():
+        rows["Untested"] = f"vLLM {installation.version_of('vllm')}, so answers may be wrong"
+    rows |= _doors(config, flags)
     rows["Address"] = _address(listener, flags)
     while not app.state.server.started:
         await asyncio.sleep(POLL_SECONDS)
@@ -61,6 +66,18 @@ def _sampling(defaults: dict[str, Any]) -> str:
 def _tools(config: Any, flags: Any) -> str:
     obstacle = vars(config.model_config).get(NO_TOOLS)
     return f"none: {obstacle.partition('. ')[0]}" if obstacle else _parser(flags.tool_call_parser)
+
+
+def _doors(config: Any, flags: Any) -> dict[str, str]:
+    """Those that are closed, each with the flag that opens it."""
+    rows, model = {}, config.model_config
+    if listens_on_loopback(flags):
+        rows["Clients"] = "this machine only; --host 0.0.0.0 with VLLM_API_KEY lets in others"
+    if not flags.allowed_origins:
+        rows["Pages"] = "local web pages only; --allowed-origins names others"
+    if model.is_multimodal_model and not model.allowed_media_domains:
+        rows["Media"] = "URLs of public hosts only; --allowed-media-domains names others"
+    return rows
 
 
 def _parser(name: str | None) -> str:

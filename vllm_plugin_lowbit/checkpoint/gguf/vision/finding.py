@@ -12,6 +12,7 @@ from vllm_plugin_lowbit.formats import CheckpointError
 
 TYPE = r"b?fp?16|fp?32|i?q\d(?:_[a-z0-9]{1,3})*"
 SAYS_NOTHING = re.compile(rf"(?<![a-z0-9])(?:mmproj|model|gguf|{TYPE})(?![a-z0-9])")
+NAMES_A_TYPE = re.compile(rf"(?<![a-z0-9])(?:{TYPE}|mxfp4|nvfp4|tq\d)(?![a-z0-9])")
 PREFERRED = ("q8_0", "f16")  # The first is the fastest, and a tower loses little in 8 bits.
 
 
@@ -35,8 +36,11 @@ def is_mmproj(file: str) -> bool:
 
 def find_beside(model: GgufModel) -> tuple[Path | None, str | None]:
     """The file, or else perhaps why those that are there were passed over."""
-    folder = model.file.path.parent
-    files = [file.name for file in folder.glob("*.gguf") if is_mmproj(file.name)]
+    folder = model.file.path.absolute().parent
+    files = _mmproj_files_in(folder)
+    if not files and NAMES_A_TYPE.search(folder.name.lower()):  # Where repositories keep a split.
+        folder = folder.parent
+        files = _mmproj_files_in(folder)
     if model.file.architecture not in TOWERS or not files:
         return None, None
     for name in named_for(model.file.path.name, files):
@@ -46,6 +50,10 @@ def find_beside(model: GgufModel) -> tuple[Path | None, str | None]:
         f"{min(files)} does not seem to belong to {model.file.path.name}, which is therefore "
         "served without images. To use it, name it in lowbit's option 'mmproj'."
     )
+
+
+def _mmproj_files_in(folder: Path) -> list[str]:
+    return [file.name for file in folder.glob("*.gguf") if is_mmproj(file.name)]
 
 
 def _fits(path: Path, model: GgufModel) -> bool:
