@@ -103,6 +103,19 @@ def test_a_request_past_a_limit_is_refused_unread(server):
     assert server.http.post(ROUTE, content=padded, headers=JSON).status_code == 200
 
 
+def test_a_request_that_is_faulty_throughout_gets_a_short_answer(server):
+    with peak_growth(psutil.Process(server.process.pid)) as growth:
+        for route, body in (
+            (ROUTE, {"messages": [{}] * 20_000}),
+            ("/invocations", {"messages": [1] * 20_000}),
+            ("/v1/messages", CHAT | {"model": "tiny", "messages": [{}] * 20_000}),
+            ("/v1/completions", {"prompt": [0.5] * 50_000}),
+        ):
+            assert server.http.post(route, json=body).status_code == 400
+    assert growth() < 100e6
+    assert server.http.post(ROUTE, json=CHAT | {"allowed_token_ids": [*range(999)]}).is_success
+
+
 def tallies(text):
     from vllm_plugin_lowbit.serving.server.body_limit import Tally
 
@@ -119,6 +132,10 @@ def test_what_strings_hold_is_not_counted_however_it_arrives():
     draw = random.Random(0)
     texts = ["".join(draw.choices('\\"[{,a', k=9)) for _ in range(100)]
     assert in_fork(tallies, json.dumps([[text, 1] for text in texts]).encode()) == {(199, 201)}
+    ((values, _),) = in_fork(
+        tallies, json.dumps(["\u2200", *[1] * 9], ensure_ascii=False).encode("utf-16")
+    )
+    assert values == 9
 
 
 def test_a_long_chat_that_is_to_be_truncated_costs_what_is_kept(server):

@@ -29,6 +29,12 @@ def test_int4(tmp_path, name):
     assert_loads(tmp_path, reference)
 
 
+@pytest.mark.each_vllm
+def test_vllms_own_way_to_skip_the_layers_that_share_keys_changes_nothing(tmp_path):
+    reference = write_model(tmp_path, RECENT["gemma4"][0], COMPRESSED, **RECENT["gemma4"][1])
+    assert_agrees(tmp_path, reference, "exact", kv_sharing_fast_prefill=True)
+
+
 @pytest.mark.parametrize("name", ["glm4-moe", "minimax-m2"])
 def test_a_large_mixture_in_int4(tmp_path, name):
     reference = write_model(tmp_path, CONVERTED[name][0], COMPRESSED, **CONVERTED[name][1])

@@ -2,8 +2,8 @@
 
 An adapter often changes a weight by less than half a step of 8 bits. A quantized weight already
 lies on a grid, so rounding to the nearest value would undo that change in the same way throughout.
-Instead, each run of rows makes up for what the earlier ones lost along the adapter's outputs. That adds
-a little noise, so it is done only where a trial shows that plain rounding does undo the change.
+Instead, each run of rows makes up for what the earlier ones lost along the adapter's outputs.
+That adds a little noise, so it is done only where a trial shows that the change would be undone.
 """
 
 from collections.abc import Callable, Iterator

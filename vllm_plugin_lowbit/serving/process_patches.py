@@ -32,15 +32,12 @@ def patch_any_process(config: VllmConfig) -> None:
 def patch_front_end(config: VllmConfig) -> None:
     """For the process that takes requests, whether by `LLM` or by HTTP."""
     from vllm_plugin_lowbit.serving.patches import child_processes, temporary_files
+    from vllm_plugin_lowbit.serving.requests.media import guard_media
 
     install("request_check", "grammar_dead_end", "template_deadline", "speculation_metrics")
-    install("long_texts")
+    install("long_texts", "image_check")
+    guard_media()
     model = config.model_config
-    if model is not None and model.is_multimodal_model:
-        from vllm_plugin_lowbit.serving.requests.media import guard_media
-
-        guard_media()
-        install("image_check")
     if model is not None and model.runner_type == "pooling":
         vars(model)[DEFAULT_PROMPT] = default_prompt_of(model)
         install("default_prompt")
@@ -63,7 +60,7 @@ def patch_server(config: VllmConfig) -> None:
 
     limit_pillow()
     install("http_middleware", "server_exit", "tool_requests", "truncation")
-    install("plain_completions", "kimi_turns")
+    install("plain_completions", "kimi_turns", "first_error")
     parallel = config.parallel_config
     if parallel._api_process_count > 1 and parallel._api_process_rank >= 0:  # One of several.
         child_processes.end_with_parent()

@@ -86,6 +86,8 @@ class LowbitCpuPlatform(CpuPlatform):
         if vllm_config.scheduler_config.scheduler_cls is None:
             vllm_config.scheduler_config.scheduler_cls = SCHEDULER
         vllm_config.scheduler_config.async_scheduling = False
+        # The plan's tail skips the same layers by itself, and keeps them where they are needed.
+        vllm_config.cache_config.kv_sharing_fast_prefill = False
         # Nothing here is compiled on first use, and the warm-up's batch would take many seconds.
         vllm_config.kernel_config.enable_jit_warmup = False
         vllm_config.compilation_config.cudagraph_capture_sizes = []

@@ -37,7 +37,6 @@ class LateImageIO(ImageMediaIO):
         vars(self).update(vars(built))
 
     def load_bytes(self, data: bytes) -> Any:
-        self._validate_encoded_size(len(data))
         try:
             size = open_image(BytesIO(data)).size
         except Image.DecompressionBombError:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import time
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -40,9 +41,11 @@ class PublicConnection(HTTPConnection):
         async with fetch.session:
             return await fetch.async_get_bytes(url, **options)
 
-    def get_bytes(self, url: str, **options: Any) -> bytes:
+    def get_bytes(self, url: str, *, deadline: float | None = None, **options: Any) -> bytes:
+        seconds = None if deadline is None else deadline - time.monotonic()
+        fetching = asyncio.wait_for(self.async_get_bytes(url, **options), seconds)
         with ThreadPoolExecutor(1) as thread:  # The caller's own may be running a loop.
-            return thread.submit(asyncio.run, self.async_get_bytes(url, **options)).result()
+            return thread.submit(asyncio.run, fetching).result()
 
 
 class _Fetch(HTTPConnection):

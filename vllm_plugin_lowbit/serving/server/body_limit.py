@@ -1,6 +1,7 @@
 """Refuses a request that is too large while it arrives, before anything has parsed it."""
 
 from collections import deque
+from contextvars import ContextVar
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
@@ -9,6 +10,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 MB = 1_000_000
 # For each MB of the limit. Parsed and validated, a value costs hundreds of times its bytes.
 VALUES, TEXTS_AND_OBJECTS = 40_000, 4_000
+MANY_VALUES = 500
+
+has_many_values = ContextVar("has_many_values", default=False)  # Of the request at hand.
 
 
 class BodyLimit:
@@ -34,6 +38,7 @@ class BodyLimit:
         async def replay() -> Message:
             return messages.popleft() if messages else await receive()
 
+        has_many_values.set(tally.values > MANY_VALUES)
         await self.app(scope, replay, send)
 
     def _excess(self, announced: int, tally: "Tally") -> str | None:
@@ -60,9 +65,11 @@ class Tally:
 
     def add(self, piece: bytes) -> None:
         self.bytes += len(piece)
-        self._start = (self._start + piece[:2])[:2]
-        if self._start == b"--":  # An uploaded file, which no parser would take for JSON.
+        self._start = (self._start + piece[:4])[:4]
+        if self._start.startswith(b"--"):  # An uploaded file, which no parser takes for JSON.
             return
+        if b"\0" in self._start:  # In UTF-16 any letter may hold a quote's byte, so all counts.
+            piece = piece.replace(b'"', b"[")
         plain = (self._open_escape + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._open_escape = b"\\" if plain.endswith(b"\\") else b""
         parts = plain.split(b'"')
