@@ -5,7 +5,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 PLUGIN_STAMP := .venv/.plugin$(LOWBIT_CUDA)
-INSTALL := UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode
+BYTECODE ?= --compile-bytecode
+INSTALL := UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --python $(BIN)/python $(BYTECODE)
 OLDER := build/older-vllm
 # The older of the two supported releases, and what it needs in another version than the newest.
 OLDER_PACKAGES := 'vllm==0.35.*' 'transformers==5.25.*' orjson
@@ -17,6 +18,9 @@ export DO_NOT_TRACK = 1
 export HF_HUB_DISABLE_TELEMETRY = 1
 export VLLM_HOST_IP = 127.0.0.1
 export GLOO_SOCKET_IFNAME = lo
+# So that ccache's objects also serve a checkout in another place.
+export CCACHE_BASEDIR = $(CURDIR)
+export CCACHE_NOHASHDIR = 1
 
 .PHONY: serve test test-older-vllm lint format benchmark install gpu-build gpu-check gpu-rehearsal gpu-pack gpu-smoke
 

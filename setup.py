@@ -71,6 +71,7 @@ class CMakeBuild(build_ext):
         build = ROOT / "build" / name  # self.build_temp is new each time.
         settings = own_settings() | {
             "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_CXX_COMPILER_LAUNCHER": shutil.which("ccache") or "",
             "CMAKE_INSTALL_PREFIX": Path(self.get_ext_fullpath(ext.name)).resolve().parent,
             "CMAKE_MAKE_PROGRAM": Path(ninja.BIN_DIR) / "ninja",
             "TORCH_DIR": installed("torch"),

@@ -17,7 +17,8 @@ constexpr int int8_tile_panels(int /*tokens*/) { return 1; }
 constexpr int float_tile_panels(int /*tokens*/) { return 1; }
 constexpr int kInt8UnpackFromTokens = 4;
 constexpr int kStreamingTileTokens = 0;
-constexpr int kOneTokenPanels = 1;
+// None: tiles for one token gain nothing here, and would take minutes to compile.
+constexpr int kOneTokenPanels = 0;
 constexpr bool kOneTokenPrefetches = false;
 
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }

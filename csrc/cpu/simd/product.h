@@ -195,8 +195,10 @@ inline void multiply(const PackedWeight& weight, const Activations& activations,
   with_codec(weight.layout, [&]<class Codec>(Codec) {
     if constexpr (Codec::kInteger) {
       const bool streams = activations.int8 && !weight.layout.codebook.entries;
-      if (streams && activations.tokens == 1) {
-        return multiply_one_token<Codec>(weight, activations, block, sums);
+      if constexpr (kOneTokenPanels > 0) {
+        if (streams && activations.tokens == 1) {
+          return multiply_one_token<Codec>(weight, activations, block, sums);
+        }
       }
       if (streams && multiply_few_tokens<Codec>(weight, activations, block, sums)) return;
       if (activations.int8)
