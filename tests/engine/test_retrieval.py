@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from tests.support.encoders import assert_pools, embeddings_of, save_encoder, word_piece_keys
-from tests.support.server import serve
+from tests.support.tiny_server import forked_server
 from vllm_plugin_lowbit.cli.windows import paragraphs
 
 pytestmark = pytest.mark.slow
@@ -34,11 +34,10 @@ def best_passages(vectors):
 
 
 @pytest.fixture(scope="module")
-def servers(tmp_path_factory):
-    logs = tmp_path_factory.mktemp("logs")
+def servers():
     with contextlib.ExitStack() as stack:
-        names = enumerate((EMBEDDER, RERANKER, WRITER))
-        yield [stack.enter_context(serve(name, logs / str(number))) for number, name in names]
+        names = EMBEDDER, RERANKER, WRITER
+        yield [stack.enter_context(forked_server(name)).client() for name in names]
 
 
 def test_embeddings(servers):

@@ -3,11 +3,10 @@
 import json
 import re
 
-import httpx
 import pytest
 
 from tests.support.chat_model import MODEL, write_chat_model
-from tests.support.server import serve
+from tests.support.tiny_server import forked_server
 
 pytestmark = pytest.mark.slow
 
@@ -42,19 +41,18 @@ def streamed(client, **settings):
     return text, logprobs, choices[-1].finish_reason
 
 
-def answers_and_metrics(folder, **options):
+def answers_and_metrics(**options):
     flags = ["--additional-config", json.dumps({"lowbit": options}), "--max-model-len=512"]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
-    with serve(MODEL, folder / "log", *flags) as client:
-        answers = [streamed(client, **settings) for settings in REQUESTS]
-        return answers, httpx.get(str(client.base_url.join("/metrics")), trust_env=False).text
+    with forked_server(MODEL, *flags) as server:
+        answers = [streamed(server.client(), **settings) for settings in REQUESTS]
+        return answers, server.http.get("/metrics").text
 
 
-@pytest.mark.each_vllm
 def test_streams_grammars_and_tools_are_the_same_and_drafts_are_counted(tmp_path):
     write_chat_model(draft := tmp_path / "draft" / "model.gguf", "Q4_0")
-    expected, _ = answers_and_metrics(tmp_path, speculation="off")
-    answers, metrics = answers_and_metrics(tmp_path, draft=str(draft))
+    expected, _ = answers_and_metrics(speculation="off")
+    answers, metrics = answers_and_metrics(draft=str(draft))
     assert answers == expected
     assert json.loads(answers[3][0])["sentence"] == TEXT
     accepted = re.search(r"^vllm:spec_decode_num_accepted_tokens_total\S* (.+)", metrics, re.M)
