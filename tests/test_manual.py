@@ -7,7 +7,15 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-SOURCE_FOLDERS = ("vllm_plugin_lowbit", "csrc", "tests", "benchmarks", "examples", ".ci")
+SOURCE_FOLDERS = (
+    "vllm_plugin_lowbit",
+    "csrc",
+    "tests",
+    "benchmarks",
+    "examples",
+    "maintenance",
+    ".ci",
+)
 SOURCE_SUFFIXES = (".py", ".pyi", ".h", ".cpp", ".cu", ".cuh")
 
 FENCED_CODE = re.compile(r"^ *```.*?^ *```", re.MULTILINE | re.DOTALL)

@@ -16,6 +16,7 @@ GENERATION = "generation_config.json"
 MODEL_FILES = (
     "config.json",
     GENERATION,
+    "config_sentence_transformers.json",
     "hf_quant_config.json",
     "preprocessor_config.json",
     "processor_config.json",
