@@ -78,16 +78,18 @@ def test_a_model_against_itself_and_rounded(tmp_path):
         hf.load_model(model)
 
 
-def growth_for(model, count):
-    lowbit("compare", model, model, "--windows", 4)
+def peaks_after(model, counts):
+    peaks = []
     with peak_growth(psutil.Process()) as growth:
-        lowbit("compare", model, model, "--windows", count)
-    return growth()
+        for count in counts:
+            lowbit("compare", model, model, "--windows", count)
+            peaks.append(growth())
+    return peaks
 
 
 def test_memory_does_not_grow_with_the_text(tmp_path):
     model = write(tmp_path, vocab_size=20_000, num_hidden_layers=1, max_position_embeddings=512)
-    few, many = (in_fork(growth_for, model, count) for count in (4, 24))
+    _, few, many = in_fork(peaks_after, model, (4, 4, 24))
     assert many < few + 40e6
 
 

@@ -44,8 +44,8 @@ FAMILIES = DENSE | {
     "deepseek_v3": (AWQ, DEEPSEEK),
     "deepseek_v32": (None, SPARSE),
 }
-# vLLM chooses some of its code by the dtype, and a GGUF's is bf16.
-CASES = [(family, dtype) for family in FAMILIES for dtype in ("float16", "bfloat16")]
+# vLLM chooses some of its code by the dtype. These files are in fp16, but a GGUF runs in bf16.
+CASES = [(family, dtype) for family in FAMILIES for dtype in ("auto", "bfloat16")]
 STEPS = 6
 FP32_LIMIT = 1e-4
 

@@ -103,6 +103,7 @@ def compare(
             outs, following = (each[window].split(TOKENS_AT_A_TIME) for each in (scores, targets))
             for out, *chunk in zip(outs, own.logits(), other.logits(), following, strict=True):
                 out.copy_(scores_of(*chunk))
+            host.release_freed_memory()
     report = summarize(scores.flatten(0, 1))
     report["model"] = ours.report | report["model"]
     report["reference"] = theirs.report | report["reference"]

@@ -6,11 +6,19 @@ import torch
 
 RESAMPLES = 200
 SCORES = 4  # For each token.
+ROWS_IN_DOUBLES = 4  # At a time. Each takes several copies, which leave holes in the heap.
 RUN = 32  # Neighbouring tokens are alike, so they are drawn together.
 
 
 def scores_of(logits: torch.Tensor, expected: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """For each token: both models' losses, the KL divergence, and whether their choices agree."""
+    parts = (each.split(ROWS_IN_DOUBLES) for each in (logits, expected, targets))
+    return torch.cat(list(map(_scores_of_rows, *parts)))
+
+
+def _scores_of_rows(
+    logits: torch.Tensor, expected: torch.Tensor, targets: torch.Tensor
+) -> torch.Tensor:
     width = min(logits.shape[1], expected.shape[1])  # One may pad its vocabulary.
     own, other = (each[:, :width].double().log_softmax(1) for each in (logits, expected))
     for role, logprobs in (("model", own), ("reference", other)):
