@@ -75,7 +75,8 @@ def results_of(name: str, mode: str) -> Results:
 
     Plan.__init__ = build_and_describe
     model, reference = reference_checkpoint(name)
-    llm = engine.start(model, kv_cache_memory_bytes=CACHE_BYTES, **engine.MODES[mode][0])
+    options = {"kv_cache_memory_bytes": CACHE_BYTES, "use_tqdm_on_load": False}
+    llm = engine.start(model, **options, **engine.MODES[mode][0])
     tokens = reference["input_ids"].tolist()
     logprobs = [engine.prefill_logprobs(llm, tokens)]
     for sampling in SAMPLING:
