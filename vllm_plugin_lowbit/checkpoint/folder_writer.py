@@ -32,7 +32,10 @@ LEFT_BEHIND = (
 
 
 class FolderWriter:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, source: ModelFolder) -> None:
+        self._source = source
+        # Now, so that a fault in these shows before the weights have been written.
+        self._companions = source.fetch(*COMPANIONS, TEMPLATES, *_files_of_modules(source))
         path.mkdir()
         self._path, self._bytes = path, 0
         self._waiting: dict[str, torch.Tensor] = {}
@@ -46,12 +49,10 @@ class FolderWriter:
         if tensor.nbytes > LARGE_BYTES:  # Making it has left holes several times its size.
             release_freed_memory()
 
-    def finish(
-        self, source: ModelFolder, quantization: dict[str, Any] | None, unties: bool
-    ) -> None:
+    def finish(self, quantization: dict[str, Any] | None, unties: bool) -> None:
         self._write_shard()
         self._name_shards()
-        config = read_json(source.path / "config.json")
+        config = read_json(self._source.path / "config.json")
         for part in filter(None, (config, config.get("text_config"))):
             for key in QUANTIZATION_KEYS:
                 part.pop(key, None)
@@ -59,10 +60,10 @@ class FolderWriter:
         config |= {"quantization_config": quantization} if quantization else {}
         _write_json(self._path / "config.json", config)
         share_like(self._path / "config.json", self._path.glob("*.safetensors"))
-        for name in source.fetch(*COMPANIONS, TEMPLATES, *_files_of_modules(source)):
+        for name in self._companions:
             if "/" in name or not any(fnmatch.fnmatch(name, pattern) for pattern in LEFT_BEHIND):
                 (self._path / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source.path / name, self._path / name)
+                shutil.copyfile(self._source.path / name, self._path / name)
 
     def _write_shard(self) -> None:
         if self._waiting:

@@ -5,12 +5,11 @@ import re
 from transformers import PreTrainedConfig
 
 HEAD = re.compile(r"(?:^|\.)(?:lm_head|embed_out)\.(?P<suffix>\w+)$")  # Spare if it is tied.
-CACHE_SCALE = re.compile(
-    r"(?P<attention>.+?)(\.[qkv]_proj)?\.(?P<suffix>([qkv]|kv|prob)_(scale|zero_point))"
-)
+OF_THE_CACHE = r"([qkv]|kv|prob)_(scale|zero_point)"
+CACHE_SCALE = re.compile(rf"(?P<attention>.+?)(\.[qkv]_proj)?\.(?P<suffix>{OF_THE_CACHE})")
 # Harmless where a model does not take them: scales for a KV cache in FP8, and computed tables.
 NOT_NEEDED = re.compile(
-    r"\.(([qkv]|kv|prob)_(scale|zero_point)|inv_freq|position_ids|att(n|ention)\.(masked_)?bias)$"
+    rf"\.({OF_THE_CACHE}|inv_freq|position_ids|att(n|ention)\.(masked_)?bias)$"
     r"|\.([qkv]|kv)_fake_quantizer\.qscale_act$"  # As Mistral's own files name those scales.
 )
 

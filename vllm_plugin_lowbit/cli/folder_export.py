@@ -75,12 +75,12 @@ class FolderExport(Matcher):
 
     def write(self, path: Path) -> Counter[str]:
         """Returns how many matrices it wrote in each scheme."""
-        self._writer = FolderWriter(path)
+        self._writer = FolderWriter(path, self._source)
         was_tied = bool(self._sources)
         self.run()
         self._add_cache_scales()
         unties = was_tied and not self.model.all_tied_weights_keys
-        self._writer.finish(self._source, self._config.config(self._format.cache_scheme), unties)
+        self._writer.finish(self._config.config(self._format.cache_scheme), unties)
         if self._widened:
             warn(
                 f"compressed-tensors has no {' or '.join(sorted(self._widened))} for these layers, "

@@ -65,7 +65,8 @@ def _encode(chat: Chat, tokenizer: Any, most_tokens: int | None) -> list[Example
         return tokens
 
     messages = messages[: turns[-1] + 1]
-    examples = _as_one_example(messages, turns, encode) or _turn_by_turn(messages, turns, encode)
+    joined = _as_one_example(messages, turns, encode) if len(turns) > 1 else []
+    examples = joined or _turn_by_turn(messages, turns, encode)
     return [
         {"input_ids": torch.tensor([tokens]), "labels": torch.tensor([labels])}
         for tokens, labels in examples

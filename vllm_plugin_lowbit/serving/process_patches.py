@@ -12,7 +12,6 @@ from vllm_plugin_lowbit.serving.patches.log_lines import OWN_SCHEDULER
 from vllm_plugin_lowbit.serving.patches.loopback import keep_one_host_on_loopback
 from vllm_plugin_lowbit.serving.patching import install
 from vllm_plugin_lowbit.serving.requests.embedding_prompt import DEFAULT_PROMPT, default_prompt_of
-from vllm_plugin_lowbit.serving.server.access import close_by_default
 
 
 def patch_any_process(config: VllmConfig) -> None:
@@ -47,6 +46,8 @@ def patch_front_end(config: VllmConfig) -> None:
 
 def patch_command(flags: Namespace) -> None:
     """For `vllm serve`, as soon as its flags are parsed."""
+    from vllm_plugin_lowbit.serving.server.access import close_by_default
+
     brief_log.choose_log(flags)
     close_by_default(flags)
     other_front_ends.keep_vllm_from_choosing_rust()

@@ -1,6 +1,6 @@
 """Stops validating a large request at the first faulty item of each list.
 
-pydantic goes on, and each faulty message gives a dozen errors: 4 MB of them take over 16 GB. The
+pydantic goes on, and each faulty message gives a dozen errors: 6 MB of them take over 16 GB. The
 setting belongs to each field of vLLM's requests. This can go when those have `fail_fast`.
 """
 

@@ -13,7 +13,6 @@ from vllm.engine.arg_utils import EngineArgs
 
 from vllm_plugin_lowbit.serving.ownership import will_be_ours
 from vllm_plugin_lowbit.serving.patching import patch
-from vllm_plugin_lowbit.serving.server.access import keys_of
 
 RUST = "VLLM_USE_RUST_FRONTEND"
 
@@ -33,6 +32,8 @@ def from_cli_args(stock: Callable, cls: type[EngineArgs], args: Namespace) -> En
 
 
 def _check_server(args: Namespace) -> None:
+    from vllm_plugin_lowbit.serving.server.access import keys_of
+
     if envs.VLLM_USE_RUST_FRONTEND:
         raise ValueError(
             "vLLM's Rust front end would skip lowbit's checks of the API key and of requests. "

@@ -1,15 +1,16 @@
 """Who may reach a server: by default this machine, and no foreign page in its browser."""
 
 from argparse import Namespace
+from http import HTTPStatus
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm import envs
 
 from vllm_plugin_lowbit.serving.requests.addresses import is_loopback
+from vllm_plugin_lowbit.serving.server.error_response import error_response
 
 ANY = "*"
 
@@ -40,8 +41,7 @@ class PageGuard:
         if scope["type"] != "lifespan":
             headers, flags = Headers(scope=scope), scope["app"].state.args
             if problem := obstacle(headers.get("origin"), headers.get("host"), flags):
-                error = {"message": problem, "type": "Forbidden", "param": None, "code": 403}
-                app = JSONResponse({"error": error}, 403)
+                app = error_response(problem, "Forbidden", HTTPStatus.FORBIDDEN)
         await app(scope, receive, send)
 
 

@@ -2,10 +2,12 @@
 
 from collections import deque
 from contextvars import ContextVar
+from http import HTTPStatus
 
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from vllm_plugin_lowbit.serving.server.error_response import error_response
 
 MB = 1_000_000
 # For each MB of the limit. Parsed and validated, a value costs hundreds of times its bytes.
@@ -32,8 +34,8 @@ class BodyLimit:
         if excess:
             advice = "Send less at a time, or raise the server's lowbit option 'request_mb'."
             problem = f"The request has more than {excess}. {advice}"
-            error = {"message": problem, "type": "ContentTooLarge", "param": None, "code": 413}
-            return await JSONResponse({"error": error}, 413)(scope, receive, send)
+            answer = error_response(problem, "ContentTooLarge", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+            return await answer(scope, receive, send)
 
         async def replay() -> Message:
             return messages.popleft() if messages else await receive()

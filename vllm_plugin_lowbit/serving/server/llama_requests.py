@@ -4,7 +4,6 @@ import json
 
 from starlette._utils import get_route_path
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
 from vllm.entrypoints.openai.chat_completion.protocol import (
@@ -13,10 +12,10 @@ from vllm.entrypoints.openai.chat_completion.protocol import (
 )
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
-from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import VLLMValidationError
 
 from vllm_plugin_lowbit.serving.requests.llama_fields import translated
+from vllm_plugin_lowbit.serving.server.error_response import error_response
 
 FIELDS = {
     "/v1/chat/completions": ChatCompletionRequest.model_fields,
@@ -39,8 +38,7 @@ class LlamaRequests:
         except ClientDisconnect:
             unread = []
         except VLLMValidationError as refusal:
-            answer = create_error_response(refusal)
-            return await JSONResponse(answer.model_dump(), answer.error.code)(scope, receive, send)
+            return await error_response(refusal)(scope, receive, send)
 
         async def replay() -> Message:
             return {"type": "http.request", "body": unread.pop()} if unread else await receive()

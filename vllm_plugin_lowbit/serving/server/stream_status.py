@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import VLLMClientError
+
+from vllm_plugin_lowbit.serving.server.error_response import error_response
 
 Output = TypeVar("Output")
 
@@ -72,8 +73,7 @@ class StreamStatus:
         finally:
             _outcome.reset(token)
         if held and outcome.refusal:
-            body = create_error_response(outcome.refusal)
-            await JSONResponse(body.model_dump(), body.error.code)(scope, receive, send)
+            await error_response(outcome.refusal)(scope, receive, send)
         else:
             for message in held:  # The client has left. Outer middleware still wants a response.
                 await send(message)
