@@ -52,25 +52,15 @@ target_compile_definitions(_cpu PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_directories(_cpu PRIVATE ${TORCH_DIR}/lib)
 target_link_libraries(_cpu PRIVATE torch_cpu Threads::Threads)
 
-# Slowest first: of several copies of an inline function, the linker keeps the first.
-function(add_instruction_set name)
-  add_library(${name} OBJECT csrc/cpu/simd/kernels.cpp)
-  target_compile_definitions(${name} PRIVATE
-    LOWBIT_ISA=${name} LOWBIT_ISA_HEADER="cpu/isa/${name}.h")
-  # GCC's own intrinsics start from undefined vectors on purpose.
-  target_compile_options(${name} PRIVATE ${ARGN}
-    "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
-  target_link_libraries(_cpu PRIVATE $<TARGET_OBJECTS:${name}>)
-  add_dependencies(_cpu ${name})
-endfunction()
-
-add_instruction_set(generic)
+include(csrc/cpu/simd/sets.cmake)
+add_instruction_set(_cpu generic)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
-  add_instruction_set(avx_vnni -mavx2 -mavxvnni -mfma -mf16c)
-  add_instruction_set(avx512_vnni -mavx512f -mavx512bw -mavx512vl -mavx512vnni -mfma -mf16c)
+  add_instruction_set(_cpu avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(_cpu avx_vnni -mavx2 -mavxvnni -mfma -mf16c FLOATS_FROM avx2)
+  add_instruction_set(_cpu avx512_vnni
+    -mavx512f -mavx512bw -mavx512vl -mavx512vnni -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
-  add_instruction_set(neon_dot -march=armv8.2-a+dotprod)
+  add_instruction_set(_cpu neon_dot -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _cpu LIBRARY DESTINATION .)

@@ -1,6 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8000
 PYTHON ?= python3
+WHEELS ?= dist
 
 BIN := .venv/bin
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
@@ -22,7 +23,7 @@ export GLOO_SOCKET_IFNAME = lo
 export CCACHE_BASEDIR = $(CURDIR)
 export CCACHE_NOHASHDIR = 1
 
-.PHONY: serve test test-older-vllm lint format benchmark install gpu-build gpu-check gpu-rehearsal gpu-pack gpu-smoke
+.PHONY: serve test test-older-vllm lint format benchmark wheel install gpu-build gpu-check gpu-rehearsal gpu-pack gpu-smoke
 
 serve: install
 	VLLM_PLUGINS=lowbit $(BIN)/vllm serve "$(MODEL)" --quantization lowbit \
@@ -55,6 +56,13 @@ format: .venv/.dependencies
 
 benchmark: install
 	for name in linear schemes fp8 moe; do $(BIN)/python -m benchmarks.$$name || exit; done
+
+# torch's libraries stay out of it, since they are in the process before ours is loaded.
+wheel: .venv/.dependencies
+	rm -rf build/lib.* build/plain-wheel
+	$(BIN)/uv build --wheel --no-build-isolation --python $(BIN)/python --out-dir build/plain-wheel
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --exclude 'libtorch*' --exclude 'libc10*' \
+		--wheel-dir "$(WHEELS)" build/plain-wheel/*.whl
 
 # Everything that gpu-check needs beside torch and Triton, for a machine that cannot download.
 gpu-build:

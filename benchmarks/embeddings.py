@@ -27,8 +27,8 @@ from rich.table import Table
 from benchmarks.measure import machine
 from tests.support.encoders import embeddings_of, save_encoder, word_piece_keys
 from tests.support.server import free_port, serve
-from vllm_plugin_lowbit.cli.windows import paragraphs
 from vllm_plugin_lowbit.host import usable_cores
+from vllm_plugin_lowbit.tools.windows import paragraphs
 
 MODEL, PASSAGES, CHECKED = "google-bert/bert-base-uncased", 256, 32
 Texts = list[list[int]]

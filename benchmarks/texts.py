@@ -2,7 +2,7 @@
 
 from transformers import PreTrainedTokenizerBase
 
-from vllm_plugin_lowbit.cli.windows import paragraphs
+from vllm_plugin_lowbit.tools.windows import paragraphs
 
 
 def passages(tokenizer: PreTrainedTokenizerBase, count: int, length: int) -> list[list[int]]:

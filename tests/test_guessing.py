@@ -5,7 +5,7 @@ import random
 import pytest
 
 from vllm_plugin_lowbit.serving.cpu.speculation.lookup import Lookup
-from vllm_plugin_lowbit.serving.cpu.step_cost import StepCost
+from vllm_plugin_lowbit.serving.cpu.speculation.step_cost import StepCost
 
 
 def guess(lookup):

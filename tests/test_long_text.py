@@ -5,8 +5,8 @@ import functools
 import pytest
 import transformers
 
-from vllm_plugin_lowbit.cli.windows import built_in_text
 from vllm_plugin_lowbit.long_text import enough_for
+from vllm_plugin_lowbit.tools.windows import built_in_text
 
 WORD_PIECE, BPE = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE, KEPT = built_in_text()[:60_000], 200

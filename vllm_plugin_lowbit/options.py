@@ -55,3 +55,7 @@ class Options(BaseModel):
             raise ValueError(f"lowbit has no option {key!r}. Choose from: {', '.join(names)}.")
         advice = ADVICE.get(key) or f"Choose from: {', '.join(self.choices(key))}"
         raise ValueError(f"lowbit's option {key!r} cannot be {given[key]!r}. {advice}.")
+
+
+def rounding_text(weights: Weights) -> str:
+    return "kept as they are stored" if weights == "keep" else f"rounded to {weights}"

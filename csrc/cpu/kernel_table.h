@@ -1,4 +1,4 @@
-// The single-threaded kernels that simd/kernels.cpp compiles once per instruction set.
+// The single-threaded kernels, which the files of simd/ compile once per instruction set.
 #pragma once
 
 #include <string>

@@ -14,7 +14,7 @@ from tests.support.models import write_model
 from tests.support.server import peak_growth
 from tests.support.vision_models import byte_tokenizer
 from vllm_plugin_lowbit import hf
-from vllm_plugin_lowbit.cli import comparison, windows
+from vllm_plugin_lowbit.tools import comparison, windows
 
 KEEP = """--additional-config '{"lowbit": {"weights": "keep"}}'"""
 TEXT = "A line about <s>, and a café.\n" * 20
@@ -72,7 +72,7 @@ def test_a_model_against_itself_and_rounded(tmp_path):
     assert eight["model"]["serving"] is None
     said = lowbit("compare", model, model, "--windows", 1)
     assert "mean:            0.000000 ± 0.000000" in said
-    assert "measured with its weights as they are stored" in said
+    assert "weights were kept as they are stored" in said
     assert KEEP in said
     with pytest.warns(UserWarning, match=re.escape(KEEP)):
         hf.load_model(model)

@@ -17,7 +17,7 @@ from tests.support.vision_models import FAMILIES as VISION
 from tests.support.vision_models import byte_tokenizer, write_vision_model
 from vllm_plugin_lowbit import hf, kernels
 from vllm_plugin_lowbit.checkpoint import folder_writer
-from vllm_plugin_lowbit.hf.packed_module import PackedMatrix
+from vllm_plugin_lowbit.hf.layers import PackedMatrix
 
 ROUNDINGS = ["int8", "int4", "fp8"]
 # No group divides these, as none of 128 divides SmolLM2's 576.

@@ -9,7 +9,7 @@ from tests.support.adapters import write_adapter
 from tests.support.commands import exact_logits, lowbit
 from tests.support.gguf_files import save, write_gguf
 from tests.support.references import NAMES, reference_checkpoint
-from vllm_plugin_lowbit.checkpoint.factors import Adapter
+from vllm_plugin_lowbit.checkpoint.adapters.checks import Adapter
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container
 from vllm_plugin_lowbit.checkpoint.opening import open_adapter, open_checkpoint
 
@@ -17,7 +17,8 @@ FILES = [name for name in NAMES if "gguf" in name]
 
 
 def products(adapter, model):
-    factors = Adapter(open_adapter(adapter, open_checkpoint(str(model)).read().config)).factors
+    files = open_adapter(adapter, open_checkpoint(str(model)).read().config)
+    factors = Adapter(files.config, files.tensors).factors()
     return {layer: up @ down for layer, (down, up) in factors.items()}
 
 

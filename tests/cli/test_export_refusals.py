@@ -34,15 +34,19 @@ def with_more(name, values):
 
 
 FAULTS = {
-    "model.layers.7.mlp.up_proj, which the model lacks": renamed("model.layers.7.mlp.up_proj"),
-    "is for a [192, 128] matrix in model.norm": renamed("model.norm"),
+    "model.layers.7.mlp.up_proj, which matches no layer": renamed("model.layers.7.mlp.up_proj"),
+    "model.norm, which matches no layer": renamed("model.norm"),
     "routed experts": renamed("model.layers.1.mlp.experts.0.up_proj"),
-    f"[192, 64] matrix in {UP}": with_more(f"{UP}.lora_A.weight", torch.ones(4, 64)),
+    f"[4, 64] and [192, 4] for lora_A and lora_B of {UP}": with_more(
+        f"{UP}.lora_A.weight", torch.ones(4, 64)
+    ),
     "a rank of 4": with_more(f"{UP}.lora_A.weight", torch.ones(3, 128)),
-    f"NaN or infinity for {UP}": with_more(f"{UP}.lora_A.weight", torch.full((4, 128), torch.nan)),
-    "one lora_A and one lora_B for lm_head": with_more("lm_head.lora_A.weight", torch.ones(4, 128)),
+    f"{UP}.lora_A.weight holds NaN": with_more(
+        f"{UP}.lora_A.weight", torch.full((4, 128), torch.nan)
+    ),
+    "lacks the tensor lm_head.lora_B": with_more("lm_head.lora_A.weight", torch.ones(4, 128)),
     "stores base_model.model.model.norm.weight": with_more("model.norm.weight", torch.ones(128)),
-    "a whole lm_head, which differs": with_more("lm_head.weight", torch.ones(200, 128)),
+    "lm_head.weight differs": with_more("lm_head.weight", torch.ones(200, 128)),
     '"use_dora"': {"use_dora": True},
     "'pissa'": {"init_lora_weights": "pissa"},
 }

@@ -17,8 +17,8 @@ from tests.support.commands import files_of_at_most, lowbit
 from tests.support.models import AWQ, write_model
 from tests.support.vision_models import byte_tokenizer
 from vllm_plugin_lowbit import host
-from vllm_plugin_lowbit.cli import tuning
-from vllm_plugin_lowbit.cli.tuning_watch import Watch
+from vllm_plugin_lowbit.tools import tuning
+from vllm_plugin_lowbit.tools.tuning_steps import BetweenSteps
 
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role[0] + m.content }}]{% endfor %}"
@@ -63,7 +63,7 @@ def interrupt(monkeypatch, step, action):
         if state.global_step == step:
             action(model)
 
-    monkeypatch.setattr(Watch, "on_step_begin", on_step_begin)
+    monkeypatch.setattr(BetweenSteps, "on_step_begin", on_step_begin)
 
 
 def test_an_interrupted_run_ends_with_the_same_adapter(inputs, whole_run, tmp_path, monkeypatch):

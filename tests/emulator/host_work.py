@@ -4,9 +4,9 @@ That is experts in host memory, and latent attention, since the emulated engine 
 """
 
 from tests.emulator.device import on_the_host
+from vllm_plugin_lowbit.serving.cpu import shared_experts
 from vllm_plugin_lowbit.serving.layers.host_experts import HostMoEMethod
 from vllm_plugin_lowbit.serving.layers.latent_heads import LatentHeadsMethod
-from vllm_plugin_lowbit.serving.patches import shared_experts
 
 LOADING = ("_receive", "process_weights_after_loading")
 

@@ -54,7 +54,7 @@ EDITS = {
         f"[32, 4] for lora_A and lora_B of {K}, but that layer needs [4, 128] and [64, 4]",
     ),
     "narrow head": (changing("lm_head.lora_B.weight", lambda b: b[:190]), "and [200, 4]"),
-    "another rank": ({"r": 2}, "at the rank of 2 that adapter_config.json gives"),
+    "another rank": ({"r": 2}, "adapter_config.json gives them a rank of 2"),
     "NaN": (
         changing(f"{K}.lora_B.weight", lambda b: b * torch.nan),
         f"{K}.lora_B.weight holds NaN",
@@ -82,7 +82,7 @@ EDITS = {
     "not LoRA": ({"peft_type": "ADALORA"}, 'has "peft_type": "ADALORA"'),
     "DoRA": ({"use_dora": True}, 'sets "use_dora"'),
     "KaSA": ({"kasa_config": {"beta": 1}}, 'sets "kasa_config"'),
-    "PiSSA": ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
+    "PiSSA": ({"init_lora_weights": "pissa"}, "\"init_lora_weights\": 'pissa'"),
 }
 DAMAGE = {
     "not JSON": (CONFIG, lambda data: data[:-1] + b",}", f"{CONFIG} is not a JSON object"),

@@ -138,7 +138,7 @@ def test_adapters_that_would_be_ignored_are_refused_by_name(tmp_path):
     experts, none, some, head = in_fork(
         messages_on_loading, tmp_path, [tmp_path / n for n in renamings]
     )
-    assert "mlp.experts.1.up_proj, but lowbit serves no adapters on routed experts" in experts
+    assert "mlp.experts.1.up_proj, but lowbit takes no adapters on routed experts" in experts
     assert "model.blocks.0.self_attn.q_proj, which matches no layer" in none
     assert "model.layers.7.self_attn.q_proj, which matches no layer" in some
     assert "lm_head, which matches no layer" in head

@@ -24,7 +24,7 @@ class Engine:
     def __init__(self, model, **options):
         from vllm import AsyncEngineArgs, LLMEngine
 
-        from vllm_plugin_lowbit.serving.cpu import fair_scheduler
+        from vllm_plugin_lowbit.serving.cpu.scheduling import fair_scheduler
 
         options |= {"quantization": "lowbit", "skip_tokenizer_init": True}
         self._engine = LLMEngine.from_engine_args(AsyncEngineArgs(str(model), **options))

@@ -77,7 +77,7 @@ Q = "blk.0.attn_q.weight"
             "llama",
             {},
             {f"{Q}.lora_b": (np.ones((64, 4), "f4"), "F32")},
-            rf"\[64, 128\] matrix in {Q}",
+            rf"\[64, 4\] for lora_A and lora_B of {Q}",
         ),
     ],
 )

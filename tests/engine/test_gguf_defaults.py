@@ -49,10 +49,10 @@ def test_the_files_pooling_is_the_default(tmp_path):
 def folders_for(file):
     from vllm.engine.arg_utils import EngineArgs
 
-    from vllm_plugin_lowbit.serving.loading.single_file import redirect_single_file
+    from vllm_plugin_lowbit.serving.setup.lone_file import redirect_lone_file
 
     arguments = EngineArgs(str(file))
-    redirect_single_file(arguments)
+    redirect_lone_file(arguments)
     return [Path(arguments.model), Path(arguments.tokenizer)]
 
 

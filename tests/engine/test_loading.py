@@ -80,7 +80,7 @@ def packed_values(folder, **options):
         return {
             name: (id(method.weights[0].data), kernels.dequantize(method.weights[0]).numpy())
             for name, method in methods.items()
-            if hasattr(method, "weights")
+            if getattr(method, "weights", ())
         }
 
     return engine.start(folder, **options).apply_model(collect)[0]

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import pickle
 import socket
 
 import psutil
@@ -63,12 +64,13 @@ def settings_by_layout(folder):
     from vllm.distributed import utils
     from vllm.engine.arg_utils import EngineArgs
 
+    from vllm_plugin_lowbit.serving.server import loopback
+
     def settings(**options):
         EngineArgs(str(folder), skip_tokenizer_init=True, **options).create_engine_config()
         return [os.environ.get(name) for name in VARIABLES]
 
     forget_the_test_suites_settings()
-    stock_store = utils.TCPStore
     assert settings(data_parallel_size=2) == ["lo", "lo", "127.0.0.1"]
     stores = [
         utils.create_tcp_store("127.0.0.1", 0, is_master=True, wait_for_workers=False),
@@ -84,7 +86,7 @@ def settings_by_layout(folder):
         {"data_parallel_size": 2, "data_parallel_size_local": 1, "data_parallel_address": "head"},
     ):
         assert settings(**several_hosts) == [None] * 3
-        assert utils.TCPStore is stock_store
+        assert not loopback._wanted  # So a store is left as torch opens it.
     assert settings(kv_events_config=KVEventsConfig()) == ["lo", None, None]
     os.environ.update(GLOO_SOCKET_IFNAME="mine", VLLM_HOST_IP=OUTSIDE)
     assert settings() == ["mine", "lo", OUTSIDE]
@@ -98,18 +100,19 @@ def settings_without_our_platform(folder):
     """A GPU's platform and worker call nothing of ours."""
     from vllm.engine.arg_utils import EngineArgs
     from vllm.platforms import current_platform
-    from vllm.v1.worker.worker_base import WorkerBase
+
+    from vllm_plugin_lowbit.serving.setup.engine_config import create_engine_config
 
     type(current_platform).check_and_update_config = classmethod(lambda *_: None)
     forget_the_test_suites_settings()
     config = EngineArgs(str(folder), skip_tokenizer_init=True).create_engine_config()
     seen = [os.environ.get("NCCL_SOCKET_IFNAME")]
     forget_the_test_suites_settings()
-    for quantization in ("lowbit", "awq"):
-        config.model_config.quantization = quantization
-        WorkerBase(config, 0, 0, "")
-        seen.append(os.environ.get("NCCL_SOCKET_IFNAME"))
-    return seen
+    pickle.loads(pickle.dumps(config))  # As a worker receives it.
+    seen.append(os.environ.get("NCCL_SOCKET_IFNAME"))
+    config.quant_config = None
+    create_engine_config(lambda *_: config, EngineArgs(str(folder), skip_tokenizer_init=True))
+    return [*seen, os.environ.get("NCCL_SOCKET_IFNAME")]
 
 
 def test_any_platform_is_covered_but_only_where_lowbit_runs_the_model(model):

@@ -12,7 +12,7 @@ import transformers
 
 from tests.support.encoders import assert_pools, embeddings_of, save_encoder, word_piece_keys
 from tests.support.tiny_server import forked_server
-from vllm_plugin_lowbit.cli.windows import paragraphs
+from vllm_plugin_lowbit.tools.windows import paragraphs
 
 pytestmark = pytest.mark.slow
 

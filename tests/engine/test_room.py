@@ -51,7 +51,7 @@ def test_a_gguf_of_few_bits_needs_no_more_than_its_size(tmp_path):
 
 def test_the_step_plans_buffers_count(tmp_path):
     write_model(tmp_path, **WIDE)
-    assert "plan's buffers 4.12 MiB" in in_fork(complaint, tmp_path, 7 * MIB, enforce_eager=False)
+    assert "plan's buffers 8.75 MiB" in in_fork(complaint, tmp_path, 7 * MIB, enforce_eager=False)
 
 
 def test_a_second_copy_and_drafting_layers_do_not_count(tmp_path):

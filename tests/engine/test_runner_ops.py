@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from vllm_plugin_lowbit.kernels.cpu.library import native
-from vllm_plugin_lowbit.serving.patches.runner_ops import define_missing_runner_ops
+from vllm_plugin_lowbit.serving.cpu.process import define_missing_runner_ops
 
 ops = torch.ops._C
 

@@ -12,7 +12,7 @@ from tests.support.references import CHECKPOINTS
 from vllm_plugin_lowbit import hf
 from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
 from vllm_plugin_lowbit.checkpoint.gguf.sampling import sampling_defaults
-from vllm_plugin_lowbit.cli.inspection import inspect
+from vllm_plugin_lowbit.cli import main
 from vllm_plugin_lowbit.formats import CheckpointError
 
 YARN = {"{}.rope.scaling.type": "yarn", "{}.rope.scaling.factor": 4.0}
@@ -71,7 +71,7 @@ def test_training_and_inspection_name_it_too(tmp_path, capsys):
     file = write_edited(tmp_path / "m.gguf", keys={"{}.brand_new": 1})
     with pytest.warns(UserWarning, match="llama.brand_new"):
         hf.load_model(file)
-    assert inspect(str(file), "keep", as_json=True) == 0
+    assert main(["inspect", str(file), "--json"]) == 0
     assert "llama.brand_new" in capsys.readouterr().out
 
 

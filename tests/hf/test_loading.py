@@ -29,7 +29,7 @@ from tests.support.references import EXTRAS, NAMES, reference_checkpoint
 from tests.support.weights import integers
 from vllm_plugin_lowbit import hf
 from vllm_plugin_lowbit.formats import CheckpointError
-from vllm_plugin_lowbit.hf.packed_module import PackedModule
+from vllm_plugin_lowbit.hf.layers import PackedModule
 
 Q = "model.layers.0.self_attn.q_proj"
 

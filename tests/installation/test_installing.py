@@ -29,8 +29,11 @@ def uv(*arguments):
 def package(way, python, folder):
     if way == "git":
         return f"git+{ROOT.as_uri()}"
-    reuses_objects = ["--no-build-isolation"] if python == sys.executable else []
-    uv("build", f"--{way}", "--python", python, *reuses_objects, "--out-dir", folder, ROOT)
+    if (way, python) == ("wheel", sys.executable):
+        subprocess.run(["make", "wheel", f"WHEELS={folder}", "LOWBIT_CUDA=0"], cwd=ROOT, check=True)
+        (built,) = folder.glob("vllm_plugin_lowbit-*-manylinux_*.whl")
+        return built
+    uv("build", f"--{way}", "--python", python, "--out-dir", folder, ROOT)
     (built,) = folder.glob("vllm_plugin_lowbit-*")
     return built
 

@@ -7,9 +7,12 @@
 #include <filesystem>
 
 #include "cpu/dequantize.h"
+#include "cpu/indexer.h"
+#include "cpu/latent.h"
 #include "cpu/linear.h"
 #include "cpu/moe.h"
 #include "cpu/scratch.h"
+#include "cpu/thread_pool.h"
 
 namespace lowbit {
 
@@ -44,6 +47,16 @@ Element* file() {
 Rows rows() { return {file(), DType(number()), number()}; }
 Heads heads() { return {rows(), number()}; }
 
+Sequences sequences() {
+  return {number(), file<int32_t>(), file<int32_t>(), file<int32_t>(), number()};
+}
+
+PagedCache cache() {
+  return {
+      file<char>(), CacheType(number()), number(), number(), number(), number(), number(), number(),
+      number(),     number<bool>()};
+}
+
 Codebook codebook() {
   if (!number<bool>()) return {};
   return {file<uint32_t>(), number(), number<bool>(), number<bool>()};
@@ -72,10 +85,9 @@ void run_dequantize() {
 void run_attention() {
   attend({.query = heads(),
           .out = heads(),
-          .sequences = {number(), file<int32_t>(), file<int32_t>(), file<int32_t>(), number()},
+          .sequences = sequences(),
           .heads = number(),
-          .cache = {file<char>(), CacheType(number()), number(), number(), number(), number(),
-                    number(), number(), number(), false},
+          .cache = cache(),
           .scale = number<float>(),
           .soft_cap = number<float>(),
           .window = number(),
@@ -83,15 +95,44 @@ void run_attention() {
           .sinks = file()});
 }
 
+void run_transposed() {
+  const PackedWeight packed = weight();
+  const Rows x = rows(), out = rows();
+  linear_transposed(packed, x, number(), out);
+}
+
+void run_experts() {
+  Mixture mixture{{}, rows(), rows(), number(), number(), Nonlinearity::kSilu, true};
+  while (*next_argument) {
+    mixture.experts.push_back({weight(), weight(), weight(), {}, {}});
+    const float* shares = file();
+    for (int64_t token = 0; token < mixture.tokens; ++token) {
+      if (shares[token] != 0) mixture.experts.back().routes.push_back({token, shares[token]});
+    }
+  }
+  mix_experts(mixture);
+}
+
+void run_latent() {
+  LatentAttention layer{
+      {heads(), heads(), sequences(), number(), cache(), number<float>(), 0, 0, nullptr, nullptr},
+      {},
+      false,
+      false,
+      number(),
+      number(),
+      file<int32_t>()};
+  while (*next_argument) layer.heads.push_back({weight(), weight()});
+  attend_to_latents(layer);
+}
+
+void run_indexer() {
+  choose_keys({cache(), number(), number(), heads(), rows(), sequences(), rows()});
+}
+
 void run_gated_delta() {
-  const GatedDelta layer{
-      rows(),   rows(),
-      rows(),   {number(), file<int32_t>(), file<int32_t>(), file<int32_t>(), number()},
-      rows(),   rows(),
-      number(), number(),
-      number(), number(),
-      number(), file(),
-      file(),   file()};
+  const GatedDelta layer{rows(),   rows(),   rows(),   sequences(), rows(), rows(), number(),
+                         number(), number(), number(), number(),    file(), file(), file()};
   for (int head = 0; head < layer.key_heads; ++head) kernels().run_delta_rule(layer, 0, head);
 }
 
@@ -118,7 +159,12 @@ int main(int, char** arguments) {
   using namespace lowbit;
   const std::string kernel = arguments[1];
   next_argument = arguments + 2;
+  set_thread_count(3);
   if (kernel == "linear") run_linear();
+  if (kernel == "transposed") run_transposed();
+  if (kernel == "experts") run_experts();
+  if (kernel == "latent") run_latent();
+  if (kernel == "indexer") run_indexer();
   if (kernel == "dequantize") run_dequantize();
   if (kernel == "attention") run_attention();
   if (kernel == "gated_delta") run_gated_delta();

@@ -6,19 +6,26 @@ import pytest
 import torch
 from torch.nn import functional
 
+from tests.instruction_sets.arguments import (
+    CACHE_TYPES,
+    assert_nearly_equal,
+    assert_same_product,
+    heads,
+    pages,
+    rows,
+    sequences,
+    weight_arguments,
+)
 from tests.support import gated_delta
 from tests.support.attention import make_batch
 from tests.support.weights import SCHEMES, integers
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.kernels.cpu.library import native
-from vllm_plugin_lowbit.kernels.cpu.packing import entry_words
 from vllm_plugin_lowbit.kernels.nonlinearities import NONLINEARITIES, activate
 from vllm_plugin_lowbit.step_plan.program import SLACK, Op
 from vllm_plugin_lowbit.weight import Grid
 
 pytestmark = pytest.mark.slow
 every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-CACHE_TYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
 ROW_FUNCTIONS = {
     Op.COPY: torch.clone,
     Op.SILU: functional.silu,
@@ -31,57 +38,16 @@ ROW_FUNCTIONS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _generic():
-    before = native.active_isa()
-    native.select_isa("generic")
-    yield
-    native.select_isa(before)
-
-
-def rows(tensor):
-    return tensor, tensor.dtype, tensor.stride(0)
-
-
-def heads(tensor):
-    return *rows(tensor), tensor.stride(1)
-
-
-def weight_arguments(packed, book=None):
-    data, layout = packed
-    if not layout.codebook:
-        return *map(int, layout), data
-    high_bits = book.index_bits - 8 + (book.width == 8 and book.index_bits % 2)
-    entries = torch.nn.functional.pad(entry_words(book).int(), (0, 1 << 14))
-    return *map(int, layout), entries, high_bits, int(book.width == 4), int(book.has_signs), data
-
-
-def assert_nearly_equal(actual, expected):
-    """The generic path does not fuse a multiplication with its addition."""
-    rounding = torch.finfo(expected.dtype).eps
-    torch.testing.assert_close(actual, expected, rtol=rounding, atol=4e-6 * expected.abs().max())
-
-
-def assert_same_product(run_kernel, weight, x, activations="auto"):
-    packed, bias = kernels.pack(weight), torch.linspace(-1, 1, weight.out_features)
-    out = x.new_full((len(x), len(bias)), torch.nan)
-    operands = *rows(x), *rows(bias), *rows(out)
-    stored = weight_arguments(packed, weight.codebook)
-    run_kernel("linear", *stored, *operands, len(x), int(activations == "auto"))
-    assert_nearly_equal(out, kernels.linear(x, packed, bias, activations=activations))
-    return out
-
-
 @pytest.mark.parametrize("activations", ["auto", "float"])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_linear_in_every_tile_shape(run_kernel, scheme, activations):
-    weight, x = SCHEMES[scheme](69, 328), torch.randn(131, 328)
+    """So many tokens make every set unpack the weight, with the last of them in a short tile."""
+    weight, x = SCHEMES[scheme](21, 328), torch.randn(97 if activations == "auto" else 25, 328)
     x[::2, 77] = 40  # An outlier.
     whole = assert_same_product(run_kernel, weight, x, activations)
     for tokens in range(1, 9) if scheme in ("int4", "int8", "bf16") else (1, 7):
-        assert torch.equal(
-            assert_same_product(run_kernel, weight, x[:tokens], activations), whole[:tokens]
-        )
+        part = assert_same_product(run_kernel, weight, x[:tokens], activations)
+        assert torch.equal(part, whole[:tokens])
 
 
 @pytest.mark.parametrize("bits", [4, 7, 8])
@@ -111,9 +77,8 @@ def test_attention(run_kernel, dtype):
     options |= {"alibi_slopes": torch.rand(4) / 10, "sinks": torch.randn(4)}
     query = torch.cat([each[a:b] for each, (a, b) in zip(batch.queries, spans, strict=True)])
     out, cache = torch.zeros_like(query), batch.cache
-    sequences = len(spans), *vars(batch.sequences(spans)).values(), batch.block_table.stride(0)
-    pages = cache, CACHE_TYPES.index(dtype), *cache.stride()[:2], *cache.shape[:3], 80, 80
-    run_kernel("attention", *heads(query), *heads(out), *sequences, 4, *pages, *options.values())
+    operands = *heads(query), *heads(out), *sequences(batch, spans), 4, *pages(cache, 80, 80)
+    run_kernel("attention", *operands, *options.values())
     assert_nearly_equal(out, batch.run(spans, **options))
 
 

@@ -38,10 +38,10 @@ def unroundable_inputs(tokens, columns):
 
 @every_scheme
 @both_modes
-@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 33, 200])
-def test_every_tile_shape_is_exact(scheme, activations, tokens):
+def test_every_tile_shape_is_exact(scheme, activations):
     weight = SCHEMES[scheme](85, 600)
-    assert_product(unroundable_inputs(tokens, 600), weight, torch.randn(85), activations)
+    for tokens in (*range(1, 10), 13, 33, 200):
+        assert_product(unroundable_inputs(tokens, 600), weight, torch.randn(85), activations)
 
 
 @every_scheme

@@ -37,6 +37,7 @@ def probe(*launcher, **environment):
     return subprocess.check_output(command, env=os.environ | environment, text=True).strip()
 
 
+@pytest.mark.slow
 def test_a_cpu_without_avx2_takes_the_generic_path():
     if platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"):
         pytest.skip("needs qemu-x86_64 (the qemu-user package) to emulate an old processor")

@@ -57,7 +57,9 @@ def what_the_engine_holds(folder):
         elif cache is not None and not getattr(layer, "kv_sharing_target_layer_name", None):
             sizes["token"] += cache[0].nbytes // cache.shape[-2]
     methods = {getattr(layer, "quant_method", None) for layer in runner.model.modules()}
-    packed = [w.data for m in methods for w in getattr(m, "weights", getattr(m, "stacks", ()))]
+    packed = [
+        w.data for m in methods for w in getattr(m, "weights", ()) or getattr(m, "stacks", ())
+    ]
     return sizes, sum(tensor.nbytes for tensor in (*packed, *runner.model.parameters()))
 
 

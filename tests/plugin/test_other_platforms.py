@@ -5,6 +5,7 @@ import types
 import pytest
 
 from tests.support.engine import in_fork
+from tests.support.models import write_model
 
 
 def choice_beside(kind):
@@ -39,34 +40,20 @@ def test_on_a_gpu_a_checkpoint_is_claimed_only_by_the_flag():
     assert in_fork(claims_on_a_gpu) == [None, None, "lowbit"]
 
 
-def loaders_after_the_wrapper():
-    from vllm.config import DeviceConfig, LoadConfig
+def what_a_stock_engine_gets(folder):
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.platforms import current_platform
 
-    from vllm_plugin_lowbit.serving import registration
-    from vllm_plugin_lowbit.serving.config import LowbitConfig
+    from vllm_plugin_lowbit.serving import seams
 
-    def stock(arguments):
-        rest = {"device_config": DeviceConfig(), "additional_config": {}, "model_config": None}
-        rest["scheduler_config"] = types.SimpleNamespace(scheduler_cls=None)
-        return types.SimpleNamespace(
-            quant_config=arguments.result, load_config=LoadConfig(), **rest
-        )
-
-    EngineArgs.create_engine_config = stock
-    registration.check_room = registration.redirect_single_file = lambda *_: None
-    registration.check_files = registration.check_model = lambda *_: None
-    registration.register_with_vllm.__wrapped__()
-    configs = [
-        EngineArgs.create_engine_config(
-            types.SimpleNamespace(
-                model="a/b", quantization=None, additional_config={}, result=quant
-            )
-        )
-        for quant in (None, object(), LowbitConfig())
-    ]
-    return [config.load_config.load_format for config in configs]
+    platform = type(current_platform)
+    platform.runs_only_lowbit = False
+    platform.apply_config_platform_defaults = classmethod(lambda *_: None)
+    config = EngineArgs(str(folder), skip_tokenizer_init=True).create_engine_config()
+    reached = {process for process, rows in seams.SEAMS.items() for row in rows if row._was_tried}
+    return config.quant_config, config.load_config.load_format, [part.name for part in reached]
 
 
-def test_the_wrapper_touches_only_lowbit_configs():
-    assert in_fork(loaders_after_the_wrapper) == ["auto", "auto", "lowbit"]
+def test_a_stock_engine_keeps_its_loader_and_gets_no_more_patches(tmp_path):
+    write_model(tmp_path)
+    assert in_fork(what_a_stock_engine_gets, tmp_path) == (None, "auto", ["ANY"])

@@ -50,7 +50,7 @@ def check_layers(model, matrices):
             continue
         ordered = [parts[part] for part in method.cut.parts]
         x = torch.randn(5, ordered[0].shape[1]).to(method.loader.dtype)
-        if hasattr(method, "stacks"):
+        if hasattr(method, "moe"):
             weights, ids = routes(len(x), method.moe.num_experts, method.moe.experts_per_token)
             expected = by_loop(method, layer, parts, x.float(), weights, ids)
             assert_near(method.apply(layer, x, weights, ids.int()), expected, name)

@@ -145,13 +145,13 @@ def _write_gpt_oss(folder):
 
 def follow_scripts():
     """Call it in the server's process. A grammar still has the last word."""
-    from vllm_plugin_lowbit.serving.cpu.sampler import LowbitSampler
+    from vllm_plugin_lowbit.serving.cpu.sampling.sampler import LowbitSampler
 
     add, sample, scripts = LowbitSampler.add_request, LowbitSampler._sample_one_each, {}
 
-    def add_request(self, slot, params):
-        scripts[slot] = params.extra_args or {}
-        add(self, slot, params)
+    def add_request(self, req_idx, sampling_params):
+        scripts[req_idx] = sampling_params.extra_args or {}
+        add(self, req_idx, sampling_params)
 
     def sample_one_each(self, logits, batch):
         for row, slot in enumerate(batch.idx_mapping_np):

@@ -69,6 +69,7 @@ def assert_runs_gpt_oss(make, device="cpu"):
 
 def assert_close(actual, expected, share):
     """Every element, to a share of its row's largest."""
+    actual, expected = actual.flatten(1), expected.flatten(1)
     assert ((actual - expected).abs() <= share * expected.abs().amax(1, keepdim=True)).all()
 
 

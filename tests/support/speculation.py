@@ -68,7 +68,7 @@ def guess_from(known):
 
 def make_drafts_free():
     """So that how much is drafted does not depend on how busy the machine is."""
-    from vllm_plugin_lowbit.serving.cpu.step_cost import StepCost
+    from vllm_plugin_lowbit.serving.cpu.speculation.step_cost import StepCost
 
     def seconds(self, first, count=1):
         return [0.01 if self.is_for_drafts else 1.0] * count

@@ -31,14 +31,13 @@ def load_for_a_gpu(folder, **options):
     from vllm_plugin_lowbit import kernels
     from vllm_plugin_lowbit.kernels import backends
     from vllm_plugin_lowbit.kernels.gpu import backend
-    from vllm_plugin_lowbit.serving.layers import linear
-    from vllm_plugin_lowbit.serving.patches import layer_methods
+    from vllm_plugin_lowbit.serving.layers import adoption, linear
 
     def zeros(x, parts, *rest):
         return x.new_zeros(len(x), parts[0].out_features)
 
     backends.backend_for = lambda device: backend
-    layer_methods.adopt_latent_heads = lambda *arguments: None  # Only a CPU does.
+    adoption.adopt_latent_heads = lambda *arguments: None  # Only a CPU does.
     kernels.self_check = lambda *weight, **options: set()
     backend.check_lookup = backend.check_mixture = lambda *arguments: None
     with mock.patch.object(linear, "fused_linear", zeros):  # Latent attention multiplies on load.
@@ -59,11 +58,11 @@ def operators_called(folder):
             calls = []
             for layer in model.modules():
                 method = getattr(layer, "quant_method", None)
-                if hasattr(method, "stacks"):
+                if getattr(method, "stacks", ()):
                     method.stacks = list(map(on_gpu, method.stacks))
                     routes = (rows(2, 3, torch.float32), rows(2, 3, torch.int32))
                     calls.append((method.apply, layer, rows(128, 3), *routes))
-                elif hasattr(method, "weights"):
+                elif getattr(method, "weights", ()):
                     method.weights = list(map(on_gpu, method.weights))
                     inputs = method.weights[0].in_features
                     calls += [(method.apply, layer, rows(inputs, tokens)) for tokens in (3, 300)]

@@ -6,7 +6,11 @@ from pathlib import Path
 from transformers import PreTrainedConfig
 
 from vllm_plugin_lowbit.checkpoint import kinds
-from vllm_plugin_lowbit.checkpoint.peft_adapter import CONFIG, AdapterFiles, read_peft_adapter
+from vllm_plugin_lowbit.checkpoint.adapters.peft_files import (
+    CONFIG,
+    AdapterFiles,
+    read_peft_adapter,
+)
 from vllm_plugin_lowbit.checkpoint.weight_files import starts_with
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
@@ -19,11 +23,7 @@ def open_checkpoint(model: str) -> kinds.Checkpoint:
     return open_lone_file(file) if file else kinds.FolderCheckpoint(model)
 
 
-def open_lone_file(file: Path, mmproj: Path | None = None) -> kinds.LoneFile:
-    if mmproj:
-        from vllm_plugin_lowbit.checkpoint.gguf.vision.model import GgufWithTower
-
-        return GgufWithTower(file, mmproj)
+def open_lone_file(file: Path) -> kinds.LoneFile:
     if file.suffix == ".gguf" or starts_with(file, b"GGUF"):  # Ollama's files have no suffix.
         # Imported late, since every vLLM process imports this module.
         from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from vllm_plugin_lowbit.cli import commands
 from vllm_plugin_lowbit.options import Options
 
 MODEL = "a folder, a name on the hub, or a GGUF or torchao file"
@@ -14,18 +15,18 @@ ROUNDINGS = Options.choices("weights")
 
 
 def make_parser() -> argparse.ArgumentParser:
-    """The result's `run` names a function of this package, which takes all the rest."""
+    """The result's `run` is the command's function, which takes all the rest."""
     parser = argparse.ArgumentParser(prog="lowbit")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module, purpose, add_flags in (
-        ("doctor", "doctor", "check that the plugin will work here", _json),
-        ("inspect", "inspection", "say what a model is, and whether it fits", _inspect),
-        ("compare", "comparison", "measure how far a model is from a reference", _compare),
-        ("tune", "tuning", "train a LoRA adapter on chats", _tune),
-        ("export", "export", "write a rounded model, a merged one, or a GGUF adapter", _export),
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for run, purpose, add_flags in (
+        (commands.doctor, "check that the plugin will work here", _json),
+        (commands.inspect, "say what a model is, and whether it fits", _inspect),
+        (commands.compare, "measure how far a model is from a reference", _compare),
+        (commands.tune, "train a LoRA adapter on chats", _tune),
+        (commands.export, "write a rounded model, a merged one, or a GGUF adapter", _export),
     ):
-        command = commands.add_parser(name, help=purpose, description=purpose)
-        command.set_defaults(run=f"{module}:{name}")
+        command = subparsers.add_parser(run.__name__, help=purpose, description=purpose)
+        command.set_defaults(run=run)
         add_flags(command)
     return parser
 

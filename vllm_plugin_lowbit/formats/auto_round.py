@@ -8,9 +8,18 @@ from pydantic import Field, model_validator
 
 from vllm_plugin_lowbit.formats.awq import AwqScheme
 from vllm_plugin_lowbit.formats.base import Format, Scheme
-from vllm_plugin_lowbit.formats.configs import GroupSize, entry_for, is_listed, matches, plain_names
 from vllm_plugin_lowbit.formats.gptq import Gptq, GptqScheme, ZeroEncoding
-from vllm_plugin_lowbit.formats.settings import AUTO_ROUND_NOTES, ROTATIONS, TWO_LEVELS, Settings
+from vllm_plugin_lowbit.formats.settings import (
+    AUTO_ROUND_NOTES,
+    ROTATIONS,
+    TWO_LEVELS,
+    GroupSize,
+    Settings,
+    entry_for,
+    is_listed,
+    matches,
+    plain_names,
+)
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
 Bits = Annotated[int, Field(ge=2, le=8)]

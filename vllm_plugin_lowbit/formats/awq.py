@@ -6,9 +6,9 @@ import torch
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from vllm_plugin_lowbit.formats.base import Scheme
-from vllm_plugin_lowbit.formats.configs import GroupSize
 from vllm_plugin_lowbit.formats.fields import unpack_fields
 from vllm_plugin_lowbit.formats.integers import Calibrated, IntegerScheme
+from vllm_plugin_lowbit.formats.settings import GroupSize
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import QuantizedWeight
 

@@ -13,9 +13,9 @@ import torch
 from pydantic import BaseModel, FiniteFloat, PositiveInt, ValidationError
 
 from vllm_plugin_lowbit.formats.base import Format, HfConfig, Scheme, Tensors, noise, sliding
-from vllm_plugin_lowbit.formats.configs import is_listed
 from vllm_plugin_lowbit.formats.integers import IntegerScheme
 from vllm_plugin_lowbit.formats.rounding import is_router
+from vllm_plugin_lowbit.formats.settings import is_listed
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES, Grid, QuantizedWeight, ceil_div
 

@@ -6,11 +6,10 @@ from pydantic import PositiveInt, model_validator
 
 from vllm_plugin_lowbit.formats.base import Format, Scheme
 from vllm_plugin_lowbit.formats.compressed_integers import CompressedIntegers, UnpackedIntegers
-from vllm_plugin_lowbit.formats.configs import GroupSize, matches
 from vllm_plugin_lowbit.formats.fp4 import Fp4Scheme
 from vllm_plugin_lowbit.formats.fp8 import Fp8Scheme
 from vllm_plugin_lowbit.formats.rounding import with_own_groups
-from vllm_plugin_lowbit.formats.settings import AUTO_ROUND_NOTES, Settings
+from vllm_plugin_lowbit.formats.settings import AUTO_ROUND_NOTES, GroupSize, Settings, matches
 from vllm_plugin_lowbit.formats.stored import CheckpointError, StoredMatrix
 from vllm_plugin_lowbit.weight import QuantizedWeight
 

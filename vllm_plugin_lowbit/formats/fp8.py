@@ -7,8 +7,13 @@ import torch
 from pydantic import PositiveInt
 
 from vllm_plugin_lowbit.formats.base import Format, Scheme, noise, sliding
-from vllm_plugin_lowbit.formats.configs import is_listed
-from vllm_plugin_lowbit.formats.settings import AUTO_ROUND_NOTES, ROTATIONS, TWO_LEVELS, Settings
+from vllm_plugin_lowbit.formats.settings import (
+    AUTO_ROUND_NOTES,
+    ROTATIONS,
+    TWO_LEVELS,
+    Settings,
+    is_listed,
+)
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES, Grid, QuantizedWeight, ceil_div
 

@@ -7,10 +7,16 @@ import torch
 from pydantic import AliasChoices, Field
 
 from vllm_plugin_lowbit.formats.base import Scheme
-from vllm_plugin_lowbit.formats.configs import GroupSize, matches
 from vllm_plugin_lowbit.formats.fields import WORD_BITS, unpack_fields
 from vllm_plugin_lowbit.formats.integers import Calibrated, IntegerScheme
-from vllm_plugin_lowbit.formats.settings import EORA, ROTATIONS, TRANSFORMERS_NOTES, Settings
+from vllm_plugin_lowbit.formats.settings import (
+    EORA,
+    ROTATIONS,
+    TRANSFORMERS_NOTES,
+    GroupSize,
+    Settings,
+    matches,
+)
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import QuantizedWeight
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from vllm_plugin_lowbit.formats import settings
 from vllm_plugin_lowbit.formats.base import Format, Scheme, noise, sliding
-from vllm_plugin_lowbit.formats.configs import is_listed
 from vllm_plugin_lowbit.formats.fields import WORD_BITS, StoredCodes
+from vllm_plugin_lowbit.formats.settings import is_listed
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div
 

@@ -11,10 +11,9 @@ from pydantic import AliasChoices, BeforeValidator, Field, NonNegativeInt
 
 from vllm_plugin_lowbit.formats.base import Format, Scheme
 from vllm_plugin_lowbit.formats.compressed_tensors import Rounding
-from vllm_plugin_lowbit.formats.configs import entry_for, plain_names
 from vllm_plugin_lowbit.formats.fp4 import Fp4Scheme
 from vllm_plugin_lowbit.formats.fp8 import CODE_DTYPES, Fp8Scheme
-from vllm_plugin_lowbit.formats.settings import Settings
+from vllm_plugin_lowbit.formats.settings import Settings, entry_for, plain_names
 from vllm_plugin_lowbit.formats.stored import CheckpointError, StoredMatrix
 from vllm_plugin_lowbit.weight import Grid
 

@@ -4,7 +4,7 @@
 from typing import TYPE_CHECKING
 
 from vllm_plugin_lowbit.hf.chats import read_chats
-from vllm_plugin_lowbit.hf.linear import PackedLinear
+from vllm_plugin_lowbit.hf.layers import PackedLinear
 from vllm_plugin_lowbit.hf.loading import load_model, load_tokenizer
 from vllm_plugin_lowbit.hf.torchao import load_torchao_fp8_static_model
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.hf.packed_module import PackedModule
+from vllm_plugin_lowbit.hf.layers import PackedModule
 from vllm_plugin_lowbit.kernels.dense import Activations
 from vllm_plugin_lowbit.kernels.nonlinearities import (
     FUNCTIONS,

@@ -10,9 +10,8 @@ from transformers.pytorch_utils import Conv1D
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.checkpoint.kinds import Contents
 from vllm_plugin_lowbit.formats.rounding import is_in_tower, rounded
-from vllm_plugin_lowbit.hf.embedding import PackedEmbedding
 from vllm_plugin_lowbit.hf.experts import PackedExpertsLayer, shapes_of
-from vllm_plugin_lowbit.hf.linear import PackedLinear
+from vllm_plugin_lowbit.hf.layers import PackedEmbedding, PackedLinear
 from vllm_plugin_lowbit.hf.matching import Expert, Matcher
 from vllm_plugin_lowbit.options import Activations, Weights
 from vllm_plugin_lowbit.weight import QuantizedWeight

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from vllm_plugin_lowbit.formats import advice_on_serving
-from vllm_plugin_lowbit.hf.packed_module import PackedModule
+from vllm_plugin_lowbit.hf.layers import PackedModule
 from vllm_plugin_lowbit.kernels.backends import device_or_default
 from vllm_plugin_lowbit.options import Activations, Options, Weights, may_quantize
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -77,9 +77,14 @@ class Matcher(ABC):
         return True
 
     def run(self) -> None:
+        self.match(lambda name: True)
+        self._stored.check_all_used()
+
+    def match(self, is_wanted: Callable[[str], bool]) -> None:
         self._use_one_copy_of_tied_layers()
         layers = [(name, layer) for name, layer in self.model.named_modules() if _own(layer)]
-        layers.sort(key=lambda each: each[0] in self._sources)
+        layers = [(name, layer) for name, layer in layers if is_wanted(name)]
+        layers.sort(key=lambda named: named[0] in self._sources)
         hidden = not is_progress_bar_enabled()
         for name, layer in tqdm(layers, "Reading", unit=" layers", disable=hidden, delay=1):
             is_stacked = "down_proj" in self._stored.tensors[name]
@@ -88,7 +93,6 @@ class Matcher(ABC):
             else:
                 self._match_layer(name, layer)
             self._pages.release()
-        self._stored.check_all_used()
 
     def _use_one_copy_of_tied_layers(self) -> None:
         """A head that is stored with other values than its embedding is not tied."""
@@ -152,7 +156,8 @@ class Matcher(ABC):
         old, precise = getattr(layer, suffix), self.model._keep_in_fp32_modules_strict or ()
         dtype = torch.float32 if any(each in f"{name}.{suffix}" for each in precise) else old.dtype
         values = stored.to(dtype, copy=True)
-        may_overflow = isinstance(old, torch.nn.Parameter) and dtype != stored.dtype
+        is_narrowed = dtype not in (stored.dtype, torch.float32)
+        may_overflow = is_narrowed and isinstance(old, torch.nn.Parameter)
         return StoredMatrix(name, 0, 0).finite(suffix, values) if may_overflow else values
 
     def rounding_of(self, name: str, layer: Module, asked: Weights) -> Weights:

@@ -10,7 +10,7 @@ import torch
 
 from vllm_plugin_lowbit.checkpoint.torchao import TorchaoFile, examples
 from vllm_plugin_lowbit.formats import CheckpointError
-from vllm_plugin_lowbit.hf.linear import PackedLinear
+from vllm_plugin_lowbit.hf.layers import PackedLinear
 from vllm_plugin_lowbit.kernels.backends import device_or_default
 from vllm_plugin_lowbit.weight import QuantizedWeight
 

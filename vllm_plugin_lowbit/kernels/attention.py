@@ -24,6 +24,9 @@ class Sequences:
     lengths: torch.Tensor  # [sequences]
     block_table: torch.Tensor  # [sequences, blocks]
 
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        return self.query_starts, self.lengths, self.block_table
+
 
 def write_cache(
     cache: torch.Tensor, keys: torch.Tensor, values: torch.Tensor | None, slots: torch.Tensor
@@ -50,20 +53,9 @@ def paged_attention(
 
     `last_visible` is the last position that each query sees, in int32. By default it is its own.
     """
-    torch.ops.lowbit.paged_attention.default(
-        out,
-        with_unit_stride(query),
-        cache,
-        sequences.query_starts,
-        sequences.lengths,
-        sequences.block_table,
-        scale,
-        window or 0,
-        soft_cap or 0.0,
-        alibi_slopes,
-        sinks,
-        last_visible,
-    )
+    operands = with_unit_stride(query), cache, *sequences.tensors()
+    settings = scale, window or 0, soft_cap or 0.0, alibi_slopes, sinks, last_visible
+    torch.ops.lowbit.paged_attention.default(out, *operands, *settings)
 
 
 def encoder_attention(

@@ -5,6 +5,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from vllm_plugin_lowbit import host
 from vllm_plugin_lowbit.kernels.operators import ExpertLayer, PackedExperts
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
@@ -47,3 +48,7 @@ def backend_for(device: torch.device | str) -> Backend[Any]:
     raise NotImplementedError(
         f"lowbit has kernels for CPUs and NVIDIA GPUs, and none for {name!r}."
     )
+
+
+def free_bytes(device: torch.device) -> int:
+    return host.free_memory() if device.type == "cpu" else torch.cuda.mem_get_info()[0]

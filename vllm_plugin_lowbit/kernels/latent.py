@@ -54,7 +54,7 @@ def latent_attention(
         out,
         with_unit_stride(query),
         cache,
-        *vars(sequences).values(),
+        *sequences.tensors(),
         *heads.keys,
         *heads.values,
         heads.keys_are_turned,
@@ -78,5 +78,5 @@ def choose_keys(
     """
     chosen = query.new_empty((len(query), count), dtype=torch.float32)
     operands = with_unit_stride(query), with_unit_stride(weights), cache
-    torch.ops.lowbit.choose_keys.default(chosen, *operands, *vars(sequences).values())
+    torch.ops.lowbit.choose_keys.default(chosen, *operands, *sequences.tensors())
     return chosen

@@ -59,8 +59,3 @@ def self_check(
         if isinstance(weight, PackedExperts):
             return backend.check_experts(weight, dtype, may_quantize(activations))
         return backend.check_dense(weight, dtype, may_quantize(activations))
-
-
-def check_lookup(weight: PackedWeight, dtype: torch.dtype) -> None:
-    """Raises if a GPU reads the rows of an embedding wrongly."""
-    backends.backend_for(weight.data.device).check_lookup(weight, dtype)

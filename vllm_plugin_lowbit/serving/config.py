@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 from vllm.config import VllmConfig
-from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization.base_config import (
     QuantizationConfig,
     QuantizeMethodBase,
@@ -22,10 +21,9 @@ from vllm_plugin_lowbit.serving.loading.cache_scales import (
     scales_its_cache,
     with_one_scale_a_layer,
 )
-from vllm_plugin_lowbit.serving.loading.stored_files import find_folder
+from vllm_plugin_lowbit.serving.loading.model_files import find_folder
+from vllm_plugin_lowbit.serving.log_lines import logger
 from vllm_plugin_lowbit.serving.ownership import is_our_platform, will_be_ours
-
-logger = init_logger("vllm.lowbit")
 
 
 class LowbitConfig(QuantizationConfig):
@@ -37,6 +35,7 @@ class LowbitConfig(QuantizationConfig):
         self.options = options or Options()
         self.draft: VllmConfig | None = None  # That of the model which the option names.
         self.is_served = False  # Whether anyone may be watching an answer as it grows.
+        self.preparation: object = None  # See `setup/engine_config.py`.
         self.uses_cache_scales = False
         self._model_config: Any = None  # transformers', once vLLM has read it.
 
@@ -99,3 +98,8 @@ class LowbitConfig(QuantizationConfig):
             self.uses_cache_scales = True
             return BaseKVCacheMethod(self)
         return method
+
+
+def lowbit_config(config: VllmConfig) -> LowbitConfig:
+    assert isinstance(config.quant_config, LowbitConfig)
+    return config.quant_config

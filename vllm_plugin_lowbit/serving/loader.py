@@ -6,25 +6,23 @@ from collections.abc import Callable, Generator
 
 import torch
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
-from vllm.logger import init_logger
+from vllm.v1.worker.worker_base import WorkerBase
 
 from vllm_plugin_lowbit.checkpoint.tensor_names import unneeded_tensors
 from vllm_plugin_lowbit.formats import CheckpointError, Format
 from vllm_plugin_lowbit.formats.base import Tensors
 from vllm_plugin_lowbit.formats.rounding import is_in_tower
 from vllm_plugin_lowbit.formats.stored import CHECK_FILES, StoredMatrix
-from vllm_plugin_lowbit.serving.config import LowbitConfig
-from vllm_plugin_lowbit.serving.loading.files import FileLoader
+from vllm_plugin_lowbit.serving.config import LowbitConfig, lowbit_config
+from vllm_plugin_lowbit.serving.loading.file_loader import FileLoader
 from vllm_plugin_lowbit.serving.loading.ledger import Ledger
+from vllm_plugin_lowbit.serving.loading.model_files import opening_once
 from vllm_plugin_lowbit.serving.loading.placeholder import remember_name
-from vllm_plugin_lowbit.serving.loading.stored_files import opening_once
 from vllm_plugin_lowbit.serving.loading.tied_head import TiedHead
-from vllm_plugin_lowbit.serving.ownership import is_ours
-from vllm_plugin_lowbit.serving.patches.brief_log import is_brief
-from vllm_plugin_lowbit.serving.patches.log_lines import OTHER_DTYPE
+from vllm_plugin_lowbit.serving.log_lines import OTHER_DTYPE, logger
+from vllm_plugin_lowbit.serving.seams import Process, install
+from vllm_plugin_lowbit.serving.server.brief_log import is_brief
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES
-
-logger = init_logger("vllm.lowbit")
 
 
 # Every vLLM process imports this class, so its methods import what needs the kernels.
@@ -43,19 +41,21 @@ class StrictLoader(FileLoader):
         from vllm_plugin_lowbit.serving.methods import summarize
 
         model = super().load_model(vllm_config, model_config, prefix)
-        if not is_ours(model_config):  # A draft need not be.
+        if self._format is None:  # A draft need not be ours.
             return model
         if model_config.word_embeddings_untied_by_checkpoint:
             share_equal_heads(model)
         if model_config.runner_type != "draft" and not is_brief():
-            logger.info_once("lowbit: format %s", summarize(model, vllm_config), scope="global")
+            summary = summarize(model, self._format, vllm_config)
+            logger.info_once("lowbit: format %s", summary, scope="global")
         return model
 
     def create_model(
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> torch.nn.Module:
-        model = super().create_model(vllm_config, model_config, prefix)
-        self._format = patch_if_ours(model, vllm_config, model_config, self.load_config)
+        model, self._format = build_model(
+            super().create_model, vllm_config, model_config, prefix, self.load_config
+        )
         return model
 
     def get_all_weights(
@@ -115,7 +115,7 @@ class StrictLoader(FileLoader):
         self, model: torch.nn.Module, loaded_weights: set[str] | None, quantized: bool = False
     ) -> None:
         """A parameter with two names counts as loaded under either."""
-        from vllm_plugin_lowbit.serving.models.deepseek_v32 import finish_indexer_keys
+        from vllm_plugin_lowbit.serving.models.deepseek import finish_indexer_keys
 
         if loaded_weights is not None:
             loaded_weights |= finish_indexer_keys(model)
@@ -133,20 +133,22 @@ class StrictLoader(FileLoader):
             ) from None
 
 
-def patch_if_ours(
-    model: torch.nn.Module, engine: VllmConfig, config: ModelConfig, load: LoadConfig
-) -> Format | None:
-    """Returns the model's format, or None if lowbit does not run it."""
-    from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings
-    from vllm_plugin_lowbit.serving.model_patches import patch_model
-
+def build_model(
+    create: Callable, engine: VllmConfig, config: ModelConfig, prefix: str, load: LoadConfig
+) -> tuple[torch.nn.Module, Format | None]:
+    """`create` is vLLM's way. Also returns the model's format, if lowbit runs it."""
     lowbit = engine.quant_config
     if config is not engine.model_config:  # A draft has a format of its own.
         lowbit = VllmConfig.get_quantization_config(config, load)
     if not isinstance(lowbit, LowbitConfig):
-        return None
-    patch_model(model, config, LoadSettings(lowbit.format, lowbit.options, engine))
-    return lowbit.format
+        return create(engine, config, prefix), None
+    install(Process.WORKER)
+    from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings
+    from vllm_plugin_lowbit.serving.methods import complete_model
+
+    model = create(engine, config, prefix)
+    complete_model(model, config, LoadSettings(lowbit.format, lowbit.options, engine))
+    return model, lowbit.format
 
 
 def _without_unneeded(tensors: Tensors, model: torch.nn.Module, config: ModelConfig) -> Tensors:
@@ -162,3 +164,11 @@ def _check_finite(parameters: dict[str, torch.nn.Parameter]) -> None:
         if values.dtype in FLOAT_DTYPES and values.numel() and not is_in_tower(name):
             layer, _, suffix = name.rpartition(".")
             StoredMatrix(layer, 0, 0).finite(suffix, values)
+
+
+def lowbit_summary(worker: WorkerBase) -> tuple[str, int]:
+    """What a worker tells the server: its formats and kernels, and the bytes of its matrices."""
+    from vllm_plugin_lowbit.serving.methods import packed_bytes, summarize
+
+    config, model = worker.vllm_config, worker.get_model()
+    return summarize(model, lowbit_config(config).format, config), packed_bytes(model)

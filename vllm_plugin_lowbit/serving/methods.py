@@ -2,22 +2,27 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch.utils._pytree import tree_leaves
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from vllm_plugin_lowbit.formats import Format
 from vllm_plugin_lowbit.kernels import backends
+from vllm_plugin_lowbit.serving.layers import adoption
 from vllm_plugin_lowbit.serving.layers.base import PackedMethod
 from vllm_plugin_lowbit.serving.layers.embedding import LowbitEmbeddingMethod
 from vllm_plugin_lowbit.serving.layers.experts import LowbitMoEMethod
 from vllm_plugin_lowbit.serving.layers.linear import LowbitLinearMethod
+from vllm_plugin_lowbit.serving.layers.logits import suppress_tokens
 from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings
-from vllm_plugin_lowbit.serving.models.deepseek_v32 import IndexerKeyMethod, is_fp8_indexer_key
+from vllm_plugin_lowbit.serving.loading.model_files import stored_sizes
+from vllm_plugin_lowbit.serving.models import deepseek, gpt_oss, mistral
 
 
 def method_for(
@@ -27,10 +32,9 @@ def method_for(
     fused_names: Mapping[str, Sequence[str]],
 ) -> QuantizeMethodBase | None:
     if isinstance(layer, LinearBase):
-        is_indexer = settings.is_gpu and is_fp8_indexer_key(settings.format, prefix)
-        return (IndexerKeyMethod if is_indexer else LowbitLinearMethod)(
-            settings, prefix, fused_names
-        )
+        if settings.is_gpu and deepseek.is_fp8_indexer_key(settings.format, prefix):
+            return deepseek.IndexerKeyMethod(settings, prefix, fused_names)
+        return LowbitLinearMethod(settings, prefix, fused_names)
     if isinstance(layer, VocabParallelEmbedding):
         return LowbitEmbeddingMethod(settings, prefix)
     if isinstance(layer, RoutedExperts) and settings.options.experts == "cpu":
@@ -42,8 +46,25 @@ def method_for(
     return None
 
 
-def summarize(model: torch.nn.Module, config: VllmConfig) -> str:
-    ours, format_ = _our_methods(model), vars(config.quant_config)["format"]
+def complete_model(model: torch.nn.Module, config: ModelConfig, settings: LoadSettings) -> None:
+    """Once it is built, and before it loads."""
+    adoption.forget_absent_heads(model)
+    suppress_tokens(model, config.hf_config)
+    with_embeddings = (
+        config.word_embeddings_untied_by_checkpoint or settings.format.packs_embeddings
+    )
+    adoption.adopt_heads(model, settings, with_embeddings, config.runner_type == "pooling")
+    if not settings.is_dummy:
+        adoption.adopt_routers(model, settings, partial(stored_sizes, config))
+    if not settings.is_gpu:
+        adoption.adopt_towers(model, settings)
+        adoption.adopt_latent_heads(model, settings)
+        mistral.tabulate_temperature(model, config.max_model_len)
+    gpt_oss.replace_loading(model, config.hf_config)
+
+
+def summarize(model: torch.nn.Module, format_: Format, config: VllmConfig) -> str:
+    ours = _our_methods(model)
     schemes = sum((method.loader.schemes for method in ours), Counter[str]())
     matrices = ", ".join(f"{count} x {scheme}" for scheme, count in schemes.most_common())
     kernels = ", ".join(sorted({name for method in ours for name in method.kernel_names}))
@@ -54,12 +75,12 @@ def summarize(model: torch.nn.Module, config: VllmConfig) -> str:
 
 def packed_bytes(model: torch.nn.Module) -> int:
     """A head that is tied to its embedding counts once."""
-    attributes = (vars(method) for method in _our_methods(model))
-    packed = (each for own in attributes for each in own.get("weights") or own.get("stacks", ()))
-    tensors = [leaf for leaf in tree_leaves(list(packed)) if isinstance(leaf, torch.Tensor)]
-    stock = (part for method in _our_methods(model) for part in method.stock)
-    tensors += [each for part in stock for each in part.state_dict().values()]
-    return sum({each.data_ptr(): each.nbytes for each in tensors}.values())
+    tensors: list[torch.Tensor] = []
+    for method in _our_methods(model):
+        tensors += filter(torch.is_tensor, tree_leaves([*method.weights, *method.stacks]))
+        for layer in method.stock:
+            tensors += layer.state_dict().values()
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
 
 
 def _our_methods(model: torch.nn.Module) -> list[PackedMethod]:

@@ -1,11 +1,15 @@
 """Whether lowbit runs a model. One process may hold engines of both kinds."""
 
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_plugin_lowbit.installation import NAME
+from vllm_plugin_lowbit.options import Options
 
 
 def is_our_platform() -> bool:
@@ -30,6 +34,33 @@ def runs_ours(part: Any) -> bool:
     return is_ours(getattr(part, "model_config", None) or part.vllm_config.model_config)
 
 
-def our_options(additional_config: object) -> object:
-    """What the user has written for lowbit in vLLM's setting, which need not be a dict."""
-    return additional_config.get(NAME, {}) if isinstance(additional_config, dict) else {}
+def if_ours(replacement: Callable) -> Callable:
+    """For a patch of a method. vLLM's own method runs where `self` serves another's model."""
+
+    @functools.wraps(replacement)
+    def choose(stock: Callable, self: Any, *args: Any, **kwargs: Any) -> Any:
+        if runs_ours(self):
+            return replacement(stock, self, *args, **kwargs)
+        return stock(self, *args, **kwargs)
+
+    return choose
+
+
+@dataclass
+class ModelNotes:
+    """What the front end has found out about a model."""
+
+    default_prompt: str | None = None
+    obstacle_to_tools: str | None = None
+    chose_reasoning: bool = False  # Whether lowbit chose that parser, and not the user.
+
+
+def notes_on(model: ModelConfig) -> ModelNotes:
+    """They stay on its config, which is all that the parts of a server share."""
+    return vars(model).setdefault("lowbit_notes", ModelNotes())
+
+
+def options_in(additional_config: object, defaults: Options | None = None) -> Options:
+    """With what the user has written for lowbit in vLLM's setting, which need not be a dict."""
+    given = additional_config.get(NAME, {}) if isinstance(additional_config, dict) else {}
+    return (defaults or Options()).updated(given)

@@ -1,6 +1,6 @@
 """The step plan: a function of tokens, recorded once and then run without Python.
 
-    recording -> lowering -> Program -> placement -> Plan -> checking
+    recording -> lowering -> Program -> allocation -> Plan -> checking
 
 Nothing here knows vLLM or any architecture. Under `torch.inference_mode`, for a module of width 64:
 

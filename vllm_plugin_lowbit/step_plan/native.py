@@ -7,8 +7,8 @@ import torch
 
 from vllm_plugin_lowbit.kernels.cpu.library import native
 from vllm_plugin_lowbit.kernels.cpu.memory import allocate
+from vllm_plugin_lowbit.step_plan.allocation import Allocation
 from vllm_plugin_lowbit.step_plan.host import CacheGroup
-from vllm_plugin_lowbit.step_plan.placement import Placement
 from vllm_plugin_lowbit.step_plan.program import SLACK, Instruction, Kind, Space
 from vllm_plugin_lowbit.step_plan.recording import Recording
 
@@ -20,12 +20,12 @@ Probes = Tensor | None
 class Plan:
     def __init__(self, recording: Recording, max_tokens: int) -> None:
         program = recording.program
-        self._placement = placement = Placement(program)
-        width = placement.floats[Space.KEPT]
+        self._allocation = allocation = Allocation(program)
+        width = allocation.floats[Space.KEPT]
         self.bytes_per_token = 4 * width
         self.work_in(allocate(max_tokens * self.bytes_per_token))
         self._native = native.Plan(
-            program.constants + [0.0] * SLACK, width, placement.floats[Space.TEMPORARY]
+            program.constants + [0.0] * SLACK, width, allocation.floats[Space.TEMPORARY]
         )
         self._handle = self._native.new_handle()
         self._inputs = list(zip(recording.inputs, self._offsets(program.inputs), strict=True))
@@ -89,7 +89,9 @@ class Plan:
 
     def _add(self, instruction: Instruction) -> None:
         kind, addresses, settings = instruction
-        places = {name: list(map(self._placement.locate, each)) for name, each in addresses.items()}
+        places = {
+            name: list(map(self._allocation.locate, each)) for name, each in addresses.items()
+        }
         self._native.add(kind, **places, **{name: self._kept(x) for name, x in settings.items()})
         if call := settings.get("call"):
             offsets = self._offsets(instruction.inputs), *self._offsets(instruction.outputs)
@@ -97,7 +99,7 @@ class Plan:
             self.host_calls.append(str(call.func))
 
     def _offsets(self, addresses: Sequence[int]) -> list[int]:
-        return [self._placement.locate(address)[1] for address in addresses]
+        return [self._allocation.locate(address)[1] for address in addresses]
 
     def _kept(self, setting: object) -> object:
         if isinstance(setting, Tensor):  # Detached, in case the model swaps its memory.

@@ -14,6 +14,7 @@ namespace lowbit::avx2 {
 constexpr int kInt8TileTokens = 4;
 constexpr int kStreamingTileTokens = kInt8TileTokens;
 constexpr int int8_tile_panels(int tokens) { return tokens <= 2 ? 2 : 1; }
+constexpr int kNarrowestSum = 4;
 constexpr int kInt8UnpackFromTokens = 12;
 
 // Products add up in 16 bits for as long as they cannot overflow, and only then are widened.

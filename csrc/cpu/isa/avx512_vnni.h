@@ -15,6 +15,7 @@ constexpr int kInt8TileTokens = 6;
 constexpr int kFloatTileTokens = 6;
 constexpr int int8_tile_panels(int tokens) { return tokens <= 3 ? 4 : 2; }
 constexpr int float_tile_panels(int /*tokens*/) { return 4; }
+constexpr int kNarrowestSum = 8;
 constexpr int kInt8UnpackFromTokens = 48;
 constexpr int kStreamingTileTokens = 8;  // Some totals spill, which costs less than a second tile.
 constexpr int kOneTokenPanels = 4;

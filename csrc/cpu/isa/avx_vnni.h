@@ -13,6 +13,7 @@ namespace lowbit::avx_vnni {
 constexpr int kInt8TileTokens = 5;
 constexpr int kStreamingTileTokens = kInt8TileTokens;
 constexpr int int8_tile_panels(int tokens) { return tokens <= 2 ? 2 : 1; }
+constexpr int kNarrowestSum = 8;
 constexpr int kInt8UnpackFromTokens = 32;
 
 template <int Bits, int Quads>

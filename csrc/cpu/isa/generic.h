@@ -15,6 +15,7 @@ constexpr int kInt8TileTokens = 2;
 constexpr int kFloatTileTokens = 3;
 constexpr int int8_tile_panels(int /*tokens*/) { return 1; }
 constexpr int float_tile_panels(int /*tokens*/) { return 1; }
+constexpr int kNarrowestSum = 8;
 constexpr int kInt8UnpackFromTokens = 4;
 constexpr int kStreamingTileTokens = 0;
 // None: tiles for one token gain nothing here, and would take minutes to compile.

@@ -4,7 +4,8 @@
 // It provides the conversions, `paired_e4m3_as_f16`, `fma`, `max_lane`, `gather`, `look_up`,
 // `multiply_shorts`, the tile shapes, the three settings for few tokens, and DotSum<Bits, Quads>:
 // the exact sum of (code - kBias) * input over runs of Quads quads, for codes below 2^Bits and
-// inputs within +-127.
+// inputs within +-127. It must be the same for all Bits up to kNarrowestSum, which then share
+// tiles.
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));

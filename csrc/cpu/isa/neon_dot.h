@@ -15,6 +15,7 @@ constexpr int kInt8TileTokens = 4;
 constexpr int kFloatTileTokens = 5;
 constexpr int int8_tile_panels(int tokens) { return tokens <= 2 ? 2 : 1; }
 constexpr int float_tile_panels(int tokens) { return tokens <= 2 ? 2 : 1; }
+constexpr int kNarrowestSum = 7;
 constexpr int kInt8UnpackFromTokens = 32;
 constexpr int kStreamingTileTokens = 0;  // It has not been timed on Arm.
 constexpr int kOneTokenPanels = 2;

@@ -53,6 +53,9 @@ struct IntegerCodec {
   }
 };
 
+template <int ValueBits>
+using TableCodec = IntegerCodec<4, std::max(ValueBits, kNarrowestSum), true>;
+
 // An e4m3 value moved into an fp16's fields is 256 times too small, subnormals included.
 // Its NaN would come out finite, so weights that hold one are packed as fp16.
 constexpr float kE4M3Unit = 256.0f;
@@ -145,9 +148,9 @@ void with_codec(const Layout& layout, const Body& body) {
       return with_constant<7>(layout.value_bits - 1,
                               [&](auto bits) { body(IntegerCodec<bits + 1>{}); });
     case Code::kTable:
-      if (layout.value_bits == 6 || layout.value_bits == 7) return body(IntegerCodec<4, 7, true>{});
-      return layout.value_bits <= 5 ? body(IntegerCodec<4, 5, true>{})
-                                    : body(IntegerCodec<4, 8, true>{});
+      if (layout.value_bits <= 5) return body(TableCodec<5>{});
+      if (layout.value_bits <= 7) return body(TableCodec<7>{});
+      return body(TableCodec<8>{});
     case Code::kE4M3: return body(FloatCodec<Code::kE4M3>{});
     case Code::kE5M2: return body(FloatCodec<Code::kE5M2>{});
     case Code::kF16: return body(FloatCodec<Code::kF16>{});

@@ -3,13 +3,15 @@
 import hashlib
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 import gguf
 from transformers import PreTrainedConfig
 
-from vllm_plugin_lowbit.checkpoint.factors import SAME_MODEL, Adapter, Factors, as_peft, plain_name
+from vllm_plugin_lowbit.checkpoint.adapters.checks import SAME_MODEL
+from vllm_plugin_lowbit.checkpoint.adapters.factors import Factors, as_peft, plain_name
+from vllm_plugin_lowbit.checkpoint.adapters.peft_files import AdapterFiles
 from vllm_plugin_lowbit.checkpoint.gguf.adapter_layout import (
     AdapterLayout,
     Share,
@@ -20,7 +22,6 @@ from vllm_plugin_lowbit.checkpoint.gguf.container import Container
 from vllm_plugin_lowbit.checkpoint.gguf.placement import EMBEDDING, HEAD
 from vllm_plugin_lowbit.checkpoint.gguf.writing import NewTensor, write_gguf
 from vllm_plugin_lowbit.checkpoint.model_config import takes_images
-from vllm_plugin_lowbit.checkpoint.peft_adapter import AdapterFiles
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
 KEYS = gguf.Keys.Adapter
@@ -92,14 +93,14 @@ def _pairs_in(file: Container) -> dict[str, Factors]:
 
 
 def adapted_matrices(
-    layout: AdapterLayout, names: Iterable[str], adapter: Adapter
+    layout: AdapterLayout, names: Iterable[str], layers: Collection[str]
 ) -> dict[str, list[Share]]:
-    """Those of `names` that hold a layer which the adapter changes."""
+    """Those of `names` that hold any of these layers."""
     return {
         name: shares
         for name in names
         if (shares := layout.shares(name))
-        if any(plain_name(each.layer) in adapter.factors for each in shares)
+        if any(plain_name(share.layer) in layers for share in shares)
     }
 
 
@@ -115,12 +116,16 @@ def check_llama_cpp_applies(layout: AdapterLayout, names: Iterable[str], is_tied
 
 
 def write_gguf_adapter(
-    path: Path, architecture: str, matrices: Mapping[str, list[Share]], adapter: Adapter
+    path: Path,
+    architecture: str,
+    matrices: Mapping[str, list[Share]],
+    factors: Mapping[str, Factors],
+    alpha: float,
 ) -> None:
     """llama.cpp scales each product by alpha over its rank. Any other scale goes into a factor."""
-    alpha, tensors = adapter.alpha or 1.0, []
+    tensors = []
     for name, shares in matrices.items():
-        down, up = stored_factors(shares, adapter.factors)
+        down, up = stored_factors(shares, factors)
         up *= len(down) / alpha
         a, b = (up, down.T) if name == EMBEDDING else (down, up)
         tensors += [NewTensor.of(f"{name}.lora_a", a), NewTensor.of(f"{name}.lora_b", b)]

@@ -11,11 +11,12 @@ from typing import NamedTuple, Self
 import torch
 from transformers import PreTrainedConfig
 
-from vllm_plugin_lowbit.checkpoint import factors as plain
-from vllm_plugin_lowbit.checkpoint.factors import Factors
+from vllm_plugin_lowbit.checkpoint.adapters import factors as plain
+from vllm_plugin_lowbit.checkpoint.adapters.checks import SAME_MODEL, check_fit
+from vllm_plugin_lowbit.checkpoint.adapters.factors import Factors
 from vllm_plugin_lowbit.checkpoint.gguf import ollama
 from vllm_plugin_lowbit.checkpoint.gguf.families import FAMILIES
-from vllm_plugin_lowbit.checkpoint.gguf.placement import EMBEDDING, FUSED, HEAD
+from vllm_plugin_lowbit.checkpoint.gguf.placement import EMBEDDING, FUSED, HEAD, row_order
 from vllm_plugin_lowbit.checkpoint.gguf.places import Family, Place
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
 from vllm_plugin_lowbit.formats.stored import CheckpointError
@@ -71,7 +72,7 @@ class AdapterLayout(NamedTuple):
         if family is None or _kin(family) != _kin(families[own]):
             raise CheckpointError(
                 f"The adapter is for the architecture {architecture!r:.100}, but the model's is "
-                f"{own!r}. {plain.SAME_MODEL}"
+                f"{own!r}. {SAME_MODEL}"
             )
         return cls(architecture or own, family, family.settings.of_config(text, experts))
 
@@ -118,11 +119,8 @@ class AdapterLayout(NamedTuple):
         }
 
     def _share(self, part: str, place: Place) -> Share:
-        rows, columns = (order and order(self.settings) for order in (place.rows, place.columns))
-        if self.family.pairs_rotated_rows and part in ("attn_q", "attn_k"):
-            pairs = torch.arange(place.shape(self.settings)[0])
-            rows = pairs.view(-1, self.settings.head_size // 2, 2).mT.flatten()
-        return Share(place, rows, columns)
+        columns = place.columns(self.settings) if place.columns else None
+        return Share(place, row_order(self.family, self.settings, part, place), columns)
 
     def _stacked(self, places: Mapping[str, Place]) -> Iterator[Share]:
         start = 0
@@ -152,7 +150,7 @@ def layer_factors(name: str, shares: list[Share], stored: Factors) -> Iterator[t
     for share in shares:
         down, up = stored
         height = len(up) if share.rows is None else _height(shares)
-        stored.check_fit(name, (height, len(down.T if share.columns is None else share.columns)))
+        check_fit(name, stored, len(down.T if share.columns is None else share.columns), [height])
         up = up if share.rows is None else up[share.rows]
         down = down if share.columns is None else down[:, share.columns]
         used = up.any(0) if len(shares) > 1 else slice(None)

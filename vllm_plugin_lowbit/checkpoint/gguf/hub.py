@@ -22,8 +22,9 @@ def download(
     try:
         listed = list_repo_files(repository, revision=revision, token=token)
     except (OSError, httpx.TransportError) as error:
-        if cached := _find_cached(repository, tag, revision, cache):
-            return cached
+        for folder, cached in _cached_snapshots(repository, revision, cache):
+            if _matching(_models_in(cached), tag):
+                return folder / _files_of(repository, tag, cached)[0]
         raise CheckpointError(
             f"The hub's cache has no GGUF of {repository} that ends in {tag!r}, and the hub did "
             f"not list its files: {error}"
@@ -50,13 +51,6 @@ def download_first(
         return next((folder / name for folder, listed in cached for name in choose(listed)), None)
     options: Any = {"revision": revision, "token": token, "cache_dir": cache}
     return Path(hf_hub_download(repository, chosen[0], **options)) if chosen else None
-
-
-def _find_cached(repository: str, tag: str, revision: str | None, cache: str | None) -> Path | None:
-    for folder, listed in _cached_snapshots(repository, revision, cache):
-        if _matching(_models_in(listed), tag):
-            return folder / _files_of(repository, tag, listed)[0]
-    return None
 
 
 def _cached_snapshots(

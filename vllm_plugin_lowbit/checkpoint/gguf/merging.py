@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import torch
 
-from vllm_plugin_lowbit.checkpoint.factors import Factors, plain_name
+from vllm_plugin_lowbit.checkpoint.adapters.factors import Factors, plain_name
 from vllm_plugin_lowbit.checkpoint.gguf.adapter_layout import Share, stored_factors
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container, StoredTensor
 from vllm_plugin_lowbit.checkpoint.gguf.placement import EMBEDDING, HEAD

@@ -188,15 +188,21 @@ class Placement:
 
     def _in_transformers_order(self, name: str) -> StoredTensor:
         stored = self._file.tensors[name]
-        if order := self.places[name].rows:
-            moved = stored.data.view(stored.shape[0], -1)[order(self._settings)]
-            return stored._replace(data=moved.view(stored.data.shape))
-        if not self._family.pairs_rotated_rows or name.split(".")[-2] not in ("attn_q", "attn_k"):
+        order = row_order(self._family, self._settings, name.split(".")[-2], self.places[name])
+        if order is None:
             return stored
-        rows = stored.data.view(
-            -1, self._settings.head_size // 2, 2, stored.data.numel() // stored.shape[0]
-        )
-        return stored._replace(data=rows.transpose(1, 2).reshape(stored.data.shape))
+        moved = stored.data.view(stored.shape[0], -1).index_select(0, order)
+        return stored._replace(data=moved.view(stored.data.shape))
+
+
+def row_order(family: Family, settings: Settings, part: str, place: Place) -> torch.Tensor | None:
+    """Where a file has each of a layer's rows, unless it has them in their order."""
+    if place.rows:
+        return place.rows(settings)
+    if family.pairs_rotated_rows and part in ("attn_q", "attn_k"):
+        rows = torch.arange(place.shape(settings)[0], device="cpu")
+        return rows.view(-1, settings.head_size // 2, 2).mT.flatten()
+    return None
 
 
 def _biases_in(file: Container, family: Family) -> list[Biases]:

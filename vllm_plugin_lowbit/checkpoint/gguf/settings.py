@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, Field, field_validator
 
-from vllm_plugin_lowbit.checkpoint.gguf.metadata import Keys
+from vllm_plugin_lowbit.checkpoint.gguf.container import Keys
 
 Size = Annotated[int, Field(gt=0, le=1 << 24)]
 Count = Annotated[int, Field(ge=0, le=1 << 24)]

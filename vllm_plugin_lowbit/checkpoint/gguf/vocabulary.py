@@ -8,9 +8,8 @@ from gguf import TokenType
 from pydantic import Field, NonNegativeInt
 
 from vllm_plugin_lowbit.checkpoint.gguf import markers, splitting, templates
-from vllm_plugin_lowbit.checkpoint.gguf.container import Container
+from vllm_plugin_lowbit.checkpoint.gguf.container import Container, Keys
 from vllm_plugin_lowbit.checkpoint.gguf.families import gemma3
-from vllm_plugin_lowbit.checkpoint.gguf.metadata import Keys
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
 
 PREFIX = "tokenizer."

@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm_plugin_lowbit.kernels.gpu import tiling
 from vllm_plugin_lowbit.kernels.gpu.device import gpu_of
 from vllm_plugin_lowbit.kernels.gpu.layout import BF16, F16, Layout, offsets_of
-from vllm_plugin_lowbit.kernels.gpu.routes import Group
+from vllm_plugin_lowbit.kernels.gpu.tiling import Group
 from vllm_plugin_lowbit.kernels.gpu.triton_kernels.activations import aligned_columns
 from vllm_plugin_lowbit.weight import ceil_div
 

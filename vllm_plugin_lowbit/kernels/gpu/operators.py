@@ -13,7 +13,7 @@ from torch import Tensor
 from vllm_plugin_lowbit.kernels.gpu import cublas, table, tiling
 from vllm_plugin_lowbit.kernels.gpu.device import gpu_of
 from vllm_plugin_lowbit.kernels.gpu.layout import Layout, offsets_of, parse_layouts
-from vllm_plugin_lowbit.kernels.gpu.routes import Group, Routes
+from vllm_plugin_lowbit.kernels.gpu.tiling import Group, Routes
 from vllm_plugin_lowbit.kernels.gpu.triton_kernels import dequantization, mixture, routing
 from vllm_plugin_lowbit.kernels.nonlinearities import NONLINEARITIES
 from vllm_plugin_lowbit.kernels.operators import ExpertLayer, PackedExperts, shape_of

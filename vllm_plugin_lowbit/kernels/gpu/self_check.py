@@ -23,8 +23,8 @@ from vllm_plugin_lowbit.kernels.gpu.layout import (
     write_plane,
 )
 from vllm_plugin_lowbit.kernels.gpu.reference import read_panel
-from vllm_plugin_lowbit.kernels.gpu.routes import Group
 from vllm_plugin_lowbit.kernels.gpu.table import Case, Kernel
+from vllm_plugin_lowbit.kernels.gpu.tiling import Group
 from vllm_plugin_lowbit.kernels.gpu.triton_kernels.routing import sort_routes
 from vllm_plugin_lowbit.kernels.operators import ExpertLayer, PackedExperts
 

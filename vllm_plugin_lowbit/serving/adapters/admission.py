@@ -1,4 +1,8 @@
-"""Which weights the workers hold under each adapter id, and whether a request may use them."""
+"""Loads a request's adapter before the request is scheduled, and keys its cache by the weights.
+
+vLLM loads an adapter in the middle of a step, where any error ends the engine. And it keys cached
+prefixes by the adapter's name and path, so retrained weights would go on from the old ones' cache.
+"""
 
 import copy
 from collections import Counter
@@ -6,11 +10,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
+from vllm.v1.engine.core import EngineCore, EngineCoreProc
 from vllm.v1.executor import Executor
 from vllm.v1.request import Request
 
 from vllm_plugin_lowbit.serving.adapters import store as adapter_store
+from vllm_plugin_lowbit.serving.ownership import is_ours
 
 REFUSED = "Cannot use the adapter"
 VERSION_MARK = "|adapter:"
@@ -27,7 +34,7 @@ class RefusedAdapterError(ValueError):
 
 
 @dataclass
-class _Known:
+class _Loaded:
     source: LoRARequest
     digest: str
     unused_tower_layer: str | None
@@ -41,9 +48,11 @@ class _Known:
 
 
 class Admission:
+    """Which weights the workers hold under each adapter id, and who may use them."""
+
     def __init__(self, executor: Executor, requests: dict[str, Request]) -> None:
         self._executor, self._requests = executor, requests
-        self._known: dict[int, _Known] = {}
+        self._known: dict[int, _Loaded] = {}
         self._interruptions: Counter[str] = Counter()
 
     def admit(self, request: Request, adapter: LoRARequest) -> None:
@@ -65,7 +74,7 @@ class Admission:
         """Afterwards every worker holds it. After an error, nothing has changed."""
         known = self._known.get(adapter.lora_int_id)
         source, afresh = self._source(adapter, known)
-        in_use = {each.lora_request.lora_int_id for each in self._adapted_requests()}
+        in_use = {request.lora_request.lora_int_id for request in self._adapted_requests()}
         reports = self._call(adapter_store.stage, source, afresh, in_use)
         causes = [report.problem for report in reports if report.problem]
         if not causes and len({report.digest for report in reports}) > 1:
@@ -77,7 +86,7 @@ class Admission:
             self.forget(source.lora_int_id)
             raise RefusedAdapterError(source, causes[0])
         towers = (report.unused_tower_layer for report in reports)
-        loaded = _Known(source, reports[0].digest, next(filter(None, towers), None))
+        loaded = _Loaded(source, reports[0].digest, next(filter(None, towers), None))
         self._known[source.lora_int_id] = loaded
         if known and known.source.lora_name == source.lora_name and not known.was_removed:
             loaded.earlier_paths = {known.source.lora_path, *known.earlier_paths}
@@ -88,7 +97,7 @@ class Admission:
         if known := self._known.get(number):
             known.was_removed = True
 
-    def _source(self, adapter: LoRARequest, known: _Known | None) -> tuple[LoRARequest, bool]:
+    def _source(self, adapter: LoRARequest, known: _Loaded | None) -> tuple[LoRARequest, bool]:
         """What to load, and whether weights that the workers hold under its id are out of date."""
         if known and not (adapter.load_inplace or known.was_removed):
             if known.is_named_by(adapter):
@@ -103,7 +112,7 @@ class Admission:
         source.load_inplace = False  # Or the worker would read the files again at every step.
         return source, adapter.load_inplace or known is not None
 
-    def _switch_requests(self, old: _Known, new: _Known) -> None:
+    def _switch_requests(self, old: _Loaded, new: _Loaded) -> None:
         """As in vLLM, requests under way go on with the new weights."""
         for request in self._adapted_requests():
             if request.lora_request.lora_int_id != new.source.lora_int_id:
@@ -114,7 +123,7 @@ class Admission:
             else:
                 self._stamp(request, new)
 
-    def _stamp(self, request: Request, known: _Known) -> None:
+    def _stamp(self, request: Request, known: _Loaded) -> None:
         version = f"{VERSION_MARK}{known.digest}.{self._interruptions[known.digest]}"
         request.lora_request = known.source
         request.cache_salt = (request.cache_salt or "") + version
@@ -129,7 +138,45 @@ class Admission:
 
     def _is_in_use(self, adapter: LoRARequest) -> bool:
         latest_first = (request.lora_request for request in reversed(self._requests.values()))
-        return any(each and each.lora_int_id == adapter.lora_int_id for each in latest_first)
+        return any(used and used.lora_int_id == adapter.lora_int_id for used in latest_first)
 
     def _call(self, function: Callable, *args: object) -> list[Any]:
         return self._executor.collective_rpc(function, args=args)
+
+
+def _admission_of(engine: Any) -> Admission | None:
+    config = engine.vllm_config
+    if not is_ours(config.model_config) or config.lora_config is None:
+        return None
+    if not hasattr(engine, "lowbit_admission"):
+        engine.lowbit_admission = Admission(engine.model_executor, engine.scheduler.requests)
+    return engine.lowbit_admission
+
+
+def add_request(
+    stock: Callable, self: EngineCore, request: Request, *args: Any, **kwargs: Any
+) -> None:
+    adapter = None if request.abort_immediately else request.lora_request
+    try:
+        if adapter and (admission := _admission_of(self)):
+            admission.admit(request, adapter)
+    except RefusedAdapterError as error:
+        if isinstance(self, EngineCoreProc):
+            refusal: Any = VLLMValidationError(str(error))
+            return self._handle_request_validation_error(request, refusal)
+        error.request_id = request.request_id
+        raise
+    stock(self, request, *args, **kwargs)
+
+
+def add_lora(stock: Callable, self: EngineCore, lora_request: LoRARequest) -> bool:
+    if admission := _admission_of(self):
+        admission.load(lora_request)
+        return True
+    return stock(self, lora_request)
+
+
+def remove_lora(stock: Callable, self: EngineCore, lora_id: int) -> bool:
+    if admission := _admission_of(self):
+        admission.forget(lora_id)
+    return stock(self, lora_id)

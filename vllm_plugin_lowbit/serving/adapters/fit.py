@@ -1,49 +1,46 @@
-"""Checks that each of an adapter's tensors has a place in the model, and fits there."""
+"""Finds the place of each of an adapter's tensors in a model as vLLM has built it."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from vllm.logger import init_logger
 from vllm.lora.layers import LogitsProcessorWithLoRA
 from vllm.lora.lora_model import LoRAModel
-from vllm.lora.lora_weights import LoRALayerWeights
 from vllm.lora.model_manager import LoRAModelManager
 from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
-from vllm.model_executor.models.utils import is_pp_missing_parameter
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.models.utils import get_pp_missing_layer_names
 
+from vllm_plugin_lowbit.checkpoint.adapters.checks import Adapter, check_fit, no_place_for
+from vllm_plugin_lowbit.checkpoint.adapters.factors import HEAD, Factors, plain_name
+from vllm_plugin_lowbit.formats.precision import Precision
 from vllm_plugin_lowbit.formats.rounding import is_in_tower
+from vllm_plugin_lowbit.serving.layers.embedding import LowbitEmbeddingMethod
+from vllm_plugin_lowbit.serving.log_lines import logger
 
-NO_EXPERTS = "lowbit serves no adapters on routed experts."
-SAME_MODEL = "Check that it was trained on this model"
-# A name's parts as PEFT may have saved them, and as this model may have them. transformers renames
-# Mixtral's block, and has mounted the text half of a model with towers in two ways.
-RENAMINGS = (
-    (".mlp.", ".block_sparse_moe."),
-    ("model.language_model.", "model."),
-    ("language_model.", ""),
-)
-
-logger = init_logger("vllm.lowbit")
+FLAGS = "Check --lora-target-modules and --enable-lora-embedding-modules too."
 
 
 def fit_adapter(manager: LoRAModelManager, adapter: LoRAModel) -> str | None:
     """Renames its layers to the model's. Returns a tower's layer that it changes to no effect."""
     places = {name: (inputs, outputs) for name, inputs, outputs in _places(manager)}
-    for name in list(adapter.loras):
-        _check_factors(name, adapter.loras[name])
-        if name not in places:
-            _rename(manager, adapter, name, places)
+    by_plain_name = {plain_name(name): name for name in places}
+    for name in adapter.loras.keys() - places.keys():
+        if (place := by_plain_name.get(plain_name(name))) and place not in adapter.loras:
+            adapter.loras[place] = adapter.loras.pop(name)
     used = set()
     for name, (inputs, outputs) in places.items():
         if weights := manager._get_lora_layer_weights(adapter, name):
-            _check_shapes(weights, inputs, outputs)
+            check_fit(weights.module_name, Factors(weights.lora_a, weights.lora_b), inputs, outputs)
             used.add(id(weights))
+    missing = get_pp_missing_layer_names(manager.model)
+    elsewhere = tuple(f"{plain_name(name.rstrip('.'))}." for name in missing)
     unused = {
         name: weights
         for name, weights in adapter.loras.items()
-        if id(weights) not in used and not is_pp_missing_parameter(f"{name}.", manager.model)
+        if id(weights) not in used and not f"{plain_name(name)}.".startswith(elsewhere)
     }
     # Text never passes through a tower, so an adapter on both still serves it rightly.
     towers = [name for name in unused if _is_idle_tower(manager, name)]
@@ -51,11 +48,7 @@ def fit_adapter(manager: LoRAModelManager, adapter: LoRAModel) -> str | None:
     excluded = [name for name in unused if not is_in_target_modules(name, *targets)]
     lost = [name for name in unused if name not in towers and name not in excluded]
     if lost or (unused and len(unused) == len(adapter.loras)):
-        raise ValueError(
-            f"The adapter changes {min(lost or unused)}, which matches no layer that takes "
-            f"one. {SAME_MODEL}, and the flags --lora-target-modules and "
-            "--enable-lora-embedding-modules."
-        )
+        raise no_place_for(min(lost or unused), FLAGS)
     if excluded:
         logger.warning(
             "lowbit: --lora-target-modules leaves out %d of the adapter's layers, such as %s.",
@@ -71,17 +64,6 @@ def _is_idle_tower(manager: LoRAModelManager, name: str) -> bool:
         return is_tower
     towers = (*manager.mm_mapping.tower_model, *manager.mm_mapping.connector)
     return (is_tower or name.startswith(towers)) and manager._get_punica_wrapper(name) is None
-
-
-def _rename(
-    manager: LoRAModelManager, adapter: LoRAModel, name: str, places: Container[str]
-) -> None:
-    for saved, own in RENAMINGS:
-        other = name.replace(saved, own, 1)
-        exists = other in places or is_pp_missing_parameter(f"{other}.", manager.model)
-        if exists and other not in adapter.loras:
-            adapter.loras[other] = adapter.loras.pop(name)
-            return
 
 
 def _places(manager: LoRAModelManager) -> Iterator[tuple[str, int, set[int]]]:
@@ -113,30 +95,30 @@ def _sizes_of(wrapper: Any) -> tuple[int, list[int]]:
     return layer.in_features, [layer.out_features]
 
 
-def _check_factors(name: str, weights: LoRALayerWeights) -> None:
-    if ".experts." in f"{name}.":
-        raise ValueError(
-            f"The adapter changes {name}, but {NO_EXPERTS} Train it without that layer."
-        )
-    for label, factor, scale in (("A", weights.lora_a, 1), ("B", weights.lora_b, weights.scaling)):
-        if factor is None:
-            raise ValueError(
-                f"The adapter lacks the tensor {name}.lora_{label}.weight, though it has that "
-                "layer's other factor. Save it again."
-            )
-        if not torch.isfinite(factor * scale).all():
-            raise ValueError(
-                f"{name}.lora_{label}.weight holds NaN, or values too large for {factor.dtype}. "
-                "If its training diverged, use an earlier checkpoint."
+def check_copies(model: torch.nn.Module, adapter: Adapter, is_tied: bool) -> None:
+    """They cannot be swapped in for one request. Each rank checks the rows that it holds."""
+    for name in adapter.copies:
+        if layer := _find(model, HEAD if name == HEAD and not is_tied else "embed_tokens"):
+            method, shard = layer.quant_method, layer.shard_indices
+            adapter.check_copy(
+                name,
+                [layer.org_vocab_size, layer.embedding_dim],
+                method.cut.precision if isinstance(method, LowbitEmbeddingMethod) else Precision(),
+                partial(_rows_of, layer),
+                range(shard.org_vocab_start_index, shard.org_vocab_end_index),
             )
 
 
-def _check_shapes(weights: LoRALayerWeights, inputs: int, outputs: set[int]) -> None:
-    a, b, rank = list(weights.lora_a.shape), list(weights.lora_b.shape), weights.rank
-    if a != [rank, inputs] or b not in [[size, rank] for size in outputs]:
-        needed = " or ".join(str([size, rank]) for size in sorted(outputs))
-        raise ValueError(
-            f"The adapter has shapes {a} and {b} for lora_A and lora_B of {weights.module_name}, "
-            f"but that layer needs {[rank, inputs]} and {needed} at the rank of {rank} that "
-            f"adapter_config.json gives. {SAME_MODEL}."
-        )
+def _find(model: torch.nn.Module, name: str) -> VocabParallelEmbedding | None:
+    """None if another rank of the pipeline has it."""
+    for path, layer in model.named_modules():
+        is_named = path.removesuffix(".base_layer").endswith(name)
+        if is_named and isinstance(layer, VocabParallelEmbedding):
+            return layer
+    return None
+
+
+def _rows_of(layer: VocabParallelEmbedding, start: int, stop: int) -> torch.Tensor:
+    ids = torch.arange(start, stop, device=layer.get_parameter("weight").device)
+    ids -= layer.shard_indices.org_vocab_start_index
+    return layer.quant_method.embedding(layer, ids).float().cpu()

@@ -8,29 +8,30 @@ import contextlib
 import tempfile
 import uuid
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import torch
 from transformers import PreTrainedConfig
 from vllm.config import VllmConfig
 from vllm.exceptions import LoRAAdapterNotFoundError
-from vllm.logger import init_logger
 from vllm.lora.lora_model import LoRAModel
+from vllm.lora.model_manager import LRUCacheLoRAModelManager
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
-from vllm.lora.utils import get_adapter_absolute_path, parse_fine_tuned_lora_name
+from vllm.lora.utils import get_adapter_absolute_path
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
-from vllm.model_executor.models.utils import WeightsMapper
 
+from vllm_plugin_lowbit.checkpoint.adapters.checks import COPY, NO_EXPERTS, Adapter
+from vllm_plugin_lowbit.checkpoint.adapters.peft_files import CONFIG, AdapterConfig, AdapterFiles
 from vllm_plugin_lowbit.checkpoint.opening import open_adapter
-from vllm_plugin_lowbit.checkpoint.peft_adapter import CONFIG, COPY, AdapterFiles
-from vllm_plugin_lowbit.serving.adapters.copies import check_copy
-from vllm_plugin_lowbit.serving.adapters.fit import fit_adapter
+from vllm_plugin_lowbit.serving.adapters.fit import check_copies, fit_adapter
+from vllm_plugin_lowbit.serving.layers.experts import LowbitMoEMethod
+from vllm_plugin_lowbit.serving.log_lines import logger
+from vllm_plugin_lowbit.serving.ownership import is_ours
 
 # Under "all-linear", PEFT doubles the rank of fused experts even where they got no adapter.
 FUSED_EXPERTS_PATTERN = r".*\.gate_up_proj"
-
-logger = init_logger("vllm.lowbit")
+CLASSIFIERS = ("score", "classifier")  # vLLM lets an adapter replace these.
 
 
 class Report(NamedTuple):
@@ -58,7 +59,7 @@ def discard(worker: Any) -> None:
     worker.model_runner.lora_manager.staged = None
 
 
-class Shelf:
+class ReservedAdapters:
     """Adapters that waiting requests need, whatever is evicted or happens to their folders."""
 
     def __init__(self, in_memory: int) -> None:
@@ -67,7 +68,7 @@ class Shelf:
 
     def put(self, adapter: LoRAModel) -> None:
         self._held[adapter.id] = adapter
-        if sum(isinstance(each, LoRAModel) for each in self._held.values()) > self._in_memory:
+        if sum(isinstance(held, LoRAModel) for held in self._held.values()) > self._in_memory:
             with contextlib.suppress(OSError, RuntimeError):  # A full disk leaves it in memory.
                 file = tempfile.TemporaryFile()  # noqa: SIM115  (Closed when it is dropped.)
                 torch.save(adapter, file)
@@ -85,20 +86,51 @@ class Shelf:
         self._held = {number: held for number, held in self._held.items() if number in numbers}
 
 
+class ModelManager(LRUCacheLoRAModelManager):
+    """It passes over packed experts, which take no adapter."""
+
+    def _create_lora_modules(self) -> None:
+        """vLLM 0.35 wraps whatever this list names. Later ones ask the experts' config."""
+        layers = self.model.named_modules()
+        experts = {name.rpartition(".")[2] for name, layer in layers if _is_our_experts(layer)}
+        self.supported_lora_modules = sorted(set(self.supported_lora_modules) - experts)
+        super()._create_lora_modules()
+
+    def _match_target_modules(self, module_name: str) -> bool:
+        is_match = super()._match_target_modules(module_name)
+        is_named = is_match and self.lora_config.target_modules is not None
+        if is_named and _is_our_experts(self.model.get_submodule(module_name)):
+            raise ValueError(f"--lora-target-modules names {module_name}, but {NO_EXPERTS}")
+        return is_match
+
+
+def _is_our_experts(module: torch.nn.Module) -> bool:
+    experts = getattr(module, "routed_experts", None)
+    return isinstance(getattr(experts, "quant_method", None), LowbitMoEMethod)
+
+
+def make_store(stock: type, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> Any:
+    store = AdapterStore if is_ours(vllm_config.model_config) else stock
+    return store(vllm_config, *args, **kwargs)
+
+
 class AdapterStore(LRUCacheWorkerLoRAManager):
+    _manager_cls = ModelManager
+
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
         self.staged: Any = None
-        self._shelf = Shelf(self.lora_config.max_cpu_loras or 1)
+        self._reserved = ReservedAdapters(self.lora_config.max_cpu_loras or 1)
+        self._dtype = cast(torch.dtype, self.lora_config.lora_dtype)
         self._model_config = vllm_config.model_config.hf_config
         text_config = vllm_config.model_config.hf_text_config
         self._is_tied = getattr(text_config, "tie_word_embeddings", False)
 
     def stage(self, request: LoRARequest, afresh: bool, in_use: set[int]) -> Report:
         """Changes nothing that a request could notice."""
-        self._shelf.keep_only(in_use)
+        self._reserved.keep_only(in_use)
         number, self.staged = request.lora_int_id, None
-        held = None if afresh else self._resident(number) or self._shelf.get(number)
+        held = None if afresh else self._resident(number) or self._reserved.get(number)
         # The stand-ins of vLLM's warm-up have no report.
         self.staged = held if hasattr(held, "lowbit_report") else self._load_adapter(request)
         return self.staged.lowbit_report
@@ -108,12 +140,12 @@ class AdapterStore(LRUCacheWorkerLoRAManager):
         if self._resident(adapter.id) is not adapter:
             self.remove_adapter(adapter.id)
         self._add(request, adapter)
-        self._shelf.put(adapter)
+        self._reserved.put(adapter)
 
     def _apply_adapters(self, lora_requests: set[LoRARequest]) -> None:
         for request in lora_requests:
             is_resident = self._resident(request.lora_int_id) is not None
-            self._add(request, None if is_resident else self._shelf.get(request.lora_int_id))
+            self._add(request, None if is_resident else self._reserved.get(request.lora_int_id))
 
     def _resident(self, number: int) -> LoRAModel | None:
         return self._adapter_manager.list_adapters().get(number)
@@ -129,7 +161,11 @@ class AdapterStore(LRUCacheWorkerLoRAManager):
         if self.staged is not None:
             return self.staged
         adapter: Any
-        if getattr(lora_request, "_lora_tensors", None):  # From a trainer inside the worker.
+        if tensors := getattr(lora_request, "_lora_tensors", None):  # From a trainer in the worker.
+            settings = AdapterConfig.model_validate(
+                vars(lora_request)["_peft_config"], strict=False
+            )
+            self._checked(settings, tensors)
             adapter, digest = super()._load_adapter(lora_request), uuid.uuid4().hex
         else:
             files = _read_files(lora_request, self._model_config)
@@ -137,28 +173,28 @@ class AdapterStore(LRUCacheWorkerLoRAManager):
         adapter.lowbit_report = Report(digest, fit_adapter(self._adapter_manager, adapter))
         return adapter
 
+    def _checked(self, config: AdapterConfig, tensors: dict[str, Any]) -> dict[str, Any]:
+        """All tensors but those known to change nothing."""
+        model = self._adapter_manager.model
+        drafting = getattr(type(model), "lora_skip_prefixes", [])
+        names = [name for name in tensors if not LoRAModel._should_skip_module(name, drafting)]
+        tensors = {name: tensors[name] for name in names}
+        adapter = Adapter(config, tensors, self._dtype, CLASSIFIERS)
+        adapter.check_tying(self._is_tied)
+        check_copies(model, adapter, self._is_tied)
+        return {name: tensor for name, tensor in tensors.items() if not COPY.search(name)}
+
     def _build(self, number: int, files: AdapterFiles) -> LoRAModel:
-        manager: Any = self._adapter_manager
-        mapper = getattr(manager.model, "hf_to_vllm_mapper", None)
-        mapper = mapper and mapper.get_rename_mapper()
-        factors = self._factors(files, mapper)
+        mapper = getattr(self._adapter_manager.model, "hf_to_vllm_mapper", None)
         adapter = LoRAModel.from_lora_tensors(
             number,
-            factors,
+            self._checked(files.config, files.tensors),
             self._helper(files),
             device="cpu",
-            dtype=self.lora_config.lora_dtype,  # type: ignore[arg-type]
-            weights_mapper=mapper,
+            dtype=self._dtype,
+            weights_mapper=mapper and mapper.get_rename_mapper(),
         )
-        if not adapter.loras:
-            raise ValueError("The adapter has no lora_A or lora_B tensors. Save it again.")
-        manager._validate_classification_head_lora(adapter)
-        ends = {name.rpartition(".")[2] for name in adapter.loras} & {"embed_tokens", "lm_head"}
-        if files.config.ensure_weight_tying and self._is_tied and len(ends) == 1:
-            raise ValueError(
-                f'{CONFIG} sets "ensure_weight_tying", but only {ends.pop()} has stored factors. '
-                "The embedding and the head each need their own."
-            )
+        self._adapter_manager._validate_classification_head_lora(adapter)
         return adapter
 
     def _helper(self, files: AdapterFiles) -> PEFTHelper:
@@ -174,22 +210,6 @@ class AdapterStore(LRUCacheWorkerLoRAManager):
             raise ValueError(f"{CONFIG} asks for what cannot be served. {error}") from None
         return PEFTHelper.from_dict(settings)
 
-    def _factors(
-        self, files: AdapterFiles, mapper: WeightsMapper | None
-    ) -> dict[str, torch.Tensor]:
-        """All tensors but those known to change nothing. No two may have the same place."""
-        model = self._adapter_manager.model
-        drafting = getattr(type(model), "lora_skip_prefixes", [])
-        places: dict[tuple, str] = {}
-        for name, tensor in files.tensors.items():
-            if COPY.search(name):
-                check_copy(model, name, tensor, self._is_tied)
-            elif not LoRAModel._should_skip_module(name, drafting):
-                place = _place_of(name, tensor, mapper)
-                if places.setdefault(place, name) != name:
-                    raise ValueError(f"The adapter stores both {places[place]} and {name}.")
-        return {name: files.tensors[name] for name in places.values()}
-
 
 def _read_files(request: LoRARequest, config: PreTrainedConfig) -> AdapterFiles:
     try:
@@ -199,15 +219,3 @@ def _read_files(request: LoRARequest, config: PreTrainedConfig) -> AdapterFiles:
     if files.warning:
         logger.warning("lowbit: %s", files.warning)
     return files
-
-
-def _place_of(name: str, tensor: torch.Tensor, mapper: WeightsMapper | None) -> tuple:
-    if not tensor.is_floating_point():
-        raise ValueError(f"{name} holds {tensor.dtype}, not floats. Save the adapter unquantized.")
-    try:
-        return *parse_fine_tuned_lora_name(name, mapper), name.endswith(".bias")
-    except ValueError:
-        raise ValueError(
-            f"The adapter stores {name}, but only lora_A and lora_B weights can be served. Train "
-            "it as plain LoRA, or merge it into the original model and serve that."
-        ) from None

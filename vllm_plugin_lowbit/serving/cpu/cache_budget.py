@@ -1,5 +1,10 @@
 """How much memory the KV cache gets when the user has not said."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
 GIB = 1 << 30
 MODEST_SHARE = 0.25
 LARGEST_SHARE = 0.5
@@ -19,10 +24,14 @@ def cache_budget(free: int, per_sequence: int, sequences: int) -> int:
     return min(max(modest, one_sequence), most // GRANULE * GRANULE or most)
 
 
-def plan_bytes(tokens: int, hidden_size: int, widest_layer: int) -> int:
+def plan_bytes(config: "VllmConfig", widest_layer: int) -> int:
     """At least what the step plan's buffers will take, which is known only once the cache exists.
 
     `widest_layer` counts a linear layer's inputs and outputs. For each token of a step the plan
     keeps those and the hidden states in fp32, with gaps between them.
     """
-    return tokens * (2 * widest_layer + 4 * hidden_size) * 4
+    model, scheduler = config.model_config, config.scheduler_config
+    if model.enforce_eager or config.parallel_config.data_parallel_size > 1:
+        return 0
+    tokens = min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * model.max_model_len)
+    return tokens * (2 * widest_layer + 4 * model.get_hidden_size()) * 4

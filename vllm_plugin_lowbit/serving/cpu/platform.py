@@ -5,18 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.platforms.cpu import CpuPlatform
 
-from vllm_plugin_lowbit.serving import quick_start
-from vllm_plugin_lowbit.serving.patches import log_lines
+from vllm_plugin_lowbit.serving import log_lines
+from vllm_plugin_lowbit.serving.server import quick_start
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config import VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
 AUTO_FIT = -1
-SCHEDULER = "vllm_plugin_lowbit.serving.cpu.scheduler.LowbitScheduler"
-GATED_DELTA_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
-SPARSE_ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
-LINEAR_HEADS, LINEAR_HEAD_MULTIPLE = ("linear_key_head_dim", "linear_value_head_dim"), 16
+SCHEDULER = "vllm_plugin_lowbit.serving.cpu.scheduling.scheduler.LowbitScheduler"
 
 for line in (log_lines.NO_INDUCTOR, log_lines.NO_CUDA, *log_lines.NO_TRITON):
     line.drop()
@@ -62,12 +59,14 @@ class LowbitCpuPlatform(CpuPlatform):
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode
 
+        from vllm_plugin_lowbit.serving.models.traits import check_runs_on_a_cpu
+
         compilation = vllm_config.compilation_config
         compilation.mode = CompilationMode.NONE
         compilation.custom_ops = ["none"]  # Their CPU forms are not in the wheel.
         if vllm_config.model_config is not None:
-            _refuse_unsupported(vllm_config.model_config)
-            _install_lowbit(vllm_config)
+            check_runs_on_a_cpu(vllm_config.model_config)
+            _take_the_model(vllm_config)
             if vllm_config.model_config.is_hybrid:
                 # Rounded between steps, a state would depend on how its prompt was chunked.
                 cache = vllm_config.cache_config
@@ -128,7 +127,7 @@ class LowbitCpuPlatform(CpuPlatform):
         return ".".join(backend.full_cls_name())
 
 
-def _install_lowbit(vllm_config: "VllmConfig") -> None:
+def _take_the_model(vllm_config: "VllmConfig") -> None:
     """Nothing else can run here, so lowbit also takes what did not ask for it, unchanged."""
     from vllm_plugin_lowbit.formats import Unquantized
     from vllm_plugin_lowbit.installation import NAME
@@ -147,23 +146,3 @@ def _install_lowbit(vllm_config: "VllmConfig") -> None:
         )
     model.quantization = NAME
     vllm_config.quant_config = config
-
-
-def _refuse_unsupported(model: "ModelConfig") -> None:
-    """At start-up and by name, rather than by a missing operator at the first request."""
-    is_recurrent = model.is_hybrid or model.is_attention_free
-    is_qwen = model.hf_text_config.model_type in GATED_DELTA_TYPES
-    is_sparse = getattr(model.hf_text_config, "index_topk", None) is not None
-    needs = {
-        "another sparse attention than DeepSeek-V3.2's": is_sparse
-        and model.architecture not in SPARSE_ARCHITECTURES,
-        "recurrent or linear-attention layers": is_recurrent and not is_qwen,
-        "cross-attention": model.is_encoder_decoder,
-        f"linear-attention heads whose size is no multiple of {LINEAR_HEAD_MULTIPLE}": is_qwen
-        and any(getattr(model.hf_text_config, key) % LINEAR_HEAD_MULTIPLE for key in LINEAR_HEADS),
-    }
-    if missing := [feature for feature, needed in needs.items() if needed]:
-        name = next(iter(model.architectures), model.architecture)  # Not that of vLLM's class.
-        raise NotImplementedError(
-            f"lowbit cannot run {name} on a CPU: it uses {' and '.join(missing)}."
-        )

@@ -13,7 +13,7 @@ import torch
 
 
 def pool_one_by_one(pooler: torch.nn.Module) -> None:
-    vars(pooler)["forward"] = partial(_one_by_one, pooler.forward)
+    pooler.forward = partial(_one_by_one, pooler.forward)
 
 
 def _one_by_one(pool: Callable, hidden_states: torch.Tensor, pooling_metadata: Any) -> list:

@@ -1,13 +1,14 @@
 """vLLM's CPU model runner, with the step plan and with drafts."""
 
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from vllm.forward_context import get_forward_context
-from vllm.logger import init_logger
 from vllm.sequence import IntermediateTensors
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -16,28 +17,26 @@ from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch
 from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
+from vllm_plugin_lowbit.kernels.cpu.memory import allocate
+from vllm_plugin_lowbit.serving.config import lowbit_config
 from vllm_plugin_lowbit.serving.cpu.attention.expansion import Expansion, may_expand
 from vllm_plugin_lowbit.serving.cpu.planning.planned_encoder import PlannedEncoder, encoder_layers
 from vllm_plugin_lowbit.serving.cpu.planning.planned_forward import PlannedForward
 from vllm_plugin_lowbit.serving.cpu.pooling import pool_one_by_one
-from vllm_plugin_lowbit.serving.cpu.prompt_logprobs import LowbitPromptLogprobs
-from vllm_plugin_lowbit.serving.cpu.sampler import LowbitSampler
-from vllm_plugin_lowbit.serving.cpu.speculation import recurrent, verification
-from vllm_plugin_lowbit.serving.cpu.speculation.obstacles import obstacle_to_speculation
-from vllm_plugin_lowbit.serving.patches.brief_log import is_brief
-from vllm_plugin_lowbit.serving.patches.cache_memory import HugePageZeros
-from vllm_plugin_lowbit.serving.patches.cpu_logprobs import patch_cpu_logprobs
-from vllm_plugin_lowbit.serving.patches.model_call import call_instead_of_model
-from vllm_plugin_lowbit.serving.patches.shared_experts import fuse_shared_experts
-from vllm_plugin_lowbit.serving.patches.speculative_config import most_drafts
+from vllm_plugin_lowbit.serving.cpu.sampling.logprobs import LowbitPromptLogprobs, StableTopK
+from vllm_plugin_lowbit.serving.cpu.sampling.sampler import LowbitSampler
+from vllm_plugin_lowbit.serving.cpu.shared_experts import fuse_shared_experts
+from vllm_plugin_lowbit.serving.cpu.speculation import verification
+from vllm_plugin_lowbit.serving.cpu.speculation.limit import most_drafts, obstacle_to_speculation
+from vllm_plugin_lowbit.serving.log_lines import logger
+from vllm_plugin_lowbit.serving.server.brief_log import is_brief
 from vllm_plugin_lowbit.step_plan import PLAN_FAILURES, UnplannableError
-
-logger = init_logger("vllm.lowbit")
 
 
 class LowbitRunner(StandaloneCPUModelRunner):
     planned: PlannedForward | None = None
     verifies_drafts = False
+    _batch: InputBatch | None = None  # From its preparation until the model is called.
     _expansion: Expansion | None = None
     _recurrent_layers: Sequence[Any] = ()
     _attention_steps: Any = None  # What each layer was given in the last step.
@@ -57,12 +56,12 @@ class LowbitRunner(StandaloneCPUModelRunner):
         fuse_shared_experts(self.model)
         if may_expand(self.model_config):
             self._expansion = Expansion(self.model, self.max_num_reqs)
-        patch_cpu_logprobs()
 
     def _prepare_towers(self) -> None:
-        from vllm_plugin_lowbit.serving.cpu import gemma4_tower, towers
+        from vllm_plugin_lowbit.serving.cpu import towers
+        from vllm_plugin_lowbit.serving.models import gemma4
 
-        gemma4_tower.run_without_padding(self.model)
+        gemma4.run_tower_without_padding(self.model, towers.within_images)
         if not self.model_config.enforce_eager:
             towers.plan_towers(self.model)
 
@@ -89,9 +88,11 @@ class LowbitRunner(StandaloneCPUModelRunner):
             logger.warning("lowbit: this model runs without a step plan, which failed: %s", error)
             return
         if self.planned:
-            call_instead_of_model(self, self._forward)
+            # It must be a method: vLLM would cache any other callable, and with it the model.
+            self.model.forward = self._forward
         calls = Counter(plan.host_calls)
-        (logger.debug if is_brief() else logger.info)(
+        log = logger.debug if is_brief() else logger.info
+        log(
             "lowbit: the step plan took %.1f s to make. It leaves %s to PyTorch.",
             time.perf_counter() - start,
             ", ".join(f"{count} x {name}" for name, count in calls.items()) or "nothing",
@@ -103,12 +104,12 @@ class LowbitRunner(StandaloneCPUModelRunner):
             return
         host_calls = self.planned.plan.host_calls if self.planned else None
         if obstacle := obstacle_to_speculation(self.vllm_config, host_calls):
-            if vars(self.vllm_config.quant_config)["draft"]:
+            if lowbit_config(self.vllm_config).draft:
                 raise ValueError(f"lowbit cannot use the draft model, because {obstacle}.")
             logger.info("lowbit: speculation is off, because %s.", obstacle)
         else:
             self.verifies_drafts = True
-            self._recurrent_layers = recurrent.recurrent_layers(self.model)
+            self._recurrent_layers = verification.recurrent_layers(self.model)
         if self.structured_outputs_worker is not None:
             self.structured_outputs_worker.mask_stride = most + 1
 
@@ -120,6 +121,7 @@ class LowbitRunner(StandaloneCPUModelRunner):
             verification.add_drafts(batch, drafts, self.req_states)
         if self._expansion:
             self._expansion.announce(self.req_states.prompt_len_np[batch.idx_mapping_np])
+        self._batch = batch
         return batch
 
     def sample(
@@ -128,10 +130,13 @@ class LowbitRunner(StandaloneCPUModelRunner):
         input_batch: InputBatch,
         grammar_output: GrammarOutput | None,
     ) -> tuple[SamplerOutput, torch.Tensor, torch.Tensor]:
-        output, sampled, rejected = super().sample(hidden_states, input_batch, grammar_output)
+        assert self.sampler is not None
+        lists_logprobs = self.sampler.get_logprobs_dims(input_batch.idx_mapping_np)
+        with StableTopK() if lists_logprobs else contextlib.nullcontext():
+            output, sampled, rejected = super().sample(hidden_states, input_batch, grammar_output)
         if layers := self._recurrent_layers:
             steps = self._attention_steps
-            recurrent.take_in_right_drafts(layers, input_batch, rejected.numpy(), steps)
+            verification.take_in_right_drafts(layers, input_batch, rejected.numpy(), steps)
         return output, sampled, rejected
 
     def postprocess_sampled(
@@ -154,10 +159,13 @@ class LowbitRunner(StandaloneCPUModelRunner):
             output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req = counts
         return output
 
-    def _forward(self, batch: InputBatch, **arguments: Any) -> torch.Tensor | IntermediateTensors:
+    def _forward(self, **arguments: Any) -> torch.Tensor | IntermediateTensors:
         assert self.planned is not None
+        batch, self._batch = self._batch, None
+        if batch is None:  # A dummy run.
+            return self.planned(arguments, wanted=None)
         if self._recurrent_layers:
-            recurrent.announce_drafts(self._recurrent_layers, batch)
+            verification.announce_drafts(self._recurrent_layers, batch)
             self._attention_steps = get_forward_context().attn_metadata
         if not self.planned.takes_images and self._may_have_media(batch):
             return self.planned.eager(**arguments)
@@ -179,3 +187,14 @@ class LowbitRunner(StandaloneCPUModelRunner):
     def shutdown(self) -> None:
         self.planned, self._recurrent_layers = None, ()
         super().shutdown()
+
+
+class HugePageZeros(TorchFunctionMode):
+    """Makes vLLM's zeroed buffers of huge pages, which cost nothing until they are used."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_buffer = func is torch.zeros and kwargs.get("dtype") == torch.int8 and len(args) == 1
+        if is_buffer and isinstance(args[0], int) and args[0] > 0:
+            return allocate(args[0]).view(torch.int8)
+        return func(*args, **kwargs)

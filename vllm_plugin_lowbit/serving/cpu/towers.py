@@ -4,37 +4,52 @@ import math
 from typing import Any
 
 import torch
-from vllm.logger import init_logger
+from torch import Tensor
 from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.model_executor.layers.conv import Conv2dLayer, Conv3dLayer
 
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.serving.cpu.attention.tower import even_starts, within_images
+from vllm_plugin_lowbit.kernels.attention import encoder_attention
+from vllm_plugin_lowbit.serving.cpu.attention.encoder import TRIAL_STARTS
 from vllm_plugin_lowbit.serving.cpu.planning.planned_part import Call, PlannedPart, SharedMemory
+from vllm_plugin_lowbit.serving.log_lines import logger
+from vllm_plugin_lowbit.serving.models.traits import TOWER_BLOCKS
 from vllm_plugin_lowbit.step_plan import PLAN_FAILURES
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
-logger = init_logger("vllm.lowbit")
-
-# In these, patches meet only in attention, over one image or what `cu_seqlens` lists.
-BLOCKS = (
-    "Idefics2EncoderLayer",
-    "SiglipEncoderLayer",
-    "Qwen3_VisionBlock",
-    "Gemma4VisionEncoderLayer",
-)
 OF_SEQUENCES = ("cu_seqlens", "max_seqlen", "sequence_lengths")
+
+
+def even_starts(images: int, patches: int) -> Tensor:
+    return torch.arange(images + 1, dtype=torch.int32) * patches
+
+
+def within_images(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    starts: Tensor | None = None,
+) -> Tensor:
+    """Of [images, patches, heads, size]. `starts` cuts a single row into images or windows."""
+    starts = TRIAL_STARTS.get(starts)
+    if starts is None:
+        starts = even_starts(*query.shape[:2])
+    out = query.new_empty(*query.shape[:3], values.shape[3])
+    query, keys, values = (each.flatten(0, 1) for each in (query, keys, values))
+    encoder_attention(out.flatten(0, 1), query, keys, values, starts.int(), scale=scale)
+    return out
 
 
 @MMEncoderAttention.register_oot
 class TowerAttention(MMEncoderAttention):
     def _forward_sdpa(
         self,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        cu_seqlens: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cu_seqlens: Tensor | None = None,
+    ) -> Tensor:
         images, patches = query.shape[:2]
         if key.shape[1] != patches or (cu_seqlens is not None and images > 1):
             return super()._forward_sdpa(query, key, value, cu_seqlens)
@@ -47,7 +62,7 @@ class _Patches:
 
     _packed: kernels.PackedWeight | None = None
 
-    def _forward_mulmat(self: Any, x: torch.Tensor) -> torch.Tensor:
+    def _forward_mulmat(self: Any, x: Tensor) -> Tensor:
         if self._packed is None:
             self._packed = kernels.pack(QuantizedWeight(self.weight.detach().flatten(1)))
         axes = len(self.kernel_size)
@@ -71,8 +86,8 @@ def plan_towers(model: torch.nn.Module) -> None:
     """Each block gets its plan with the first image, whose values it is checked on."""
     memory = SharedMemory()
     for block in model.modules():
-        if type(block).__name__ in BLOCKS:
-            vars(block)["forward"] = PlannedBlock(block, memory)
+        if type(block).__name__ in TOWER_BLOCKS:
+            block.forward = PlannedBlock(block, memory)
 
 
 class PlannedBlock:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.models.utils import _model_to_pp_missing_layer_names
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -17,8 +18,7 @@ from vllm_plugin_lowbit.kernels.cpu.library import native
 from vllm_plugin_lowbit.serving.cpu.cache_budget import GIB, cache_budget, plan_bytes
 from vllm_plugin_lowbit.serving.cpu.process import prepare_process
 from vllm_plugin_lowbit.serving.cpu.runner import LowbitRunner
-from vllm_plugin_lowbit.serving.patches.missing_layers import forget_missing_layers
-from vllm_plugin_lowbit.serving.patches.weight_calls import refuse
+from vllm_plugin_lowbit.serving.layers.weight_calls import refuse
 
 
 class LowbitWorker(CPUWorker):
@@ -61,7 +61,8 @@ class LowbitWorker(CPUWorker):
 
     def shutdown(self) -> None:
         """Frees the weights now. Left to the collector, their cycles would take it several runs."""
-        forget_missing_layers()
+        # vLLM keeps these by the model's `id`, which the next model may get.
+        _model_to_pp_missing_layer_names.clear()
         model = getattr(getattr(self, "model_runner", None), "model", torch.nn.Module())
         methods = [getattr(layer, "quant_method", None) for layer in model.modules()]
         super().shutdown()
@@ -87,16 +88,13 @@ class LowbitWorker(CPUWorker):
         return asked
 
     def plan_bytes(self) -> int:
-        if self.model_config.enforce_eager:
-            return 0
         widths = [
             getattr(layer, "input_size_per_partition", layer.input_size)
             + sum(vars(layer)["output_partition_sizes"])
             for name, layer in self.get_model().named_modules()
             if isinstance(layer, LinearBase) and not is_in_tower(name)
         ]
-        tokens = self.scheduler_config.max_num_batched_tokens
-        return plan_bytes(tokens, self.model_config.get_hidden_size(), max(widths, default=0))
+        return plan_bytes(self.vllm_config, max(widths, default=0))
 
     def _requested_cache_bytes(self, free: int, plan: int) -> int | None:
         if self.cache_config.kv_cache_memory_bytes is not None:

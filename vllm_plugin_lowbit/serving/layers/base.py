@@ -24,6 +24,8 @@ class PackedMethod:
     settings: LoadSettings
     loader: MatrixLoader
     kernel_names: frozenset[str] = frozenset()
+    weights: Sequence[kernels.PackedWeight] = ()
+    stacks: Sequence[kernels.PackedExperts] = ()
     stock: Sequence[StockLayer] = ()  # Where vLLM's kernels have taken the layer.
 
     def add_placeholders(

@@ -1,5 +1,6 @@
 """vLLM's embeddings and output heads on packed weights."""
 
+import hashlib
 import itertools
 from typing import Any
 
@@ -11,8 +12,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from vllm_plugin_lowbit import kernels
+from vllm_plugin_lowbit.kernels.backends import backend_for
 from vllm_plugin_lowbit.kernels.dense import fused_linear
-from vllm_plugin_lowbit.kernels.packed import check_lookup
 from vllm_plugin_lowbit.serving.layers.base import PackedMethod
 from vllm_plugin_lowbit.serving.loading.cuts import VocabularyCut
 from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings, MatrixLoader
@@ -44,7 +45,7 @@ class LowbitEmbeddingMethod(PackedMethod, QuantizeMethodBase):
     def _receive(self, suffix: str, _: Placeholder, tensor: torch.Tensor) -> None:
         self.loader.receive((None,), suffix, tensor)
 
-    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+    def process_weights_after_loading(self, layer: Any) -> None:
         if self.is_borrowed:
             return
         if not self.weights:
@@ -56,7 +57,12 @@ class LowbitEmbeddingMethod(PackedMethod, QuantizeMethodBase):
         dtypes = {self.loader.dtype, self.settings.engine.model_config.head_dtype}
         self.commit(self.weights, *dtypes if self.cut.is_head else ())
         if not isinstance(layer, ParallelLMHead):
-            check_lookup(self.weights[0], self.loader.dtype)
+            backend_for(self.settings.device).check_lookup(self.weights[0], self.loader.dtype)
+        if self.settings.engine.speculative_config:
+            # A draft is given the target's layer if their `weight` is equal, as two empty ones are.
+            digest = hashlib.sha256(repr(self.weights[0].layout).encode())
+            digest.update(self.weights[0].data.cpu().numpy().data)
+            layer.weight.data = layer.weight.new_tensor(list(digest.digest()))
 
     def apply(
         self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
@@ -74,7 +80,9 @@ def give_our_method(layer: VocabParallelEmbedding, settings: LoadSettings) -> No
         layer.quant_method.create_weights(layer)
 
 
-def tie(head: torch.nn.Module, embedding: VocabParallelEmbedding, settings: LoadSettings) -> None:
+def tie(
+    head: VocabParallelEmbedding, embedding: VocabParallelEmbedding, settings: LoadSettings
+) -> None:
     give_our_method(embedding, settings)
     serve_as_head(embedding)
     _set_method(head, embedding.quant_method)
@@ -86,9 +94,10 @@ def serve_as_head(embedding: Any) -> None:
     embedding.quant_method.cut.is_head = True
 
 
-def _set_method(layer: torch.nn.Module, method: object) -> None:
-    # The last two belong to vLLM's own method, and read `weight`.
-    vars(layer).update(quant_method=method, use_fused_embedding=False)
+def _set_method(layer: VocabParallelEmbedding, method: QuantizeMethodBase) -> None:
+    layer.quant_method = method
+    # These two belong to vLLM's own method, and read `weight`.
+    layer.use_fused_embedding = False
     vars(layer).pop("process_weights_after_loading", None)
 
 
@@ -100,16 +109,15 @@ def heads_and_embeddings(model: torch.nn.Module) -> tuple[Vocabularies, Vocabula
 
 def share_equal_heads(model: torch.nn.Module) -> None:
     """Drops the second copy where a checkpoint stores its tied embedding twice."""
-    for pair in itertools.product(*heads_and_embeddings(model)):
-        head, embedding = (vars(layer)["quant_method"] for layer in pair)
-        if hold_the_same(head, embedding):
-            head.weights[0] = embedding.weights[0]
+    for head, embedding in itertools.product(*map(_packed_parts, heads_and_embeddings(model))):
+        if head[0].layout == embedding[0].layout and torch.equal(head[0].data, embedding[0].data):
+            head[0] = embedding[0]
 
 
-def hold_the_same(*methods: object) -> bool:
-    first, second = (getattr(method, "weights", []) for method in methods)
-    is_alike = bool(first and second) and first[0].layout == second[0].layout
-    return is_alike and torch.equal(first[0].data, second[0].data)
+def _packed_parts(layers: Vocabularies) -> list[list[kernels.PackedWeight]]:
+    methods = (layer.quant_method for layer in layers)
+    ours = (method for method in methods if isinstance(method, LowbitEmbeddingMethod))
+    return [method.weights for method in ours if method.weights]
 
 
 def await_the_targets(draft: torch.nn.Module) -> None:

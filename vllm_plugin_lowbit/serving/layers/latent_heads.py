@@ -3,13 +3,15 @@
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.attention import MLAAttention
+from vllm.model_executor.layers.attention.attention import set_default_quant_scales
 from vllm.model_executor.layers.linear import LinearMethodBase
 
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.formats.gguf.format import TURNED_KEYS
 from vllm_plugin_lowbit.kernels.latent import LatentHeads
 from vllm_plugin_lowbit.serving.layers.base import PackedMethod
-from vllm_plugin_lowbit.serving.loading.head_cut import KEYS, VALUES, HeadCut
+from vllm_plugin_lowbit.serving.loading.cuts import KEYS, VALUES, HeadCut
 from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings, MatrixLoader
 
 
@@ -18,7 +20,6 @@ class LatentHeadsMethod(PackedMethod, LinearMethodBase):
 
     def __init__(self, settings: LoadSettings, key_size: int, value_size: int) -> None:
         self.settings, self._sizes = settings, (key_size, value_size)
-        self.stacks: list[kernels.PackedExperts] = []
 
     def create_weights(self, layer: Any, *sizes: object, **attributes: object) -> None:
         self.cut = HeadCut(layer, *self._sizes)
@@ -48,3 +49,25 @@ class LatentHeadsMethod(PackedMethod, LinearMethodBase):
 
     def apply(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         raise NotImplementedError(f"On a CPU, only attention multiplies by {self.cut.layer}.")
+
+
+class WholeLayerAttention(MLAAttention):
+    """vLLM's layer would unpack `kv_b_proj`, and multiply by it around what its backend does."""
+
+    impl: Any  # Our CPU platform's, which does all of it.
+
+    def forward(
+        self, q: torch.Tensor, kv_c_normed: torch.Tensor, k_pe: torch.Tensor, *_: Any, **__: Any
+    ) -> torch.Tensor:
+        return self.impl.attend(self, q, kv_c_normed, k_pe)
+
+    def process_weights_after_loading(self) -> None:
+        if getattr(self, "quant_method", None) is None:
+            set_default_quant_scales(self, register_buffer=False)
+
+
+def attend_in_one_call(layer: MLAAttention) -> None:
+    """Models name the layer's class themselves, and some extend it."""
+    built = type(layer)
+    bases = (WholeLayerAttention,) if built is MLAAttention else (built, WholeLayerAttention)
+    layer.__class__ = type(built.__name__, bases, {})

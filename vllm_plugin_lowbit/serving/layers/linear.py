@@ -10,7 +10,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 
 from vllm_plugin_lowbit.formats.rounding import is_ordinary
 from vllm_plugin_lowbit.kernels.dense import fused_linear
-from vllm_plugin_lowbit.kernels.packed import PackedWeight, join
+from vllm_plugin_lowbit.kernels.packed import join
 from vllm_plugin_lowbit.serving.gpu.plain import plain_integers
 from vllm_plugin_lowbit.serving.layers.base import PackedMethod
 from vllm_plugin_lowbit.serving.loading.cuts import LinearCut, ShardId
@@ -25,7 +25,6 @@ class LowbitLinearMethod(PackedMethod, LinearMethodBase):
         self, settings: LoadSettings, prefix: str, fused_names: Mapping[str, Sequence[str]]
     ) -> None:
         self.settings, self.prefix, self._fused_names = settings, prefix, fused_names
-        self.weights: list[PackedWeight] = []
 
     def create_weights(self, layer: Any, *sizes: object, **attributes: object) -> None:
         self.cut = self.cut_type(layer, self.prefix, self._fused_names)

@@ -1,6 +1,7 @@
 """A model whose config ties its head to its embedding, and whose files store the head anyway."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from pathlib import Path
 
 import torch
 from vllm.config import ModelConfig
@@ -11,6 +12,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from vllm_plugin_lowbit.checkpoint.tensor_names import HEAD
 from vllm_plugin_lowbit.formats.base import Tensors
+from vllm_plugin_lowbit.serving.loading.model_files import stored_sizes
+from vllm_plugin_lowbit.serving.ownership import will_be_ours
 
 MATRIX_SUFFIXES = ("weight", "qweight", "weight_packed")
 
@@ -71,3 +74,14 @@ class TiedHead:
         return head is not None and any(
             head.dtype == table.dtype and torch.equal(head.cpu(), table) for table in self._tables
         )
+
+
+def maybe_untie_word_embeddings(stock: Callable, self: ModelConfig) -> None:
+    """vLLM looks into every .safetensors file, an adapter's too, and knows no packed head."""
+    if not (will_be_ours(self.quantization) and Path(self.model).is_dir()):
+        return stock(self)
+    is_tied = getattr(self.hf_config, "tie_word_embeddings", False)
+    if is_tied and any(map(is_matrix_of_head, stored_sizes(self))):
+        for config in (self.hf_config, self.hf_config.get_text_config()):
+            config.tie_word_embeddings = False
+        self.word_embeddings_untied_by_checkpoint = True

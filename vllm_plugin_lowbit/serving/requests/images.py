@@ -1,7 +1,12 @@
-"""A request's images: their limits, which are checked before any is decoded, and their depth."""
+"""A request's images: their limits, which are checked before any is decoded, and their depth.
+
+vLLM allows 999, decodes each as it comes, and learns that they overflow the context only once it
+has made tensors of them all. The platform's hook on requests runs later still.
+"""
 
 import os
 import warnings
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from io import BytesIO
 from typing import Any
@@ -12,6 +17,10 @@ from vllm import envs
 from vllm.exceptions import VLLMValidationError
 from vllm.multimodal.image import open_image
 from vllm.multimodal.media import ImageMediaIO, MediaWithBytes
+from vllm.multimodal.processing import BaseProcessingInfo
+from vllm.renderers import BaseRenderer
+
+from vllm_plugin_lowbit.serving.ownership import if_ours, runs_ours
 
 MOST_IMAGES, MOST_PIXELS = 32, 8192 * 8192
 PIXEL_LIMIT = "VLLM_MAX_IMAGE_PIXELS"
@@ -43,7 +52,7 @@ class LateImageIO(ImageMediaIO):
             raise _too_large() from None
         except (OSError, SyntaxError, RuntimeError) as error:  # Pillow's readers raise all three.
             raise ValueError(f"Failed to load image: {error}") from error
-        check_pixels([size])
+        _check_pixels([size])
         return LateImage(self, data, size)
 
     def decode(self, data: bytes) -> MediaWithBytes:
@@ -90,23 +99,75 @@ def in_8_bits(image: Any) -> Any:
     return grey
 
 
-def check_pixels(sizes: list[Size]) -> None:
+def _check_pixels(sizes: list[Size]) -> None:
     pixels = [width * height for width, height in sizes]
     if 0 < most_pixels() < max(pixels):
         raise _too_large()
     if 0 < (most := envs.VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES // DECODED_BYTES) < sum(pixels):
-        raise refusal(
+        raise _refusal(
             f"The images have {sum(pixels):,} pixels together, but the limit is {most:,}. Send "
             "fewer or smaller ones, or raise the server's VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES."
         )
 
 
 def _too_large() -> VLLMValidationError:
-    return refusal(
+    return _refusal(
         f"An image has more than {most_pixels():,} pixels. Send a smaller one, or raise the "
         f"server's {PIXEL_LIMIT}."
     )
 
 
-def refusal(message: str) -> VLLMValidationError:
+def _refusal(message: str) -> VLLMValidationError:
     return VLLMValidationError(message, parameter="image")
+
+
+def validate_num_items(
+    stock: Callable, self: BaseProcessingInfo, modality: str, num_items: int
+) -> None:
+    stock(self, modality, num_items)
+    given = self.ctx.get_mm_config().limit_per_prompt.get(modality)
+    has_default_limit = modality == "image" and (given is None or given.count is None)
+    if has_default_limit and num_items > MOST_IMAGES and runs_ours(self.ctx):
+        raise _refusal(
+            f"A request may have at most {MOST_IMAGES} images. Send fewer, or raise the server's "
+            "--limit-mm-per-prompt."
+        )
+
+
+@if_ours
+def _process_multimodal(
+    stock: Callable,
+    self: BaseRenderer,
+    prompt: list[int],
+    mm_data: Mapping[str, Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    given = mm_data.get("image")
+    listed = given if isinstance(given, list) else [given]
+    sizes = [image.stored_size for image in listed if isinstance(image, LateImage)]
+    sizes += [image.size for image in listed if isinstance(image, Image.Image)]
+    if sizes:
+        _check_pixels(sizes)
+        _check_tokens(self.get_mm_processor().info, sizes, kwargs["mm_processor_kwargs"] or {})
+        ready = [x.decoded if isinstance(x, LateImage) else in_8_bits(x) for x in listed]
+        mm_data = {**mm_data, "image": ready}
+    return stock(self, prompt, mm_data, *args, **kwargs)
+
+
+def _check_tokens(info: BaseProcessingInfo, sizes: list[Size], settings: Mapping[str, Any]) -> None:
+    """A processor may enlarge an image: SmolVLM's makes 17 tiles of 512 x 512 out of any square."""
+    info.validate_num_items("image", len(sizes))
+    try:
+        processor: Any = info.get_hf_processor(**settings)
+        counted = processor._get_num_multimodal_tokens(
+            [(height, width) for width, height in sizes], **info.ctx.get_merged_mm_kwargs(settings)
+        )
+        tokens = sum(counted.num_image_tokens)
+    except Exception:  # Not every processor can count, and a faulty image is vLLM's to name.
+        return
+    if tokens > (context := info.ctx.model_config.max_model_len):
+        raise _refusal(
+            f"The images would take {tokens:,} tokens, but the model's context has {context:,}. "
+            "Send fewer or smaller ones."
+        )

@@ -17,11 +17,8 @@ from vllm_plugin_lowbit.serving.requests.addresses import is_public
 from vllm_plugin_lowbit.serving.requests.images import LateImageIO
 
 
-def guard_media() -> None:
-    """For the whole process. A connector that VLLM_MEDIA_CONNECTOR names is still used instead."""
-    MEDIA_CONNECTOR_REGISTRY.register("http")(GuardedConnector)
-
-
+# For the whole process. A connector that VLLM_MEDIA_CONNECTOR names is still used instead.
+@MEDIA_CONNECTOR_REGISTRY.register("http")
 class GuardedConnector(MediaConnector):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -29,11 +29,6 @@ def check_sampling(params: SamplingParams, prompt_length: int, model: ModelConfi
     _check_a_token_is_left(params, model)
 
 
-def check_bias_is_a_number(bias: float) -> None:
-    if math.isnan(bias):
-        raise VLLMValidationError("logit_bias holds NaN. Give a number.", parameter="logit_bias")
-
-
 def _check_range(field: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:
         raise VLLMValidationError(

@@ -23,18 +23,18 @@ def check_transport(request: EngineCoreRequest) -> None:
     except (OverflowError, TypeError) as error:
         raise _refusal("prompt", error) from error
     for field in GIVEN_FIELDS:
-        check_field(request, field)
+        check_value(getattr(request, field), EngineCoreRequest, field)
     try:
         _send(request.params, type(request.params))
     except CODEC_ERRORS as error:
         for field in _types(type(request.params)):  # The codec's own message may name none.
-            check_field(request.params, field)
+            check_value(getattr(request.params, field), type(request.params), field)
         raise VLLMValidationError(f"The request cannot be sent to the engine: {error}") from error
 
 
-def check_field(owner: msgspec.Struct, field: str) -> None:
+def check_value(value: object, struct: type[msgspec.Struct], field: str) -> None:
     try:
-        _send(getattr(owner, field), _types(type(owner))[field])
+        _send(value, _types(struct)[field])
     except CODEC_ERRORS as error:
         raise _refusal(field, error) from error
 

@@ -1,18 +1,25 @@
-"""Who may reach a server: by default this machine, and no foreign page in its browser."""
+"""Who may reach a server: by default this machine and no foreign web page, or who has the key."""
 
 from argparse import Namespace
 from http import HTTPStatus
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
+import httpx
+from fastapi import FastAPI
+from starlette._utils import get_route_path
 from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm import envs
+from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 
 from vllm_plugin_lowbit.serving.requests.addresses import is_loopback
 from vllm_plugin_lowbit.serving.server.error_response import error_response
 
 ANY = "*"
+OPEN_PATHS = frozenset({"/health", "/ping", "/metrics"})  # Monitors call these without a key.
+TRIED_PATHS = ("/v1/models", "/version")  # vLLM's own guard covers only the first.
 
 
 def keys_of(flags: Namespace) -> list[str]:
@@ -80,3 +87,33 @@ def _is_an_address(name: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+class KeyGuard(AuthenticationMiddleware):
+    """Belongs inside the CORS middleware, which answers a browser's keyless preflight itself."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self.app
+        if not (
+            scope["type"] == "lifespan"
+            or get_route_path(scope) in OPEN_PATHS  # As the router reads it, under any root path.
+            or self.verify_token(Headers(scope=scope))
+        ):
+            app = JSONResponse({"error": "Unauthorized"}, status_code=401)
+        await app(scope, receive, send)
+
+
+async def check_key_is_needed(app: FastAPI) -> None:
+    """Asks the finished application, without a key and without a socket, before anyone else can."""
+    if not keys_of(app.state.args):
+        return
+    transport = httpx.ASGITransport(app, raise_app_exceptions=False)
+    async with httpx.AsyncClient(transport=transport, trust_env=False) as client:
+        for path in TRIED_PATHS:
+            status = (await client.get(f"http://127.0.0.1{path}")).status_code
+            # A user's own middleware may turn the request away first, with any other status.
+            if status < HTTPStatus.MULTIPLE_CHOICES or status == HTTPStatus.NOT_FOUND:
+                raise PermissionError(
+                    f"The server has an API key, but let a request for {path} pass without it. "
+                    "Run `lowbit doctor`, and check any --middleware."
+                )

@@ -10,40 +10,29 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from vllm.config import ModelConfig
+from vllm.engine.arg_utils import EngineArgs
 from vllm.parser import ParserManager
 from vllm.renderers import hf
 from vllm.renderers.chat_utils import load_chat_template
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.mistral import is_mistral_tokenizer
 
-OPEN, CLOSE = "<think>", "</think>"
+from vllm_plugin_lowbit.serving.log_lines import NO_BUDGET
+from vllm_plugin_lowbit.serving.models.dialects import CLOSE, DIALECTS, HARMONY, OPEN, Dialect
+from vllm_plugin_lowbit.serving.ownership import notes_on
+
+IGNORED = (
+    "the model's chat template ignores tools, so the model would never see them. Use a model that "
+    "was trained on tools, or give the server a template for them with --chat-template"
+)
+UNKNOWN = "lowbit does not know how this model writes a call. Give the server --tool-call-parser"
+TURNED_OFF = "the server was started with --no-enable-auto-tool-choice"
 PROBE = "lowbit_probe"
 FUNCTION = {
     "name": PROBE,
     "description": "Does nothing.",
     "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}},
 }
-
-
-class Dialect(NamedTuple):
-    marks: tuple[str, ...]  # A template that speaks it has all of these.
-    tools: str
-    reasoning: str | None = None
-    reasoning_mark: str = ""
-
-
-# The first that fits counts.
-DIALECTS = (
-    Dialect(("<|tool_call>",), "gemma4", "gemma4", "<|channel>"),
-    Dialect(("<|tool_calls_section_begin|>",), "kimi_k2", "kimi_k2", OPEN),
-    Dialect(("tool▁calls▁begin",), "deepseek_v31"),
-    Dialect(("[TOOL_CALLS]",), "mistral", "mistral", "[THINK]"),
-    Dialect(("<tool_call>", "<function="), "qwen3_coder"),
-    Dialect(("<tool_call>", "<arg_key>"), "glm47"),
-    Dialect(("<tool_call>", "arguments"), "hermes"),
-    Dialect(("ipython", '"parameters"'), "llama3_json"),
-)
-HARMONY = Dialect((), "openai", "openai_gptoss")
 
 
 class Choice(NamedTuple):
@@ -53,7 +42,27 @@ class Choice(NamedTuple):
     template_defaults: dict[str, bool]  # They change no prompt, but tell the parser what it holds.
 
 
-def choose_parsers(model: ModelConfig, flags: Namespace) -> Choice:
+def set_parsers(flags: Namespace, arguments: EngineArgs, model: ModelConfig) -> None:
+    chosen, notes = _choose_parsers(model, flags), notes_on(model)
+    flags.tool_call_parser = flags.tool_call_parser or chosen.tools
+    if flags.enable_auto_tool_choice is None:
+        flags.enable_auto_tool_choice = bool(flags.tool_call_parser)
+    structured = flags.structured_outputs_config
+    if flags.reasoning_parser is None and not structured.reasoning_parser and chosen.reasoning:
+        flags.reasoning_parser = arguments.reasoning_parser = chosen.reasoning
+        notes.chose_reasoning = True
+        NO_BUDGET.drop()
+        given = flags.default_chat_template_kwargs or {}
+        flags.default_chat_template_kwargs = chosen.template_defaults | given
+    if not chosen.shows_tools:
+        notes.obstacle_to_tools = IGNORED
+    elif not flags.tool_call_parser:
+        notes.obstacle_to_tools = UNKNOWN
+    elif not flags.enable_auto_tool_choice:
+        notes.obstacle_to_tools = TURNED_OFF
+
+
+def _choose_parsers(model: ModelConfig, flags: Namespace) -> Choice:
     template = _Template(model, flags)
     dialect = template.dialect()
     reasoning, defaults = template.think_tags()
@@ -93,7 +102,10 @@ class _Template:
     def dialect(self) -> Dialect | None:
         if self._is_harmony:
             return HARMONY
-        return next((each for each in DIALECTS if all(m in self.text for m in each.marks)), None)
+        for dialect in DIALECTS:
+            if all(mark in self.text for mark in dialect.marks):
+                return dialect
+        return None
 
     def shows_tools(self) -> bool:
         if self._is_harmony or self._is_mistral or self._model.tokenizer_mode not in ("auto", "hf"):

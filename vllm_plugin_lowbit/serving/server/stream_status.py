@@ -48,15 +48,13 @@ class StreamStatus:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST":
-            await self.app(scope, receive, send)
-            return
+            return await self.app(scope, receive, send)
         outcome = Outcome()
         held: list[Message] = []
 
         async def hold(message: Message) -> None:
             if not (held or _starts_stream(message)):
-                await send(message)
-                return
+                return await send(message)
             held.append(message)
             if outcome.refusal is None and (outcome.has_output or _cannot_wait(message)):
                 while held:

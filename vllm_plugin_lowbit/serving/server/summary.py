@@ -4,30 +4,28 @@ import asyncio
 import contextlib
 import socket
 import time
-from typing import Any
+from argparse import Namespace
 
 import psutil
 from fastapi import FastAPI
-from vllm.logger import init_logger
+from vllm.config import VllmConfig
 
 from vllm_plugin_lowbit import installation
 from vllm_plugin_lowbit.host import release_freed_memory, size_text
+from vllm_plugin_lowbit.serving.log_lines import logger
+from vllm_plugin_lowbit.serving.ownership import notes_on
 from vllm_plugin_lowbit.serving.server.access import listens_on_loopback
-from vllm_plugin_lowbit.serving.server.settling import NO_TOOLS
 from vllm_plugin_lowbit.text import printable
-
-logger = init_logger("vllm.lowbit")
 
 POLL_SECONDS = 0.02
 
 
-async def announce(app: FastAPI, listener: socket.socket, summary_call: str) -> None:
-    """`summary_call` names the workers' method that gives their formats and their bytes."""
+async def announce(app: FastAPI, listener: socket.socket) -> None:
     engine, flags = app.state.engine_client, app.state.args
     config = engine.vllm_config
     if config.parallel_config._api_process_rank > 0:
         return
-    ranks = await engine.collective_rpc(summary_call)
+    ranks = await engine.collective_rpc("lowbit_summary")
     weights = sum(size for _, size in ranks)
     shared = f", in each of {len(ranks)} ranks" if len(ranks) > 1 else ""
     release_freed_memory()
@@ -38,7 +36,8 @@ async def announce(app: FastAPI, listener: socket.socket, summary_call: str) -> 
         "Memory": f"{size_text(weights)} of matrices; {size_text(_held_bytes())} of RAM in all",
     }
     if config.model_config.runner_type == "generate":
-        rows["Sampling"] = _sampling(config.model_config.get_diff_sampling_param())
+        defaults = {"temperature": 1} | config.model_config.get_diff_sampling_param()
+        rows["Sampling"] = ", ".join(f"{name} {value}" for name, value in defaults.items())
         rows["Tools"] = _tools(config, flags)
         rows["Reasoning"] = _parser(config.structured_outputs_config.reasoning_parser)
     if installation.is_untested_vllm():
@@ -52,23 +51,19 @@ async def announce(app: FastAPI, listener: socket.socket, summary_call: str) -> 
     logger.info("lowbit: ready after %.0f s.\n%s", seconds, "\n".join(lines))
 
 
-def _context(config: Any) -> str:
+def _context(config: VllmConfig) -> str:
     text = f"{config.model_config.max_model_len:,} tokens"
     if tokens := config.cache_config.kv_cache_size_tokens:
         text += f"; the KV cache has room for {tokens:,}"
     return text
 
 
-def _sampling(defaults: dict[str, Any]) -> str:
-    return ", ".join(f"{name} {value}" for name, value in ({"temperature": 1} | defaults).items())
-
-
-def _tools(config: Any, flags: Any) -> str:
-    obstacle = vars(config.model_config).get(NO_TOOLS)
+def _tools(config: VllmConfig, flags: Namespace) -> str:
+    obstacle = notes_on(config.model_config).obstacle_to_tools
     return f"none: {obstacle.partition('. ')[0]}" if obstacle else _parser(flags.tool_call_parser)
 
 
-def _doors(config: Any, flags: Any) -> dict[str, str]:
+def _doors(config: VllmConfig, flags: Namespace) -> dict[str, str]:
     """Those that are closed, each with the flag that opens it."""
     rows, model = {}, config.model_config
     if listens_on_loopback(flags):
@@ -93,7 +88,7 @@ def _held_bytes() -> int:
     return total
 
 
-def _address(listener: socket.socket, flags: Any) -> str:
+def _address(listener: socket.socket, flags: Namespace) -> str:
     if listener.family == socket.AF_UNIX:
         return f"unix:{listener.getsockname()}"
     host, port = listener.getsockname()[:2]

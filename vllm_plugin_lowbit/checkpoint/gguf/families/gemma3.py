@@ -1,15 +1,22 @@
-"""Gemma 3 in GGUF, as llama.cpp writes it and as Ollama does."""
+"""Gemma 3, as llama.cpp writes it and as Ollama does, and its kin Gemma 2 and EmbeddingGemma."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
 from vllm_plugin_lowbit.checkpoint.gguf import places
-from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Family
-from vllm_plugin_lowbit.checkpoint.gguf.settings import Positive, Settings, either
+from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Family, Place, Root
+from vllm_plugin_lowbit.checkpoint.gguf.settings import (
+    Count,
+    NotNegative,
+    Positive,
+    Settings,
+    Size,
+    either,
+)
 
-LAYERS_OF_1B, LAYERS_OF_27B = 26, 62
+LAYERS_OF_1B, LAYERS_OF_27B, LAYERS_OF_GEMMA_2_27B = 26, 62, 46
 LAYERS_WITH_SCALING = (34, 48, LAYERS_OF_27B)
 SCALED_CONTEXT, SCALING = 131072, 8.0
 GEMMA_2_SOFT_CAP = 30
@@ -19,6 +26,7 @@ NORMS = {
     "post_ffw_norm": places.norm("post_feedforward_layernorm"),
 }
 LAYER = places.ATTENTION | places.HEAD_NORMS | places.MLP | NORMS
+PROJECTIONS = ("dense_2", "dense_3")
 
 
 def is_from_ollama(keys: Config) -> bool:
@@ -62,20 +70,81 @@ def shared_config(s: Settings, common: Config) -> Config:
     }
 
 
-def _config(s: Settings, common: Config) -> Config:
-    is_27b = s.layers == LAYERS_OF_27B  # The file does not say, so llama.cpp goes by this too.
-    return shared_config(s, common) | {
+def _attention(s: Settings, layers_of_27b: int) -> Config:
+    is_27b = s.layers == layers_of_27b  # The file does not say, so llama.cpp goes by this too.
+    return {
         "query_pre_attn_scalar": s.hidden // s.heads if is_27b else s.head_size,
         "sliding_window": s.window or s.context,
         "layer_types": s.layer_types,
     }
 
 
-FAMILY = Family(
+def _gemma_3(s: Settings, common: Config) -> Config:
+    return shared_config(s, common) | _attention(s, LAYERS_OF_27B)
+
+
+GEMMA_3 = Family(
     "gemma3_text",
     LAYER,
-    _config,
+    _gemma_3,
     norm_offset=1.0,
     biases=places.ATTENTION_BIASES,
     settings=Gemma3Settings,
+)
+
+
+class Gemma2Settings(Settings):
+    """The first files state neither the window nor the soft caps."""
+
+    window: Count = Field(4096, alias="attention.sliding_window")
+    window_pattern: Size | list[bool] = Field(2, alias="attention.sliding_window_pattern")
+    soft_cap: NotNegative = Field(GEMMA_2_SOFT_CAP, alias="final_logit_softcapping")
+    attention_cap: NotNegative = Field(50, alias="attn_logit_softcapping")
+
+
+def _gemma_2(s: Gemma2Settings, common: Config) -> Config:
+    return _attention(s, LAYERS_OF_GEMMA_2_27B) | {
+        "final_logit_softcapping": float(s.soft_cap) or None,
+        "attn_logit_softcapping": float(s.attention_cap) or None,
+    }
+
+
+GEMMA_2 = Family(
+    "gemma2",
+    places.ATTENTION | places.MLP | NORMS,
+    _gemma_2,
+    norm_offset=1.0,
+    settings=Gemma2Settings,
+)
+
+
+class EmbeddingSettings(Settings):
+    """Gemma 3 without a causal mask, and with two matrices after its pooling."""
+
+    rope_base: Positive = Field(1e6, alias="rope.freq_base")
+    is_causal: Literal[False] = Field(False, alias="attention.causal")
+
+    def obstacle(self) -> str | None:
+        if all(f"{name}.weight" in self.shapes for name in PROJECTIONS):
+            return None
+        return (
+            "lacks the matrices that follow its pooling, which llama.cpp's converter keeps only "
+            "under --sentence-transformers-dense-modules"
+        )
+
+
+def _embedder(s: EmbeddingSettings, common: Config) -> Config:
+    own = {"use_bidirectional_attention": not s.is_causal, "architectures": ["Gemma3TextModel"]}
+    return _gemma_3(s, common) | own
+
+
+EMBEDDER = GEMMA_3._replace(
+    config=_embedder,
+    settings=EmbeddingSettings,
+    outside_layers=lambda s: {
+        name: Place("", lambda _: (), is_needed=False) for name in PROJECTIONS
+    },
+    root=lambda s: Root("embed_tokens", "layers.", "", "norm"),
+    is_encoder=True,
+    projections=PROJECTIONS,
 )

@@ -3,7 +3,7 @@
 import torch
 
 from vllm_plugin_lowbit.checkpoint.gguf import places
-from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Family, Place
+from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Family, Order, Place
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
 
 
@@ -117,3 +117,36 @@ def layer_places(s: Settings, index: int) -> dict[str, Place]:
 
 DENSE = Family("qwen3_5_text", layer_places, _dense, norm_offset=1.0, rotates_part=True)
 WITH_EXPERTS = DENSE._replace(model_type="qwen3_5_moe_text", config=_with_experts)
+
+
+def _gate_rows(which: int) -> Order:
+    """For each key head, the file has b for its value heads, and then a."""
+
+    def rows(s: Settings) -> torch.Tensor:
+        every = torch.arange(2 * s.linear_value_heads).view(s.linear_key_heads, 2, -1)
+        return every[:, which].flatten()
+
+    return rows
+
+
+def _next_layer(s: Settings, index: int) -> dict[str, Place]:
+    """llama.cpp takes Qwen3-Next apart into a Qwen3.5, whose value heads keep their order."""
+    found = {
+        part: place._replace(rows=None, columns=None)
+        for part, place in layer_places(s, index).items()
+    }
+    if s.is_recurrent(index):
+        for which, part in enumerate(("ssm_beta", "ssm_alpha")):
+            found[part] = found[part]._replace(taken_from=("ssm_ba", _gate_rows(which)))
+    return found
+
+
+def _next_config(s: Settings, common: Config) -> Config:
+    config = WITH_EXPERTS.config(s, common)
+    # Text has the same position along each of Qwen3.5's three axes, so any sections serve.
+    pairs = (s.rotated or s.head_size) // 2
+    config["rope_parameters"]["mrope_section"] = [(pairs + extra) // 3 for extra in (2, 1, 0)]
+    return config
+
+
+NEXT = WITH_EXPERTS._replace(layer=_next_layer, config=_next_config)

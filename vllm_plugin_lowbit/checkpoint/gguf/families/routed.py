@@ -1,16 +1,21 @@
-"""DeepSeek's layer of experts, which GLM shares: dense layers first, and some experts always on."""
+"""DeepSeek's way of routing to experts, and GLM-4.5 and MiniMax-M2, which share it."""
 
 from typing import Any, Final, Literal
 
 from pydantic import Field
 
 from vllm_plugin_lowbit.checkpoint.gguf import places
-from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Place
+from vllm_plugin_lowbit.checkpoint.gguf.places import Biases, Config, Family, Place
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Count, NotNegative, Settings
 
 UNSTATED: Final = 0  # Values of `expert_gating_func`, in which 1 is softmax.
 SIGMOID: Final = 2
 CORRECTION = "exp_probs_b"
+MOE = "block_sparse_moe."
+WHOLE_NORMS = {  # MiniMax's span all the heads.
+    "attn_q_norm": Place("self_attn.q_norm", lambda s: (s.heads * s.head_size,)),
+    "attn_k_norm": Place("self_attn.k_norm", lambda s: (s.kv_heads * s.head_size,)),
+}
 
 
 class RoutedSettings(Settings):
@@ -67,3 +72,52 @@ def config(s: RoutedSettings) -> Config:
         "routed_scaling_factor": float(s.routing_scale or 1),
         "norm_topk_prob": s.normalizes_routing,
     }
+
+
+class GlmSettings(RoutedSettings):
+    gating: Literal[2] = Field(2, alias="expert_gating_func")  # Sigmoid.
+
+    @property
+    def has_head_norms(self) -> bool:
+        return "blk.0.attn_q_norm.weight" in self.shapes
+
+
+def _glm_layer(s: GlmSettings, index: int) -> dict[str, Place]:
+    norms = places.HEAD_NORMS if s.has_head_norms else {}
+    return places.RENAMED_NORM | norms | mlp_places(s, index)
+
+
+def _glm(s: GlmSettings, common: Config) -> Config:
+    # Left out, the factor would be a half.
+    rope = {"partial_rotary_factor": 1.0} | common["rope_parameters"]
+    return config(s) | {"use_qk_norm": s.has_head_norms, "rope_parameters": rope}
+
+
+GLM = Family(
+    "glm4_moe",
+    _glm_layer,
+    _glm,
+    rotates_part=True,
+    biases=(Biases("attention_bias", places.QKV),),
+    settings=GlmSettings,
+)
+
+
+class MinimaxSettings(Settings):
+    gating: Literal[2] = Field(2, alias="expert_gating_func")
+
+
+def _minimax(s: MinimaxSettings, common: Config) -> Config:
+    return {
+        "intermediate_size": s.expert_inner or s.inner,
+        "num_local_experts": s.experts,
+        "num_experts_per_tok": s.chosen_experts,
+        "rotary_dim": s.rotated or s.head_size,
+        "scoring_func": {2: "sigmoid"}[s.gating],
+        "use_routing_bias": True,
+    }
+
+
+EXPERTS = places.experts(MOE, names=("w1", "w3", "w2")) | correction(MOE)
+LAYER = places.ATTENTION | WHOLE_NORMS | EXPERTS
+MINIMAX = Family("minimax_m2", LAYER, _minimax, rotates_part=True, settings=MinimaxSettings)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 import transformers
+from transformers import PreTrainedTokenizerFast, ProcessorMixin
 
 from vllm_plugin_lowbit.checkpoint.gguf.places import Config
 from vllm_plugin_lowbit.checkpoint.gguf.vision.tower import Plain, Tower, with_bias
@@ -67,9 +68,7 @@ class Gemma3Tower(Tower):
             **{f"{name}_index": index for name, index in ids.items()},
         }
 
-    def processor(
-        self, tokenizer: transformers.PreTrainedTokenizerFast
-    ) -> transformers.ProcessorMixin:
+    def processor(self, tokenizer: PreTrainedTokenizerFast) -> ProcessorMixin:
         size = dict.fromkeys(("height", "width"), self.keys.image_size)
         images = transformers.Gemma3ImageProcessor(size=size, **self.colours())
         return transformers.Gemma3Processor(images, tokenizer, image_seq_length=self._tokens)

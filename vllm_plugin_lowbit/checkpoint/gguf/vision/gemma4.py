@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import transformers
+from transformers import PreTrainedTokenizerFast, ProcessorMixin
 
 from vllm_plugin_lowbit.checkpoint.gguf.places import Config
 from vllm_plugin_lowbit.checkpoint.gguf.vision.tower import Plain, Tower
@@ -70,9 +71,7 @@ class Gemma4Tower(Tower):
             **{f"{name}_id": index for name, index in ids.items()},
         }
 
-    def processor(
-        self, tokenizer: transformers.PreTrainedTokenizerFast
-    ) -> transformers.ProcessorMixin:
+    def processor(self, tokenizer: PreTrainedTokenizerFast) -> ProcessorMixin:
         sizes: Any = {"patch_size": self.keys.patch_size}
         sizes["pooling_kernel_size"] = self.keys.merged or USUALLY_MERGED
         return transformers.Gemma4Processor(

@@ -27,15 +27,17 @@ TOWERS: dict[str, type[Tower]] = {
 
 
 class GgufWithTower(GgufModel):
-    def __init__(self, path: Path, mmproj: Path) -> None:
-        super().__init__(path)
+    def __init__(self, text: GgufModel, mmproj: Path) -> None:
+        vars(self).update(vars(text))  # Opening it again would parse its vocabulary again.
         if self.file.architecture not in TOWERS:
             fix = f"lowbit reads an mmproj only for: {', '.join(TOWERS)}."
             raise self.file.error(f"has the architecture {self.file.architecture!r}", fix)
         self._tower = tower = TOWERS[self.file.architecture](mmproj)
         if tower.keys.outputs != self.settings.hidden:
             problem = f"is for a model that is {tower.keys.outputs} wide"
-            raise tower.file.error(problem, f"{path.name} is {self.settings.hidden} wide.")
+            raise tower.file.error(
+                problem, f"{self.file.path.name} is {self.settings.hidden} wide."
+            )
         self._markers = self._find_markers()
         size = sum(tensor.data.nbytes for tensor in tower.stored.values())
         self.stored_bytes += size

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import torch
 import transformers
+from transformers import PreTrainedTokenizerFast, ProcessorMixin
 
 from vllm_plugin_lowbit.checkpoint.gguf.places import Config
 from vllm_plugin_lowbit.checkpoint.gguf.vision.tower import Plain, Tower, with_bias
@@ -58,9 +59,7 @@ class Qwen35Tower(Tower):
             **{f"{name}_id": index for name, index in ids.items()},
         }
 
-    def processor(
-        self, tokenizer: transformers.PreTrainedTokenizerFast
-    ) -> transformers.ProcessorMixin:
+    def processor(self, tokenizer: PreTrainedTokenizerFast) -> ProcessorMixin:
         sizes = {"patch_size": self.keys.patch_size, **self.colours()}
         sizes["merge_size"] = self.keys.merged or USUALLY_MERGED
         return transformers.Qwen3VLProcessor(

@@ -9,8 +9,7 @@ import torch
 from pydantic import AliasChoices, Field
 from transformers import PreTrainedTokenizerFast, ProcessorMixin
 
-from vllm_plugin_lowbit.checkpoint.gguf.container import Container
-from vllm_plugin_lowbit.checkpoint.gguf.metadata import Keys
+from vllm_plugin_lowbit.checkpoint.gguf.container import Container, Keys
 from vllm_plugin_lowbit.checkpoint.gguf.places import Config
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Positive, Size
 from vllm_plugin_lowbit.formats.base import Tensors

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from vllm_plugin_lowbit.kernels.gpu.layout import Layout, offsets_of
-from vllm_plugin_lowbit.kernels.gpu.routes import Group, group_arguments
+from vllm_plugin_lowbit.kernels.gpu.tiling import Group, group_arguments
 from vllm_plugin_lowbit.kernels.gpu.triton_kernels.decoding import find_expert, load_as
 
 TILE_COLUMNS = 2048

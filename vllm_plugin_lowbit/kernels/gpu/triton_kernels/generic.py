@@ -8,7 +8,7 @@ from vllm_plugin_lowbit.kernels.gpu import tiling
 from vllm_plugin_lowbit.kernels.gpu.codebooks import entries_for
 from vllm_plugin_lowbit.kernels.gpu.device import gpu_of
 from vllm_plugin_lowbit.kernels.gpu.layout import F16, Layout, offsets_of
-from vllm_plugin_lowbit.kernels.gpu.routes import Group, group_arguments
+from vllm_plugin_lowbit.kernels.gpu.tiling import Group, group_arguments
 from vllm_plugin_lowbit.kernels.gpu.triton_kernels.activations import in_packed_columns
 from vllm_plugin_lowbit.kernels.gpu.triton_kernels.decoding import decode, find_expert
 

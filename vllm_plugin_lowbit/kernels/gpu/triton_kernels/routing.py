@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_plugin_lowbit.kernels.gpu.routes import Routes
+from vllm_plugin_lowbit.kernels.gpu.tiling import Routes
 
 CHUNK = 1024
 

@@ -12,7 +12,7 @@ from vllm_plugin_lowbit.kernels.attention import encoder_attention
 from vllm_plugin_lowbit.serving.cpu.attention import paged
 
 # While a plan is made, its sequences take the place of any that a model's code would name.
-TRIAL_STARTS: ContextVar[torch.Tensor | None] = ContextVar("trial_starts", default=None)
+TRIAL_STARTS: ContextVar[torch.Tensor] = ContextVar("trial_starts")
 
 
 @contextlib.contextmanager
@@ -22,10 +22,6 @@ def trying(starts: torch.Tensor) -> Iterator[None]:
         yield
     finally:
         TRIAL_STARTS.reset(earlier)
-
-
-def starts_in_use(own: torch.Tensor | None) -> torch.Tensor | None:
-    return own if (trial := TRIAL_STARTS.get()) is None else trial
 
 
 class LowbitEncoderBackend(paged.LowbitAttentionBackend):
@@ -71,7 +67,7 @@ class LowbitEncoderAttention(paged.LowbitAttention):
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        if (starts := starts_in_use(attn_metadata)) is None:  # A profiling run.
+        if (starts := TRIAL_STARTS.get(attn_metadata)) is None:  # A profiling run.
             return output.zero_()
         limits: Any = {"window": self.sliding_window, "soft_cap": self.logits_soft_cap}
         encoder_attention(output, query, key, value, starts, scale=self.scale, **limits)

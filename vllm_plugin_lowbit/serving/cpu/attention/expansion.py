@@ -10,13 +10,14 @@ import torch
 from vllm.config import ModelConfig
 
 from vllm_plugin_lowbit.serving.cpu.attention.latent import LowbitLatentAttention
+from vllm_plugin_lowbit.serving.models.traits import has_sparse_attention
 
 FIRST_POSITION, BLOCK = 2048, 512
 FEWEST_TOKENS = 256  # In a step. With fewer, expanding is the slower form.
 
 
 def may_expand(model: ModelConfig) -> bool:
-    return model.use_mla and not hasattr(model.hf_text_config, "index_topk")
+    return model.use_mla and not has_sparse_attention(model)
 
 
 def expanded_positions(prompt_length: int) -> range:
@@ -35,4 +36,4 @@ class Expansion:
 
     def announce(self, prompt_lengths: np.ndarray) -> None:
         ranges = map(expanded_positions, prompt_lengths.tolist())
-        self._ranges.numpy()[: len(prompt_lengths)] = [(each.start, each.stop) for each in ranges]
+        self._ranges.numpy()[: len(prompt_lengths)] = [(span.start, span.stop) for span in ranges]

@@ -14,7 +14,6 @@ from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 
 from vllm_plugin_lowbit.kernels import attention, latent
 from vllm_plugin_lowbit.serving.cpu.attention.latent import CHOSEN, LowbitLatentBackend
-from vllm_plugin_lowbit.serving.patches.sparse_indexer import as_deepseeks_indexer
 
 
 class IndexerCache(DeepseekV32IndexerCache):
@@ -22,7 +21,6 @@ class IndexerCache(DeepseekV32IndexerCache):
         return LowbitLatentBackend
 
 
-@as_deepseeks_indexer
 class LowbitIndexer(torch.nn.Module):
     """It takes the arguments of vLLM's `Indexer`, and has the same stored tensors."""
 

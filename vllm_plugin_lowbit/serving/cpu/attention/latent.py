@@ -1,4 +1,4 @@
-"""vLLM's latent attention on our kernel. `patches/latent_layers.py` hands each layer to it."""
+"""vLLM's latent attention on our kernel. `layers/latent_heads.py` hands each layer to it."""
 
 from typing import Any
 

@@ -39,7 +39,7 @@ class PlannedEncoder:
             example = Call(_arguments_of(trunk, runner, *tokens), tokens)
             self._part = PlannedPart(trunk, self._eager, example, tokens, SharedMemory())
         self.plan = self._part.plan
-        vars(trunk)["forward"] = self._forward
+        trunk.forward = self._forward
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         steps: Any = get_forward_context().attn_metadata
@@ -69,11 +69,11 @@ def _arguments_of(trunk: torch.nn.Module, runner: Runner, tokens: int) -> tuple[
         seen.append((args, kwargs))
         return eager(*args, **kwargs)
 
-    vars(trunk)["forward"] = watch
+    trunk.forward = watch
     try:
         runner.model(**inputs, intermediate_tensors=None)
     finally:
-        del vars(trunk)["forward"]
+        del trunk.forward
     if len(seen) != 1:
         raise UnplannableError("its layers are not run by one call")
     return seen[0]

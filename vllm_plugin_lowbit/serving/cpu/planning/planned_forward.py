@@ -16,6 +16,7 @@ from vllm_plugin_lowbit.serving.cpu.planning.trial import (
     made_up_step,
     refuse_any,
 )
+from vllm_plugin_lowbit.serving.models.traits import PLAIN_IMAGES
 from vllm_plugin_lowbit.step_plan import (
     RECORDED_TOKENS,
     CacheGroup,
@@ -26,8 +27,6 @@ from vllm_plugin_lowbit.step_plan import (
 
 # Two inputs are no arguments of the model. Gemma 4 leaves the second in an attribute as it embeds.
 ADAPTER_SLOTS, PER_LAYER = "adapter_slots", "per_layer_embeddings"
-# These take images only as embeddings. Others use attributes too, which a text trial never sets.
-PLAIN_IMAGES = ("idefics3", "smolvlm", "gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
 
 
 class PlannedForward:

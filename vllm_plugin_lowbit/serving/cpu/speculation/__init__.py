@@ -6,3 +6,5 @@ The scheduler gets drafts from `Speculator`, and the runner checks them through 
 
 # Drafts of all requests. By then a token costs nearly as much as it would in any other step.
 MOST_IN_A_STEP = 64
+MOST_DRAFTS = 15  # For one request in one step.
+LIMIT_KEY = "lowbit_most_drafts"  # A lower limit, in vLLM's `additional_config`.

@@ -21,7 +21,7 @@ from vllm_plugin_lowbit.serving.cpu.speculation.draft_network import (
     DraftNetwork,
 )
 from vllm_plugin_lowbit.serving.cpu.speculation.guessing import AskModel
-from vllm_plugin_lowbit.serving.cpu.step_cost import StepCost
+from vllm_plugin_lowbit.serving.cpu.speculation.step_cost import StepCost
 
 
 @dataclass

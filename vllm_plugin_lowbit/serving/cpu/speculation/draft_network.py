@@ -18,7 +18,7 @@ from vllm_plugin_lowbit import host
 from vllm_plugin_lowbit.kernels.attention import Sequences
 from vllm_plugin_lowbit.kernels.cpu.memory import allocate
 from vllm_plugin_lowbit.serving.cpu.process import prepare_process
-from vllm_plugin_lowbit.serving.cpu.speculation.recurrent import recurrent_layers
+from vllm_plugin_lowbit.serving.cpu.speculation.verification import recurrent_layers
 from vllm_plugin_lowbit.step_plan import CacheGroup, Trial, UnplannableError, make_plan
 
 SLOTS = 4  # With more requests than this, a step is too full for drafts to pay.

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from vllm_plugin_lowbit.serving.cpu.speculation.lookup import COPYING, Lookup, Match
-from vllm_plugin_lowbit.serving.cpu.speculation.odds import Guess, Odds
 
 HOPELESS = 0.03  # The chance below which a draft is not worth even its sampling.
 USUAL_MODEL_CHANCE = 0.6
@@ -16,6 +15,32 @@ CONFIDENCE_GRADES = 8
 
 # Takes the tokens so far, and gives the next one with its probability.
 AskModel = Callable[[Sequence[int]], tuple[int, float]]
+# How far one guess moves the log-odds of its kind for all requests, and of its family for its own.
+SHARED_RATE, OWN_RATE = 0.03, 0.15
+
+
+class Guess(NamedTuple):
+    token: int
+    family: str
+    grade: Hashable  # With the family, this tells the guesses apart that fare differently.
+    prior: float  # The log-odds of being right, before anything is learned.
+
+
+class Odds:
+    """Logistic regression for one request. `shared` has the weights that outlast it."""
+
+    def __init__(self, shared: defaultdict[Hashable, float]) -> None:
+        self._shared = shared
+        self._own: defaultdict[str, float] = defaultdict(float)
+
+    def of(self, guess: Guess) -> float:
+        learned = self._shared[guess.family, guess.grade] + self._own[guess.family]
+        return 1 / (1 + math.exp(-guess.prior - learned))
+
+    def learn(self, guess: Guess, token: int) -> None:
+        surprise = (guess.token == token) - self.of(guess)
+        self._shared[guess.family, guess.grade] += SHARED_RATE * surprise
+        self._own[guess.family] += OWN_RATE * surprise
 
 
 class Draft(NamedTuple):

@@ -10,7 +10,7 @@ from vllm.v1.request import Request
 from vllm_plugin_lowbit.serving.cpu.speculation import MOST_IN_A_STEP
 from vllm_plugin_lowbit.serving.cpu.speculation.draft_model import DraftModel
 from vllm_plugin_lowbit.serving.cpu.speculation.guessing import Draft, Guesser, Prices
-from vllm_plugin_lowbit.serving.cpu.step_cost import StepCost
+from vllm_plugin_lowbit.serving.cpu.speculation.step_cost import StepCost
 
 HORIZON = 64  # The steps over which a draft model may earn back its reading of a prompt.
 # Looking for drafts costs time too. While they promise less than this gain, a step on average

@@ -1,7 +1,12 @@
-"""The runner's part: drafts go into a step, and the sampler keeps those that it would pick."""
+"""The runner's part: drafts go into a step, and the sampler keeps those that it would pick.
+
+A recurrent state cannot be rolled back as a KV cache can, so drafts leave it alone. Each such layer
+saves their inputs, to take in the right ones later.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +14,8 @@ from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.cpu.input_batch import InputBatch
 from vllm.v1.worker.cpu.sampler import SamplerOutput
 from vllm.v1.worker.cpu.states import CPURequestState
+
+from vllm_plugin_lowbit.kernels.attention import Sequences
 
 Sample = Callable[[torch.Tensor, InputBatch], SamplerOutput]
 Keep = Callable[[torch.Tensor, torch.Tensor], None]  # Adds a token to each of some requests.
@@ -100,3 +107,28 @@ def _joined(
             width = own.logprobs.shape[1]
             ids[rows, :width], logprobs[rows, :width], ranks[rows] = own[:3]
     return LogprobsTensors(ids, logprobs, ranks, starts)
+
+
+def recurrent_layers(model: torch.nn.Module) -> list[Any]:
+    return [layer for layer in model.modules() if hasattr(layer, "take_in_drafts")]
+
+
+def announce_drafts(layers: Sequence[Any], batch: InputBatch) -> None:
+    counts = draft_counts(batch)
+    for layer in layers:
+        layer.drafts.numpy()[: len(counts)] = counts
+
+
+def take_in_right_drafts(
+    layers: Sequence[Any], batch: InputBatch, rejected: np.ndarray, steps: Mapping[str, Sequences]
+) -> None:
+    """`steps` has what each layer was given for this batch."""
+    counts = draft_counts(batch)
+    right, firsts = counts - rejected, np.cumsum(counts) - counts
+    if not right.any():
+        return
+    rows = torch.from_numpy(np.concatenate(list(map(np.arange, firsts, firsts + right))))
+    starts = torch.from_numpy(np.cumsum([0, *right], dtype=np.int32))
+    lengths = batch.seq_lens - torch.from_numpy(rejected)
+    for layer in layers:
+        layer.take_in_drafts(rows, Sequences(starts, lengths, steps[layer.prefix].block_table))

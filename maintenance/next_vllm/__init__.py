@@ -1,0 +1,1 @@
+"""What a new release of vLLM changes of all that the package relies on."""

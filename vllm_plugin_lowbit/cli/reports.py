@@ -1,0 +1,111 @@
+"""What the commands print. Any of it may quote a file."""
+
+import logging
+import sys
+from itertools import groupby
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from vllm_plugin_lowbit.host import size_text
+from vllm_plugin_lowbit.options import rounding_text
+from vllm_plugin_lowbit.text import printable
+
+Report = dict[str, Any]
+INTERRUPTED = 130  # The exit status.
+
+
+def say(text: object) -> None:
+    print(printable(text), flush=True)
+
+
+def warn(text: object) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+class Notes(logging.Handler):
+    """Prints what a tool logs as it works."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno > logging.INFO:
+            warn(record.getMessage())
+        else:
+            say(record.getMessage())
+
+
+def plain_console() -> Console:
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.width = console.width if console.is_terminal else 200
+    return console
+
+
+def print_examination(report: Report) -> None:
+    for process, rows in groupby(report["seams"], lambda row: row["process"]):
+        say(f"What lowbit changes in {process}:")
+        for row in rows:
+            when = "" if row["when"] == "always" else f" ({row['when']})"
+            say(f"  {row['module']}{when}: {row['purpose']}")
+            if row["problem"] and not row["required"]:
+                say(f"    Skipped, because {row['problem']}")
+    for check in report["checks"]:
+        say(f"FAIL  {check['problem']}" if check["problem"] else f"ok    {check['finding']}")
+
+
+def print_comparison(report: Report) -> None:
+    table = Table("", "Name", "Perplexity", "Files", "In memory", box=box.SIMPLE_HEAD)
+    table.columns[1].overflow = "fold"
+    for role in ("model", "reference"):
+        side = report[role]
+        name = side["name"]
+        if side["weights"] != "keep":
+            name += f", {rounding_text(side['weights'])}"
+        sizes = size_text(side["file_bytes"]), size_text(side["memory_bytes"])
+        table.add_row(role.title(), printable(name), _with_error(side, "perplexity", ".3f"), *sizes)
+    divergence = report["kl_divergence"]
+    plain_console().print(
+        table,
+        f"KL divergence, mean:            {_with_error(divergence, 'mean', '.6f')}",
+        f"KL divergence, 99th percentile: {_with_error(divergence, 'p99', '.6f')}",
+        f"Equal first choices:            {_with_error(report, 'equal_first_choices', '.2%')}",
+        f"Scored: {report['tokens']:,} tokens, in the second halves of {report['windows']:,} "
+        f"windows of {report['context']:,}.",
+        sep="\n",
+    )
+    if advice := report["model"]["serving"]:
+        say(f"The model's weights were {rounding_text(report['model']['weights'])}.")
+        say(advice)
+
+
+def _with_error(values: dict[str, float], key: str, style: str) -> str:
+    return f"{values[key]:{style}} ± {values[f'{key}_error']:{style}}"
+
+
+def _total_lines(report: Report) -> list[str]:
+    if (total := report["total_bytes"]) is None:
+        return []
+    verdict = "" if total < report["free_bytes"] else " That is more than is free."
+    return [f"Total: about {size_text(total)} for a server, and then the cache in use.{verdict}"]
+
+
+def print_inspection(report: Report) -> None:
+    table = Table("Layers", "Count", "Scheme", "Bits", "Memory", "Kernel", box=box.SIMPLE_HEAD)
+    table.columns[0].overflow = "fold"
+    for group in report["layer_groups"]:
+        cells = [group[key] for key in ("layers", "count", "scheme", "bits_per_weight")]
+        table.add_row(*map(printable, [*cells, size_text(group["bytes"]), group["kernel"]]))
+    verdict = "They fit" if report["fits"] else "They do not fit"
+    state = report["state_bytes_per_sequence"]
+    lines = [
+        f"Weights: {size_text(report['weight_bytes'])}. {verdict} in the "
+        f"{size_text(report['free_bytes'])} that is free on {report['device']}.",
+        f"Cache: {size_text(report['cache_bytes_per_1000_tokens'])} per 1,000 tokens"
+        + (f", and {size_text(state)} of state per sequence." if state else "."),
+        *_total_lines(report),
+        f"Tensor-parallel sizes: {', '.join(map(str, report['tensor_parallel_sizes']))}",
+        *filter(None, [report["note"]]),
+    ]
+    console = plain_console()
+    console.print(printable(f"{report['model_type']}, in the format {report['format']}"), table)
+    console.print(*map(printable, lines), sep="\n")

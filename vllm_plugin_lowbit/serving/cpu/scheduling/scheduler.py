@@ -1,0 +1,91 @@
+"""vLLM's scheduler, which also gives decoding requests their drafts."""
+
+import copy
+import random
+from typing import Any
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.spec_decode.metrics import SpecDecodingStats
+
+from vllm_plugin_lowbit.serving.config import LowbitConfig
+from vllm_plugin_lowbit.serving.cpu.scheduling.fair_scheduler import FairScheduler
+from vllm_plugin_lowbit.serving.cpu.speculation.draft_model import DraftModel
+from vllm_plugin_lowbit.serving.cpu.speculation.draft_network import DraftNetwork
+from vllm_plugin_lowbit.serving.cpu.speculation.limit import most_drafts, with_draft_limit
+from vllm_plugin_lowbit.serving.cpu.speculation.speculator import Speculator
+from vllm_plugin_lowbit.serving.seams import Process, install
+
+
+class LowbitScheduler(FairScheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        install(Process.SCHEDULER)
+        super().__init__(*args, **kwargs)
+        config, model = self.vllm_config, None
+        self._most_drafts = most_drafts(config)
+        self.structured_output_manager.vllm_config = with_draft_limit(config)
+        vocabulary = config.model_config.get_vocab_size()
+        if isinstance(config.quant_config, LowbitConfig) and (draft := config.quant_config.draft):
+            model = DraftModel(DraftNetwork(draft, self.max_model_len, vocabulary))
+        self.speculator = Speculator(vocabulary, self.decode_cost, model)
+        self._seeds = random.Random(config.model_config.seed)
+        self._runner_verifies = False
+
+    def add_request(self, request: Request) -> None:
+        params = request.sampling_params
+        if self.speculator.model and params and params.seed is None:
+            # The draft model needs the sampler's noise, so the sampler may not choose it.
+            request.sampling_params = copy.copy(params)
+            request.sampling_params.seed = self._seeds.getrandbits(63)
+        super().add_request(request)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        may_draft = self._runner_verifies and not any(r.is_prefill_chunk for r in self.running)
+        if may_draft and self.running and self.speculator.wants_to_look(len(self.running)):
+            self._give_drafts()
+        return super().schedule(*args, **kwargs)
+
+    def _give_drafts(self) -> None:
+        drafting = (request for request in self.running if not request.resumable)
+        limits = {request: self._draft_limit(request) for request in drafting}
+        room = self.max_num_scheduled_tokens - len(self.running)
+        drafts = self.speculator.propose(limits, len(self.running), room)
+        for request in limits:
+            tokens = drafts.get(request, [])
+            if tokens:
+                tokens = self.structured_output_manager.trim_spec_tokens(request, tokens)
+            request.spec_token_ids = tokens
+
+    def _draft_limit(self, request: Request) -> int:
+        """The step also gives a token after the drafts."""
+        left = request.max_tokens - request.num_output_tokens
+        left = min(left, self.max_model_len - request.num_tokens)
+        if self.has_mamba_layers and self.cache_config.enable_prefix_caching:
+            # A state is cached where a block ends, so a step must not pass that.
+            block: Any = self.cache_config.mamba_block_size
+            block = self.hash_block_size if self.mamba_partial_cache_hit else block
+            left = min(left, block - request.num_computed_tokens % block)
+        return max(0, min(left - 1, self._most_drafts))
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        # Only the runner knows whether its model can speculate. If so, it counts drafts.
+        self._runner_verifies |= model_runner_output.num_drafted_tokens_per_req is not None
+        return super().update_from_output(scheduler_output, model_runner_output)
+
+    def make_spec_decoding_stats(
+        self, spec_decoding_stats: SpecDecodingStats | None, *args: Any, **kwargs: Any
+    ) -> SpecDecodingStats | None:
+        stats = spec_decoding_stats or SpecDecodingStats.new(self._most_drafts)
+        return super().make_spec_decoding_stats(stats, *args, **kwargs)
+
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        self.speculator.forget(request)
+        return super()._free_request(request, *args, **kwargs)
+
+    def shutdown(self) -> None:
+        self.speculator.model = None
+        super().shutdown()

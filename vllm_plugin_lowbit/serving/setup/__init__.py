@@ -1,0 +1,1 @@
+"""From what a user asks for to an engine's config."""
