@@ -14,12 +14,11 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
-
-from benchmarks.texts import passages
 
 ROUNDS, SETTLE_SECONDS = 40, 0.02
 # The prompt's tokens, the answer's, and the number of requests.
@@ -44,7 +43,8 @@ def engine(checkout: Path, model: str) -> Any:
 
 @functools.cache
 def prose(llm: Any) -> list[int]:
-    return [token for text in passages(llm.get_tokenizer(), 4, 64) for token in text]
+    """It imports nothing of lowbit's, which may be the other checkout's."""
+    return llm.get_tokenizer().encode(" ".join(topics["execmodel"].split()))
 
 
 def seconds(checkout: Path, model: str, prompt: int, answer: int, count: int = 1) -> float:
