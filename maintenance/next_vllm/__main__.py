@@ -37,8 +37,11 @@ class Comparison:
 
     def texts(self) -> Iterator[str]:
         old, new = ("\n".join(release.sources.values()) for release in (self._old, self._new))
+        # Far shorter than a release, and so quicker to search.
+        removed = "\n".join(set(old.split("\n")) - set(new.split("\n")))
         for text in sorted(self._source.texts):
-            if text not in new and text in old:
+            is_touched = any(line in removed for line in text.split("\n"))
+            if is_touched and text not in new and text in old:
                 yield repr(text)
 
     def signatures(self) -> Iterator[str]:

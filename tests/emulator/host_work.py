@@ -7,7 +7,9 @@ from tests.emulator.device import on_the_host
 from vllm_plugin_lowbit.serving.cpu import shared_experts
 from vllm_plugin_lowbit.serving.layers.host_experts import HostMoEMethod
 from vllm_plugin_lowbit.serving.layers.latent_heads import LatentHeadsMethod
+from vllm_plugin_lowbit.serving.seams import Process, install
 
+install(Process.WORKER)  # First, since it would take the methods below for overrides.
 LOADING = ("_receive", "process_weights_after_loading")
 
 for method, names in ((HostMoEMethod, (*LOADING, "mixture")), (LatentHeadsMethod, LOADING)):
