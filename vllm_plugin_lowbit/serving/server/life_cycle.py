@@ -100,7 +100,8 @@ async def _drain(
             last_busy = now
         elif not server.server_state.tasks or now > last_busy + SECONDS_FOR_CLIENTS:
             break
-        await asyncio.sleep(POLL_SECONDS)
+        # An engine that got the signal too exits once it is idle, which vLLM logs as a crash.
+        await asyncio.sleep(POLL_SECONDS / 20)
     if unfinished := list(engine.output_processor.request_states):
         logger.warning("lowbit: unfinished answers (%d) end with an error.", len(unfinished))
         await engine.engine_core.abort_requests_async(unfinished)
