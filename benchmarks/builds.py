@@ -2,7 +2,8 @@
 
     python -m benchmarks.builds OTHER_CHECKOUT MODEL...
 
-The other checkout must hold its own built library. Each runs with its own defaults.
+The other checkout must hold its own built library. Both run with their defaults, but without
+speculation, which a model that repeats itself would flatter.
 """
 
 import argparse
@@ -20,10 +21,10 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-ROUNDS, SETTLE_SECONDS = 40, 0.02
+SETTLE_SECONDS = 0.02
 # The prompt's tokens, the answer's, and the number of requests.
 WORKLOADS = {
-    "prompt of 256 tokens": (256, 1, 1),
+    "prompt of 512 tokens": (512, 1, 1),
     "decode, one sequence": (1, 32, 1),
     "decode, 32 sequences": (1, 16, 32),
 }
@@ -38,7 +39,10 @@ def engine(checkout: Path, model: str) -> Any:
     import vllm_plugin_lowbit
 
     assert Path(vllm_plugin_lowbit.__file__).is_relative_to(checkout)
-    return LLM(model, quantization="lowbit", enable_prefix_caching=False)
+    settings = {"lowbit": {"speculation": "off"}}
+    return LLM(
+        model, quantization="lowbit", enable_prefix_caching=False, additional_config=settings
+    )
 
 
 @functools.cache
@@ -63,6 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("other_checkout", type=Path)
     parser.add_argument("models", nargs="+")
+    parser.add_argument("--pairs", type=int, default=20, help="of rounds")
     arguments = parser.parse_args()
     checkouts = Path(__file__).resolve().parents[1], arguments.other_checkout.resolve()
     context = multiprocessing.get_context("spawn")
@@ -74,7 +79,7 @@ def main() -> None:
                 warm_up.result()
             for title, sizes in WORKLOADS.items():
                 rounds = []
-                for turn in (1, -1) * (ROUNDS // 2):  # Each goes first as often as the other.
+                for turn in (1, -1) * arguments.pairs:  # Each goes first as often as the other.
                     calls = (pool.submit(seconds, at, model, *sizes) for pool, at in sides[::turn])
                     rounds.append([call.result() for call in calls][::turn])
                 times = map(statistics.median, zip(*rounds, strict=True))

@@ -4,7 +4,12 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-COLOURS = {"lowbit": "#1f6feb", "ik_llama.cpp": "#8c959f", "llama.cpp": "#c8d1da"}
+COLOURS = {
+    "lowbit": "#1f6feb",
+    "OpenVINO": "#57606a",
+    "ik_llama.cpp": "#8c959f",
+    "llama.cpp": "#c8d1da",
+}
 
 Rates = dict[str, dict[str, dict[str, float]]]  # By panel, then by group, then by engine.
 
@@ -28,6 +33,6 @@ def draw(results: Rates, caption: str, path: Path) -> None:
         panel.spines[["top", "left", "right"]].set_visible(False)
     figure.suptitle(caption)
     figure.legend(
-        *panel.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
+        *panel.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
     )
     figure.savefig(path, metadata={"Date": None, "Creator": None})

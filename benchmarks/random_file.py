@@ -9,6 +9,7 @@ import math
 import re
 from typing import NamedTuple
 
+import gguf
 import numpy as np
 
 from tests.support.gguf_files import random_blocks, save
@@ -83,6 +84,7 @@ class Model(NamedTuple):
 MODELS = {
     "qwen3.5-2b-q4_0": Model("qwen35", QWEN_35_2B, 248320, {"embd": "Q6_K", "": "Q4_0"}),
     "llama-1b-q4_0": Model("llama", LLAMA_1B, 128256, {"embd": "Q6_K", "": "Q4_0"}),
+    "llama-1b-q8_0": Model("llama", LLAMA_1B, 128256, {"": "Q8_0"}),
     "llama-1b-iq2_xs": Model(
         "llama",
         LLAMA_1B,
@@ -146,11 +148,15 @@ def vocabulary(size: int) -> dict[str, object]:
     }
 
 
+def write(name: str, file: str) -> None:
+    model = MODELS[name]
+    keys = {f"{model.architecture}.{key}": value for key, value in model.keys.items()}
+    keys["general.file_type"] = int(gguf.LlamaFileType[f"MOSTLY_{name.split('-')[-1].upper()}"])
+    save(file, model.architecture, keys | vocabulary(model.vocabulary), tensors(model))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("name", choices=MODELS)
     parser.add_argument("file")
-    arguments = parser.parse_args()
-    chosen = MODELS[arguments.name]
-    keys = {f"{chosen.architecture}.{key}": value for key, value in chosen.keys.items()}
-    save(arguments.file, chosen.architecture, keys | vocabulary(chosen.vocabulary), tensors(chosen))
+    write(**vars(parser.parse_args()))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from benchmarks.serving.workloads import Workload
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container
+from vllm_plugin_lowbit.host import usable_cores
 from vllm_plugin_lowbit.kernels.cpu.library import native
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -27,7 +28,7 @@ def build_probe() -> None:
 
 
 def measure_ceilings() -> Ceilings:
-    report = subprocess.check_output([PROBE, str(native.thread_count())], text=True)
+    report = subprocess.check_output([PROBE, str(usable_cores())], text=True)
     return Ceilings(*map(float, report.split()))
 
 

@@ -14,10 +14,7 @@ from vllm import LLM, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 
-from benchmarks.serving.workloads import Workload, decode_rate
-
-# Requests reach the engine one by one, so the first may be a few steps ahead of the last.
-SPARE_STEPS = 3
+from benchmarks.serving.workloads import SPARE_STEPS, Workload, decode_rate
 
 
 class Engine:

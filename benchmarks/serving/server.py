@@ -21,8 +21,8 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.measure import machine
-from benchmarks.serving.engine import SPARE_STEPS, Engine
-from benchmarks.serving.workloads import WORKLOADS, Progress, Workload, decode_rate
+from benchmarks.serving.engine import Engine
+from benchmarks.serving.workloads import SPARE_STEPS, WORKLOADS, Progress, Workload, decode_rate
 from tests.support.server import serve
 
 IDLE_SECONDS = 20

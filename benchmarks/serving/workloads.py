@@ -4,6 +4,9 @@ import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
+# Requests reach the engine one by one, so the first may be a few steps ahead of the last.
+SPARE_STEPS = 3
+
 
 class Workload(NamedTuple):
     title: str
