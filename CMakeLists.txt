@@ -42,6 +42,7 @@ pybind11_add_module(_cpu NO_EXTRAS
   csrc/cpu/kernel_table.cpp
   csrc/cpu/latent.cpp
   csrc/cpu/linear.cpp
+  csrc/cpu/matrix_unit.cpp
   csrc/cpu/moe.cpp
   csrc/cpu/nibbles.cpp
   csrc/cpu/pack.cpp
@@ -60,7 +61,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(_cpu avx512_vnni
     -mavx512f -mavx512bw -mavx512vl -mavx512vnni -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
-  add_instruction_set(_cpu neon_dot -march=armv8.2-a+dotprod)
+  # GCC's first scheduling pass hoists so many loads that the tiles spill.
+  add_instruction_set(_cpu neon_dot -march=armv8.2-a+dotprod
+    "$<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>")
 endif()
 
 install(TARGETS _cpu LIBRARY DESTINATION .)

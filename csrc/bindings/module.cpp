@@ -6,6 +6,7 @@
 #include "bindings/plan_builder.h"
 #include "bindings/runner/registry.h"
 #include "cpu/kernel_table.h"
+#include "cpu/matrix_unit.h"
 #include "cpu/thread_pool.h"
 
 template <class Enum>
@@ -36,6 +37,9 @@ PYBIND11_MODULE(_cpu, m) {
   m.def("supported_isas", supported_isas);
   m.def("active_isa", active_isa);
   m.def("select_isa", select_isa);
+  m.def("matrix_unit_name", matrix_unit_name);
+  m.def("use_matrix_unit_where_it_wins", use_matrix_unit_where_it_wins);
+  m.def("matrix_unit_groups", matrix_unit_groups);
   m.def("reads_one_stream", reads_one_stream);
   m.def("set_reads_one_stream", set_reads_one_stream);
   m.def("thread_count", thread_count);

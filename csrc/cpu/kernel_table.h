@@ -14,7 +14,7 @@ namespace lowbit {
 // A product is cut into blocks of at most this many panels and tokens.
 constexpr int kBlockPanels = 4;
 constexpr int kBlockRows = kBlockPanels * kPanelRows;
-constexpr int kBlockTokens = 192;
+constexpr int kBlockTokens = 288;     // Whole tiles of 3, 4, 6 and 16.
 constexpr int kStreamingTokens = 16;  // Up to here, a product has to keep up with memory.
 
 constexpr int kMaxOutliers = 12;  // What one line holds.
@@ -24,17 +24,21 @@ constexpr int kMaxOutliers = 12;  // What one line holds.
 struct Outliers {
   float values[kMaxOutliers];
   uint8_t columns[kMaxOutliers];
-  int count;
 };
+
+// A span is a run of inputs that share a scale. Beside integer scales it is the whole slab.
+constexpr int kSpanColumns = kMaxGroupSize;
 
 // One token's inputs to one slab.
 struct alignas(kLineBytes) Int8Slab {
   int8_t codes[kSlabColumns];
-  float scales[kMaxSlabGroups];
-  float sums[kMaxSlabGroups];  // Of each group's inputs, which a weight's minimum multiplies.
   // Where a group's dot product starts, to account for the zero point. If each row has its own,
   // this is the sum of the codes, for them to multiply.
   int32_t starts[kMaxSlabGroups];
+  float scales[kSlabColumns / kSpanColumns];
+  int16_t code_sums[kMaxSlabGroups];  // Of each group, which an integer minimum multiplies.
+  int outlier_count;                  // In a line that a tile reads anyway.
+  alignas(kLineBytes) float sums[kMaxSlabGroups];  // Of its inputs, for any other minimum.
   Outliers outliers;
 };
 
@@ -63,6 +67,7 @@ struct ProductBlock {
   int tokens = 0;
   Rows bias = {};  // One row, or no data.
   Rows out = {};   // The whole output: the block writes its own tokens and columns.
+  bool uses_matrix_unit = false;
 };
 
 enum class Nonlinearity { kSilu, kGelu, kGeluTanh, kReluSquared, kClampedSwiglu };

@@ -39,6 +39,7 @@ constexpr int kTableEntries = 16;
 constexpr int kMinGroupSize = 16;
 constexpr int kMaxGroupSize = 128;
 constexpr int kMaxSlabGroups = kSlabColumns / kMinGroupSize;
+constexpr int kMaxIntegerScaledBits = 6;
 constexpr int kOuterBytes = kPanelRows * 2;
 
 enum class Code { kInteger, kTable, kE4M3, kE5M2, kF16, kBF16, kF32, kFloatTable };
@@ -73,6 +74,15 @@ struct Codebook {
   int high_bits = 0;
   bool has_halves = false;  // An entry is four codes, in the low nibbles.
   bool has_signs = false;   // They are the top bits of the codes.
+  // If every entry fits 16 bits: the first byte of each, and then the second. See `narrowed`.
+  const uint8_t* narrow_entries = nullptr;
+  int narrow_count = 0;  // 256, 512 or 1,024.
+
+  // Byte j of a word has two codes of 2 bits, or one of 4. Bytes 0 and 1 share one, as do 2 and 3.
+  uint32_t narrowed(uint32_t entry) const {
+    return (entry & 0xFF00FF) | (entry >> 8 & 0xFF00FF) << (has_halves ? 4 : 2);
+  }
+  bool is_narrow(uint32_t entry) const { return !(entry & (has_halves ? 0xF0F0F0F0 : 0xCCCCCCCC)); }
 
   int parts() const { return 1 + has_halves; }
   int high_bytes() const { return parts() * high_bits / 2; }
@@ -94,6 +104,13 @@ struct Layout {
   Codebook codebook = {};
 
   bool is_integer() const { return code == Code::kInteger || code == Code::kTable; }
+
+  // Whether a product applies the inner scales and minimums as integers, as it does for K-quants.
+  bool has_integer_scales() const {
+    return code == Code::kInteger && value_bits <= kMaxIntegerScaledBits &&
+           group_size <= kChunkColumns && is_inner(scale_type) &&
+           (minimum_type == ScaleType::kNone || is_inner(minimum_type));
+  }
 
   int code_bits() const {
     switch (code) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cpu/dequantize.h"
+#include "cpu/matrix_unit.h"
 #include "cpu/scratch.h"
 #include "cpu/thread_pool.h"
 
@@ -52,9 +53,10 @@ void ProductTasks::run(int64_t task) const {
   const bool is_one_stream =
       activations_.is_one_int8_token() && (reads_one_stream() || panels_ < kBlockPanels);
   const bool streams = tokens <= kStreamingTokens && !is_one_stream;
-  kernels().multiply(*weight_, activations_,
-                     {streams ? index : index * panels_, streams ? row_blocks_ : 1, panels_,
-                      first_token, tokens, bias_, out_});
+  kernels().multiply(
+      *weight_, activations_,
+      {streams ? index : index * panels_, streams ? row_blocks_ : 1, panels_, first_token, tokens,
+       bias_, out_, matrix_unit_takes(weight_->layout.group_size)});
 }
 
 void multiply(const PackedWeight& weight, const Activations& activations, const Rows& bias,

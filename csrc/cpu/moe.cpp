@@ -13,7 +13,7 @@ namespace lowbit {
 namespace {
 
 // Experts run in waves of at most this many routes, which bounds the scratch memory.
-constexpr int64_t kWaveRows = 4 * kBlockTokens;
+constexpr int64_t kWaveRows = 768;
 constexpr int64_t kColumnsPerSum = 512, kTokensPerSum = 32;
 
 float* floats(const Rows& rows, int64_t row) { return static_cast<float*>(rows.at(row)); }
@@ -52,6 +52,7 @@ bool read_same_inputs(const PackedWeight& a, const PackedWeight& b) {
   return a.layout.columns == b.layout.columns && a.layout.group_size == b.layout.group_size &&
          a.layout.code == b.layout.code && a.layout.value_bits == b.layout.value_bits &&
          a.layout.has_zeros == b.layout.has_zeros && a.layout.zero == b.layout.zero &&
+         a.layout.has_integer_scales() == b.layout.has_integer_scales() &&
          a.layout.header_bytes() == b.layout.header_bytes() &&
          std::memcmp(a.data, b.data, a.layout.header_bytes()) == 0;
 }

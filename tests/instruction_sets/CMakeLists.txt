@@ -8,8 +8,9 @@ include_directories(${CSRC})
 # Unoptimized, since the unrolled tiles take minutes to optimize and the tensors are small.
 add_compile_options(-O0 -ffp-contract=off -Wno-psabi)
 
-add_executable(run_kernel run_kernel.cpp)
-foreach(name attention dequantize indexer latent linear moe thread_pool)
+add_executable(run_kernel run_kernel.cpp tile_model.cpp)
+set_source_files_properties(tile_model.cpp PROPERTIES COMPILE_OPTIONS -O2)
+foreach(name attention dequantize indexer latent linear matrix_unit moe thread_pool)
   target_sources(run_kernel PRIVATE ${CSRC}/cpu/${name}.cpp)
 endforeach()
 include(${CSRC}/cpu/simd/sets.cmake)

@@ -29,6 +29,7 @@ def build(isa):
 
 # An Arm processor without the dot product takes the generic path.
 ARM_PROCESSORS = {"neon_dot": "neoverse-n1", "generic": "cortex-a53"}
+WITH_I8MM = "max"
 
 
 @pytest.fixture(scope="module", params=["avx_vnni", "avx512_vnni", *ARM_PROCESSORS])
@@ -38,6 +39,8 @@ def run_kernel(request, tmp_path_factory):
     if isa == "races":
         # The sanitizer cannot map its memory under the address randomization of recent kernels.
         isa, command = "generic", ["setarch", "-R", build("generic")]
+    elif isa == "neon_i8mm":
+        isa, command = "neon_dot", ["qemu-aarch64", "-cpu", WITH_I8MM, build("neon_dot")]
     elif isa in ARM_PROCESSORS:
         command = ["qemu-aarch64", "-cpu", ARM_PROCESSORS[isa], build("neon_dot")]
     else:

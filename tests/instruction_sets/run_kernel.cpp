@@ -1,5 +1,6 @@
 // Runs one kernel without torch, and prints the instruction set. The arguments are the kernel's
 // name, then numbers and files of raw elements. Results are written into those files.
+// "matrix_unit" before the name makes every product that can use that unit do so.
 #include <fcntl.h>
 #include <sys/mman.h>
 
@@ -10,9 +11,11 @@
 #include "cpu/indexer.h"
 #include "cpu/latent.h"
 #include "cpu/linear.h"
+#include "cpu/matrix_unit.h"
 #include "cpu/moe.h"
 #include "cpu/scratch.h"
 #include "cpu/thread_pool.h"
+#include "tile_model.h"
 
 namespace lowbit {
 
@@ -152,13 +155,28 @@ void run_row() {
   kernels().run_row(instruction, {{file(), file(), file()}});
 }
 
+void run_race() {
+  if (number<bool>()) break_tile_model();
+  *file<int32_t>() = race(32).has_same_bits;
+}
+
+void run_choice() {
+  use_matrix_unit_where_it_wins();
+  *file<int32_t>() = matrix_unit_groups();
+}
+
 }  // namespace
 }  // namespace lowbit
 
 int main(int, char** arguments) {
   using namespace lowbit;
-  const std::string kernel = arguments[1];
-  next_argument = arguments + 2;
+  next_argument = arguments + 1;
+  if (*next_argument == std::string("matrix_unit")) {
+    ++next_argument;
+    if (!ask_for_matrix_unit()) install_tile_model();
+    set_matrix_unit_groups(~0);
+  }
+  const std::string kernel = *next_argument++;
   set_thread_count(3);
   if (kernel == "linear") run_linear();
   if (kernel == "transposed") run_transposed();
@@ -170,5 +188,8 @@ int main(int, char** arguments) {
   if (kernel == "gated_delta") run_gated_delta();
   if (kernel == "exponentiate" || kernel == "activate" || kernel == "plain") run_on_vectors(kernel);
   if (kernel == "row") run_row();
+  if (kernel == "race") run_race();
+  if (kernel == "choice") run_choice();
+  if (kernel == "misuse") misuse_tiles(number());
   std::puts(active_isa().c_str());
 }

@@ -31,7 +31,7 @@ def stored(*weights):
 
 @pytest.mark.parametrize("activations", ["auto", "float"])
 def test_a_product_of_several_blocks_with_outliers(run_kernel, activations):
-    x = torch.randn(200, 296)
+    x = torch.randn(300, 296)
     x[::2, 77], x[::3, 290] = 900, -40
     assert_same_product(run_kernel, SCHEMES["int4-minimums"](69, 296), x, activations)
 

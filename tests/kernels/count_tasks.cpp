@@ -6,6 +6,7 @@
 #include <string>
 
 #include "cpu/linear.h"
+#include "cpu/matrix_unit.h"
 #include "cpu/thread_pool.h"
 
 namespace lowbit {
@@ -41,6 +42,7 @@ const KernelTable& kernels() {
   return table;
 }
 
+int matrix_unit_groups() { return 0; }
 bool reads_one_stream() { return false; }
 
 }  // namespace lowbit

@@ -20,12 +20,18 @@ pytestmark = pytest.mark.usefixtures("isa")
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize(("activations", "share"), [("float", 2e-5), ("auto", 0.05)])
-def test_every_scheme(scheme, activations, share):
+def test_every_scheme(scheme):
     experts, x = [expert(SCHEMES[scheme]) for _ in range(4)], torch.randn(21, HIDDEN)
     weights, ids = routes(21, 3, 2)  # The last expert gets no tokens.
-    out = kernels.moe(x, *stacks_of(experts), weights, ids, activations=activations)
-    assert_close(out, by_loop(x, experts, weights, ids), share)
+    out = kernels.moe(x, *stacks_of(experts), weights, ids, activations="float")
+    assert_close(out, by_loop(x, experts, weights, ids), 2e-5)
+    # Inputs are rounded as a dense layer's are, but for a sum that differs in its last bit.
+    rounded = 0
+    for index, projections in enumerate(experts):
+        gate, up, down = map(kernels.pack, projections)
+        inner = torch.nn.functional.silu(kernels.linear(x, gate)) * kernels.linear(x, up)
+        rounded += (weights * (ids == index)).sum(1, keepdim=True) * kernels.linear(inner, down)
+    assert_close(kernels.moe(x, *stacks_of(experts), weights, ids), rounded, 0.01)
 
 
 @pytest.mark.parametrize("nonlinearity", FUNCTIONS)

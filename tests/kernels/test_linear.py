@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.weights import SCHEMES, integers
+from tests.support.weights import SCHEMES, integers, two_levels, vectors
 from vllm_plugin_lowbit import QuantizedWeight, kernels
 from vllm_plugin_lowbit.kernels.dense import fused_linear
 from vllm_plugin_lowbit.kernels.packed import join
@@ -40,7 +40,7 @@ def unroundable_inputs(tokens, columns):
 @both_modes
 def test_every_tile_shape_is_exact(scheme, activations):
     weight = SCHEMES[scheme](85, 600)
-    for tokens in (*range(1, 10), 13, 33, 200):
+    for tokens in (*range(1, 10), 13, 33, 300):
         assert_product(unroundable_inputs(tokens, 600), weight, torch.randn(85), activations)
 
 
@@ -83,6 +83,23 @@ def test_extreme_codes_do_not_overflow_narrow_sums(bits, tokens, sign, largest):
     assert_product(torch.full((tokens, 256), float(sign)), weight, None, "auto")
 
 
+@pytest.mark.parametrize("bits", [2, 4, 5, 6])
+@pytest.mark.parametrize("tokens", [1, 7, 40])
+def test_extreme_codes_do_not_overflow_integer_scales(bits, tokens):
+    weight = two_levels(16, 512, bits, inner=(-128, 128))
+    weight = replace(weight, codes=torch.full_like(weight.codes, (1 << bits) - 1))
+    assert_product(
+        torch.tensor([1.0, -1.0]).repeat(20)[:tokens, None].repeat(1, 512), weight, None, "auto"
+    )
+
+
+@pytest.mark.parametrize(("count", "width"), [(256, 8), (512, 8), (1024, 8), (256, 4), (512, 4)])
+def test_codebooks_small_enough_for_byte_permutes(count, width):
+    weight = vectors(85, 600, count, width, 32, 15, magnitudes=32 // width)
+    for tokens in (1, 33):
+        assert_product(unroundable_inputs(tokens, 600), weight, None, "auto")
+
+
 @both_modes
 def test_partial_sums_may_pass_the_range_of_fp16(activations):
     codes = torch.full((4, 256), 9, dtype=torch.uint8)
@@ -96,7 +113,7 @@ def test_partial_sums_may_pass_the_range_of_fp16(activations):
 @every_scheme
 @both_modes
 def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(scheme, activations, set_threads):
-    packed, x = kernels.pack(SCHEMES[scheme](150, 520)), torch.randn(210, 520)
+    packed, x = kernels.pack(SCHEMES[scheme](150, 520)), torch.randn(300, 520)
     expected = kernels.linear(x, packed, activations=activations)
     for threads, size in [(1, 1), (3, 2), (2, 4), (5, 7), (1, 19), (4, 70)]:
         set_threads(threads)

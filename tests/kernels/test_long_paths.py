@@ -18,7 +18,7 @@ def _several_threads(set_threads, isa):
 
 @pytest.mark.parametrize("activations", ["auto", "float"])
 def test_a_product_with_outliers(activations):
-    weight, x = SCHEMES["int4-minimums"](69, 296), torch.randn(195, 296)
+    weight, x = SCHEMES["int4-minimums"](69, 296), torch.randn(291, 296)
     x[::2, 77], x[::3, 280:296] = 900, -400  # More in one slab than it keeps.
     packed = kernels.pack(weight)
     whole = kernels.linear(x, packed, activations=activations)

@@ -40,8 +40,8 @@ def test_outliers_leave_the_error_as_it_is_without_them(scheme):
 @pytest.mark.parametrize("scheme", ROUNDING_SCHEMES)
 def test_the_bits_are_the_same_in_any_batch(scheme, set_one_stream):
     packed = kernels.pack(SCHEMES[scheme](150, COLUMNS))
-    x = with_outliers(210, [900.0, -60.0, 30.0, 20.0, -20.0])
-    x[::3] = torch.randn(70, COLUMNS)
+    x = with_outliers(300, [900.0, -60.0, 30.0, 20.0, -20.0])
+    x[::3] = torch.randn(100, COLUMNS)
     expected = kernels.linear(x, packed)[:42]
     for size, one_stream in [(1, False), (1, True), (2, False), (7, False), (21, False)]:
         set_one_stream(one_stream)

@@ -13,7 +13,7 @@ import torch
 
 from tests.support.weights import integers
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.kernels.cpu.library import best_instruction_set, native
+from vllm_plugin_lowbit.kernels.cpu.library import choose_instruction_set, native
 
 PROBE = """
 import sys, torch
@@ -52,9 +52,14 @@ def test_the_affinity_mask_and_lowbit_isa_are_obeyed():
 
 
 def test_lowbit_isa_is_a_cap():
-    assert best_instruction_set("avx512_vnni") == native.supported_isas()[-1]
+    assert probe(LOWBIT_ISA="avx512_vnni").startswith(f"{native.supported_isas()[-1]},")
     with pytest.raises(ValueError, match=r"'sse9'. Choose one of: generic, .*avx2"):
-        best_instruction_set("sse9")
+        choose_instruction_set("sse9")
+
+
+def test_a_matrix_unit_that_the_system_withholds_is_not_tried():
+    native.use_matrix_unit_where_it_wins()
+    assert native.matrix_unit_groups() == 0 or native.matrix_unit_name()
 
 
 def test_callers_on_several_threads_share_the_pool(set_threads):

@@ -64,14 +64,15 @@ def table(rows, columns, values, group, dtype, outer=None):
 
 
 @cache
-def codebook(count, width):
+def codebook(count, width, magnitudes):
     generator = torch.Generator().manual_seed(count)
-    return Codebook(torch.randint(SIGN, (count, width), generator=generator).byte(), has_signs=True)
+    entries = torch.randint(magnitudes, (count, width), generator=generator)
+    return Codebook(entries.byte(), has_signs=True)
 
 
-def vectors(rows, columns, count, width, group, largest):
+def vectors(rows, columns, count, width, group, largest, magnitudes=SIGN):
     """As ggml's types of 1 to 3 bits are, with odd inner scales."""
-    book, sizes = codebook(count, width), torch.linspace(1, largest, SIGN).round() / 8
+    book, sizes = codebook(count, width, magnitudes), torch.linspace(1, largest, SIGN).round() / 8
     indices = torch.randint(count, (rows, ceil_div(columns, width)))
     codes = book.entries[indices].flatten(1)[:, :columns]
     codes = codes | SIGN * torch.randint_like(codes, 2)

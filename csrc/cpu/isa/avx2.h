@@ -12,29 +12,24 @@ namespace lowbit::avx2 {
 #include "cpu/isa/x86_256.h"
 
 constexpr int kInt8TileTokens = 4;
+constexpr int kUnpackedTileTokens = kInt8TileTokens;
 constexpr int kStreamingTileTokens = kInt8TileTokens;
 constexpr int int8_tile_panels(int tokens) { return tokens <= 2 ? 2 : 1; }
 constexpr int kNarrowestSum = 4;
 constexpr int kInt8UnpackFromTokens = 12;
 
 // Products add up in 16 bits for as long as they cannot overflow, and only then are widened.
-// Eight-bit codes would saturate a single product, so they are centred and lend their sign.
+// Beside eight-bit codes, even one pair of products overflows unless its inputs are limited.
 template <int Bits, int Quads>
 struct DotSum {
-  static constexpr int kBias = Bits == 8 ? 128 : 0;
+  static constexpr int kBias = 0;
+  static constexpr bool kLimitsPairs = Bits == 8;
   static constexpr int kRun = std::clamp(128 >> Bits, 1, Quads);
   Ints total;
   __m256i partial;
 
   void add(Ints codes, Ints inputs, int quad) {
-    __m256i products;
-    if constexpr (Bits == 8) {
-      const __m256i centred = __m256i(codes) ^ _mm256_set1_epi8(-128);
-      products = _mm256_maddubs_epi16(_mm256_abs_epi8(centred),
-                                      _mm256_sign_epi8(__m256i(inputs), centred));
-    } else {
-      products = _mm256_maddubs_epi16(__m256i(codes), __m256i(inputs));
-    }
+    const __m256i products = _mm256_maddubs_epi16(__m256i(codes), __m256i(inputs));
     // Given intrinsics, GCC regroups these additions into a tree that spills. With a member as the
     // operand, it keeps all the sums in memory.
     if (quad % kRun == 0) {

@@ -4,19 +4,26 @@
 #include <immintrin.h>
 
 #include "common.h"
+#include "cpu/isa/amx.h"
 
 namespace lowbit::avx512_vnni {
+
+using MatrixUnit = Amx;
+constexpr int kMatrixTokens = Amx::kTokens;
 
 constexpr int kLanes = 16;
 #include "cpu/isa/lanes.h"
 
 // Twelve integer sums and their twelve totals leave registers for unpacking and scaling.
 constexpr int kInt8TileTokens = 6;
+// An Ice Lake broadcasts only one input in a cycle, so a wider tile is faster once nothing is
+// unpacked.
+constexpr int kUnpackedTileTokens = 3;
 constexpr int kFloatTileTokens = 6;
 constexpr int int8_tile_panels(int tokens) { return tokens <= 3 ? 4 : 2; }
 constexpr int float_tile_panels(int /*tokens*/) { return 4; }
 constexpr int kNarrowestSum = 8;
-constexpr int kInt8UnpackFromTokens = 48;
+constexpr int kInt8UnpackFromTokens = 17;
 constexpr int kStreamingTileTokens = 8;  // Some totals spill, which costs less than a second tile.
 constexpr int kOneTokenPanels = 4;
 constexpr bool kOneTokenPrefetches = true;  // Worth up to a third on Zen 4.
@@ -56,6 +63,16 @@ inline Ints look_up(const uint8_t* table, Ints bytes) {
 // Each lane of `a` and the number `b` fit 16 bits.
 inline Ints multiply_shorts(Ints a, int32_t b) {
   return Ints(_mm512_madd_epi16(__m512i(a), _mm512_set1_epi32(b & 0xFFFF)));
+}
+
+// Adds the products of the two 16-bit halves of each lane.
+inline Ints add_pair_products(Ints total, Ints a, Ints b) {
+#if defined(__AVX512VNNI__)
+  asm("vpdpwssd %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+  return total;
+#else  // Emulated, for the tests.
+  return total + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#endif
 }
 
 template <int Bits, int Quads>

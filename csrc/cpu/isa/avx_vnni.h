@@ -11,6 +11,7 @@ namespace lowbit::avx_vnni {
 
 // Ten sums cover the dot product's latency, and leave registers for unpacking.
 constexpr int kInt8TileTokens = 5;
+constexpr int kUnpackedTileTokens = kInt8TileTokens;
 constexpr int kStreamingTileTokens = kInt8TileTokens;
 constexpr int int8_tile_panels(int tokens) { return tokens <= 2 ? 2 : 1; }
 constexpr int kNarrowestSum = 8;

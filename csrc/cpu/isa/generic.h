@@ -12,6 +12,7 @@ constexpr int kLanes = 4;
 #include "cpu/isa/lanes.h"
 
 constexpr int kInt8TileTokens = 2;
+constexpr int kUnpackedTileTokens = kInt8TileTokens;
 constexpr int kFloatTileTokens = 3;
 constexpr int int8_tile_panels(int /*tokens*/) { return 1; }
 constexpr int float_tile_panels(int /*tokens*/) { return 1; }
@@ -21,6 +22,8 @@ constexpr int kStreamingTileTokens = 0;
 // None: tiles for one token gain nothing here, and would take minutes to compile.
 constexpr int kOneTokenPanels = 0;
 constexpr bool kOneTokenPrefetches = false;
+using MatrixUnit = void;
+constexpr int kMatrixTokens = 0;
 
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 inline float max_lane(Floats a) { return std::max({a[0], a[1], a[2], a[3]}); }
@@ -92,6 +95,12 @@ inline Ints look_up(const uint8_t* table, Ints bytes) {
 }
 
 inline Ints multiply_shorts(Ints a, int32_t b) { return a * b; }
+
+// Adds the products of the two 16-bit halves of each lane.
+inline Ints add_pair_products(Ints total, Ints a, Ints b) {
+  const auto low = [](Ints both) { return Ints(Words(both) << 16) >> 16; };
+  return total + low(a) * low(b) + (a >> 16) * (b >> 16);
+}
 
 template <int Bits, int Quads>
 struct DotSum {

@@ -2,10 +2,14 @@
 // file inside its namespace, and adds what the compiler's vector operators cannot say.
 //
 // It provides the conversions, `paired_e4m3_as_f16`, `fma`, `max_lane`, `gather`, `look_up`,
-// `multiply_shorts`, the tile shapes, the three settings for few tokens, and DotSum<Bits, Quads>:
-// the exact sum of (code - kBias) * input over runs of Quads quads, for codes below 2^Bits and
-// inputs within +-127. It must be the same for all Bits up to kNarrowestSum, which then share
-// tiles.
+// `multiply_shorts`, `add_pair_products`, the tile shapes, the three settings for few tokens, and
+// DotSum<Bits, Quads>: the exact sum of (code - kBias) * input over runs of Quads quads, for codes
+// below 2^Bits and inputs within +-127. It must be the same for all Bits up to kNarrowestSum, which
+// then share tiles. DotSum may also declare one of these:
+//   kLimitsPairs: two neighbouring inputs must add up to at most 128 in magnitude.
+//   kIndexesInputs: `add` takes the inputs of four quads, and not those of one in every lane.
+//
+// With kMatrixTokens above 0 it has a MatrixUnit, as isa/amx.h describes.
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));

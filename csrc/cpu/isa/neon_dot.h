@@ -4,20 +4,26 @@
 #include <arm_neon.h>
 
 #include "common.h"
+#include "cpu/isa/i8mm.h"
 
 namespace lowbit::neon_dot {
 
 constexpr int kLanes = 4;
 #include "cpu/isa/lanes.h"
 
-// A panel takes four of the 32 registers.
-constexpr int kInt8TileTokens = 4;
+using MatrixUnit = I8mm;
+constexpr int kMatrixTokens = I8mm::kTokens;
+
+// A panel takes four of the 32 registers. Twelve integer sums and their totals leave eight for the
+// codes of a quad and the inputs.
+constexpr int kInt8TileTokens = 3;
+constexpr int kUnpackedTileTokens = kInt8TileTokens;
 constexpr int kFloatTileTokens = 5;
-constexpr int int8_tile_panels(int tokens) { return tokens <= 2 ? 2 : 1; }
+constexpr int int8_tile_panels(int tokens) { return tokens == 1 ? 2 : 1; }
 constexpr int float_tile_panels(int tokens) { return tokens <= 2 ? 2 : 1; }
 constexpr int kNarrowestSum = 7;
 constexpr int kInt8UnpackFromTokens = 32;
-constexpr int kStreamingTileTokens = 0;  // It has not been timed on Arm.
+constexpr int kStreamingTileTokens = kInt8TileTokens;
 constexpr int kOneTokenPanels = 2;
 constexpr bool kOneTokenPrefetches = false;
 
@@ -56,14 +62,26 @@ inline Ints look_up(const uint8_t* table, Ints bytes) {
 
 inline Ints multiply_shorts(Ints a, int32_t b) { return a * b; }
 
+// Adds the products of the two 16-bit halves of each lane.
+inline Ints add_pair_products(Ints total, Ints a, Ints b) {
+  const int16x8_t left = int16x8_t(a), right = int16x8_t(b);
+  return total + vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)),
+                            vmull_high_s16(left, right));
+}
+
 // Both sides of the dot product are signed, so eight-bit codes are centred.
 template <int Bits, int Quads>
 struct DotSum {
   static constexpr int kBias = Bits == 8 ? 128 : 0;
+  static constexpr bool kIndexesInputs = true;
   Ints total;
 
-  void add(Ints codes, Ints inputs, int /*quad*/) {
-    total = vdotq_s32(total, int8x16_t(codes) ^ int8_t(kBias), int8x16_t(inputs));
+  __attribute__((always_inline)) void add(Ints codes, Ints inputs, int quad) {
+    const int8x16_t centred = int8x16_t(codes) ^ int8_t(kBias), four = int8x16_t(inputs);
+    if (quad % 4 == 0) total = vdotq_laneq_s32(total, centred, four, 0);
+    if (quad % 4 == 1) total = vdotq_laneq_s32(total, centred, four, 1);
+    if (quad % 4 == 2) total = vdotq_laneq_s32(total, centred, four, 2);
+    if (quad % 4 == 3) total = vdotq_laneq_s32(total, centred, four, 3);
   }
 };
 

@@ -4,6 +4,9 @@
 constexpr int kLanes = 8;
 #include "cpu/isa/lanes.h"
 
+using MatrixUnit = void;
+constexpr int kMatrixTokens = 0;
+
 // A panel takes two of the 16 registers.
 constexpr int kFloatTileTokens = 6;
 constexpr int float_tile_panels(int tokens) { return tokens == 1 ? 4 : tokens == 2 ? 2 : 1; }
@@ -67,4 +70,9 @@ inline Ints look_up(const uint8_t* table, Ints bytes) {
 // Each lane of `a` and the number `b` fit 16 bits.
 inline Ints multiply_shorts(Ints a, int32_t b) {
   return Ints(_mm256_madd_epi16(__m256i(a), _mm256_set1_epi32(b & 0xFFFF)));
+}
+
+// Adds the products of the two 16-bit halves of each lane.
+inline Ints add_pair_products(Ints total, Ints a, Ints b) {
+  return total + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }

@@ -11,6 +11,7 @@ struct IntegerCodec {
   static constexpr bool kInteger = true;
   static constexpr bool kHasTable = Table;
   static constexpr int kValueBits = ValueBits;
+  static constexpr bool kMayHaveIntegerScales = StoredBits <= kMaxIntegerScaledBits && !Table;
   static constexpr int kColumnBytes = kPanelRows * StoredBits / 8;
   static constexpr int kChunkBytes = kChunkColumns * kColumnBytes;
 
@@ -112,8 +113,8 @@ LOWBIT_INLINE Floats load_scales(const uint8_t* group, ScaleType type, int lane)
   return splat(1.0f);
 }
 
-LOWBIT_INLINE Floats load_inner(const uint8_t* group, ScaleType type, int lane) {
-  if (type == ScaleType::kI8) return to_floats(load_i8(group + lane));
+LOWBIT_INLINE Ints load_inner(const uint8_t* group, ScaleType type, int lane) {
+  if (type == ScaleType::kI8) return load_i8(group + lane);
   if (type == ScaleType::kOddNibble) {
     static constexpr uint32_t kShifts[] = {0, 4, 8, 12, 16, 20, 24, 28,
                                            0, 4, 8, 12, 16, 20, 24, 28};
@@ -121,15 +122,16 @@ LOWBIT_INLINE Floats load_inner(const uint8_t* group, ScaleType type, int lane) 
     Ints words = splat(load<int32_t>(group + lane / 8 * 4));
     if constexpr (kLanes > 8)
       words = load<Ints>(kIsSecond) ? splat(load<int32_t>(group + 4)) : words;
-    return to_floats(Ints((Words(words) >> load<Words>(kShifts + lane) & 15) * 2 + 1));
+    return Ints((Words(words) >> load<Words>(kShifts + lane) & 15) * 2 + 1);
   }
   const Ints bytes = load_u8(group + lane);
-  return to_floats(type == ScaleType::kLowNibble ? bytes & 15 : bytes >> 4);
+  return type == ScaleType::kLowNibble ? bytes & 15 : bytes >> 4;
 }
 
 // `outer` counts only where the type is an inner level.
 LOWBIT_INLINE Floats load_factors(const uint8_t* group, ScaleType type, int lane, Floats outer) {
-  return is_inner(type) ? load_inner(group, type, lane) * outer : load_scales(group, type, lane);
+  return is_inner(type) ? to_floats(load_inner(group, type, lane)) * outer
+                        : load_scales(group, type, lane);
 }
 
 // Calls body(type). The commonest types get code of their own, if the body is inlined.

@@ -36,9 +36,13 @@ LOWBIT_INLINE void add_chunk(Sum (&dots)[Tokens][Vectors], const WeightSlab& sla
     Ints codes[Vectors];
     repeat<Vectors>([&](int v) {
       codes[v] = Codec::quad(chunks[slab.panel_of(v)], q, slab.lane_of(v), slab.table);
+      if (Tokens > 1) codes[v] = held(codes[v]);
     });
     repeat<Tokens>([&](int t) {
-      const Ints inputs = splat(load<int32_t>(x[t].codes + column + q * 4));
+      const int8_t* own = x[t].codes + column;
+      constexpr bool kIsIndexed = requires { Sum::kIndexesInputs; };
+      const Ints inputs =
+          kIsIndexed ? load<Ints>(own + q / 4 * 16) : splat(load<int32_t>(own + q * 4));
       repeat<Vectors>([&](int v) { dots[t][v].add(codes[v], inputs, q); });
     });
   }

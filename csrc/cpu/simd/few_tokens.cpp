@@ -5,6 +5,7 @@
 #include "cpu/simd/dots.h"
 #include "cpu/simd/outlier_product.h"
 #include "cpu/simd/parts.h"
+#include "cpu/simd/spans.h"
 
 namespace lowbit::LOWBIT_ISA {
 namespace {
@@ -40,6 +41,21 @@ class Factors {
     repeat<Vectors>([&](int v) { use(v, factors[v]); });
   }
 
+  // The same for SpanTotals::add, beside integer scales.
+  template <class Use>
+  LOWBIT_INLINE void for_each_inner(const WeightSlab& slab, int offset, const Use& use) const {
+    Ints levels[Vectors];
+    const auto read = [&](ScaleType type) {
+      repeat<Vectors>([&](int v) {
+        levels[v] = load_inner(slab.groups[slab.panel_of(v)] + offset, type, slab.lane_of(v));
+      });
+    };
+    type_ == ScaleType::kI8 ? read(ScaleType::kI8) : read(type_);
+    repeat<Vectors>([&](int v) { use(v, levels[v] & 0xFFFF); });
+  }
+
+  const Floats* outer() const { return outer_; }
+
  private:
   const ScaleType type_;
   Floats outer_[Vectors];
@@ -65,6 +81,15 @@ template <int Tokens, int Vectors>
 __attribute__((noinline, flatten)) void stream_minimums(const WeightSlab& slab, const Int8Slab* x,
                                                         float* sums) {
   const Factors<Vectors> minimums(slab, 1, slab.minimum_type);
+  if (slab.has_integer_scales) {
+    SpanTotals<Tokens, Vectors, true> totals;
+    for (int index = 0, groups = slab.group_count(); index < groups; ++index) {
+      minimums.for_each_inner(slab, slab.minimums_offset(index), [&](int v, Ints levels) {
+        repeat<Tokens>([&](int t) { totals.add(t, v, splat(x[t].code_sums[index]), levels); });
+      });
+    }
+    return totals.add_to(sums, x, 0, minimums.outer());
+  }
   Floats totals[Tokens][Vectors];
   load_totals(sums, totals);
   for (int index = 0, groups = slab.group_count(); index < groups; ++index) {
@@ -77,15 +102,19 @@ __attribute__((noinline, flatten)) void stream_minimums(const WeightSlab& slab, 
 }
 
 template <class Codec, int Vectors>
-__attribute__((noinline, flatten)) void stream_outliers(const WeightSlab& slab,
-                                                        const Outliers& outliers, float* sums) {
+__attribute__((noinline, flatten)) void stream_outliers(const WeightSlab& slab, const Int8Slab& x,
+                                                        float* sums) {
   const Factors<Vectors> scales(slab, 0, slab.scale_type);
   Floats totals[1][Vectors];
   load_totals(sums, totals);
-  for (int i = 0; i < outliers.count; ++i) {
-    const Outlier<Codec> outlier(slab, outliers, i);
+  for (int i = 0; i < x.outlier_count; ++i) {
+    const Outlier<Codec> outlier(slab, x.outliers, i);
     scales.for_each(slab, outlier.group * slab.group_bytes, [&](int v, Floats factors) {
-      totals[0][v] = outlier.add(v, factors, totals[0][v]);
+      const Floats minimums =
+          slab.has_integer_minimums()
+              ? minimums_at(slab, outlier.group, slab.panel_of(v), slab.lane_of(v))
+              : Floats{};
+      totals[0][v] = outlier.add(v, factors, minimums, totals[0][v]);
     });
   }
   store_totals(sums, totals);
@@ -94,7 +123,7 @@ __attribute__((noinline, flatten)) void stream_outliers(const WeightSlab& slab,
 constexpr int kAnyWholeChunks =
     0;  // As a GroupSize: that of the weight, if it is at least a chunk.
 
-template <class Codec, int GroupSize, int Tokens, int Panels, Prefetch Into>
+template <class Codec, int GroupSize, bool IntegerScales, int Tokens, int Panels, Prefetch Into>
 class StreamingTile {
  public:
   // `x` is the first token's first slab, and `stride` the number of slabs to its next.
@@ -109,8 +138,8 @@ class StreamingTile {
       if (slab.minimum_type != ScaleType::kNone) stream_minimums<Tokens, kVectors>(slab, x, sums);
       add_codes(slab, x, ahead, next, sums);
       _Pragma("GCC unroll 1") for (int t = 0; t < Tokens; ++t) {
-        if (x[t].outliers.count == 0) continue;
-        stream_outliers<Codec, kVectors>(slab, x[t].outliers, sums + t * kBlockRows);
+        if (x[t].outlier_count == 0) continue;
+        stream_outliers<Codec, kVectors>(slab, x[t], sums + t * kBlockRows);
       }
       slab.skip(1);
     }
@@ -121,7 +150,7 @@ class StreamingTile {
   static constexpr bool kIsHalfChunk = GroupSize == kMinGroupSize;
   static constexpr int kQuads = kQuadsPerChunk / (kIsHalfChunk ? 2 : 1);
   using Sum = DotSum<Codec::kValueBits, kQuads>;
-  using Totals = Floats[Tokens][kVectors];
+  using Totals = SpanTotals<Tokens, kVectors, IntegerScales>;
 
   static LOWBIT_INLINE int group_size(const WeightSlab& slab) {
     return GroupSize == kAnyWholeChunks ? slab.group_size : GroupSize;
@@ -141,18 +170,21 @@ class StreamingTile {
                                       const uint8_t* (&ahead)[Panels], const Ahead& next,
                                       float* sums) {
     const Factors<kVectors> scales(slab, 0, slab.scale_type);
-    Totals totals;
-    load_totals(sums, totals);
     const int step = std::max(group_size(slab), kChunkColumns);
-    for (int column = 0, index = 0; column < slab.columns; column += step) {
-      for (int chunk = 0; Tokens > 1 && chunk < step / kChunkColumns; ++chunk) {
-        next.into_first_level ? ask_for<Prefetch::kFirstLevel>(ahead, next.step)
-                              : ask_for<Prefetch::kSecondLevel>(ahead, next.step);
-      }
-      add_group<0>(slab, x, index++, column, scales, totals);
-      if constexpr (kIsHalfChunk) add_group<kQuads>(slab, x, index++, column, scales, totals);
+    for (int column = 0, index = 0; column < slab.columns;) {
+      const int start = column, stop = std::min(slab.columns, column + Totals::kColumns);
+      Totals totals;
+      do {
+        for (int chunk = 0; Tokens > 1 && chunk < step / kChunkColumns; ++chunk) {
+          next.into_first_level ? ask_for<Prefetch::kFirstLevel>(ahead, next.step)
+                                : ask_for<Prefetch::kSecondLevel>(ahead, next.step);
+        }
+        add_group<0>(slab, x, index++, column, scales, totals);
+        if constexpr (kIsHalfChunk) add_group<kQuads>(slab, x, index++, column, scales, totals);
+        column += step;
+      } while (step < Totals::kColumns && column < stop);
+      totals.add_to(sums, x, start, scales.outer());
     }
-    store_totals(sums, totals);
   }
 
   template <int FirstQuad>
@@ -165,16 +197,18 @@ class StreamingTile {
       add_chunk<Codec, FirstQuad, kQuads, Into>(dots, slab, 0, column, x);
       column += kChunkColumns;
     } while (group_size(slab) > kChunkColumns && column < end);
-    scales.for_each(slab, index * slab.group_bytes, [&](int v, Floats of_rows) {
-      repeat<Tokens>([&](int t) {
-        const Floats factors = of_rows * x[t].scales[index];
-        totals[t][v] = fma(to_floats(dots[t][v].total), factors, totals[t][v]);
-      });
-    });
+    const auto add = [&](int v, auto of_rows) {
+      repeat<Tokens>([&](int t) { totals.add(t, v, dots[t][v].total, of_rows); });
+    };
+    if constexpr (IntegerScales) {
+      scales.for_each_inner(slab, index * slab.group_bytes, add);
+    } else {
+      scales.for_each(slab, index * slab.group_bytes, add);
+    }
   }
 };
 
-template <class Codec, int GroupSize>
+template <class Codec, int GroupSize, bool IntegerScales>
 void stream_tokens(const PackedWeight& weight, const Activations& activations,
                    const ProductBlock& block, float* sums) {
   constexpr int kPanels = int8_tile_panels(kInt8TileTokens), kDistance = 6144;
@@ -196,57 +230,60 @@ void stream_tokens(const PackedWeight& weight, const Activations& activations,
       const Ahead ahead{offset, step, into_first_level};
       float* own_sums = sums + token * kBlockRows + panel * kPanelRows;
       with_constant<kStreamingTileTokens - 1>(count - 1, [&](auto more) {
-        StreamingTile<Codec, GroupSize, more + 1, kPanels, Prefetch::kNone>::run(
+        StreamingTile<Codec, GroupSize, IntegerScales, more + 1, kPanels, Prefetch::kNone>::run(
             slab, layout.columns, x + token, activations.tokens, ahead, own_sums);
       });
     }
   }
 }
 
-template <class Codec, int GroupSize, int Panels, Prefetch Into>
+template <class Codec, int GroupSize, bool IntegerScales, int Panels, Prefetch Into>
 void stream_one_token(const PackedWeight& weight, const Activations& activations,
                       const ProductBlock& block, float* sums) {
   for (int panel = 0; panel < block.panels; panel += Panels) {
-    StreamingTile<Codec, GroupSize, 1, Panels, Into>::run(
+    StreamingTile<Codec, GroupSize, IntegerScales, 1, Panels, Into>::run(
         {weight, block, panel}, weight.layout.columns,
         static_cast<const Int8Slab*>(activations.slabs), 1, {}, sums + panel * kPanelRows);
   }
 }
 
 // Neighbouring panels make one stream if they are read in turn. Others are read side by side.
-template <class Codec, int GroupSize>
+template <class Codec, int GroupSize, bool IntegerScales>
 void multiply_one_token(const PackedWeight& weight, const Activations& x, const ProductBlock& block,
                         float* sums) {
   constexpr Prefetch kSideBySide = kOneTokenPrefetches ? Prefetch::kSecondLevel : Prefetch::kNone;
   if (block.panel_stride == 1) {
-    stream_one_token<Codec, GroupSize, 1, Prefetch::kFirstLevel>(weight, x, block, sums);
+    stream_one_token<Codec, GroupSize, IntegerScales, 1, Prefetch::kFirstLevel>(weight, x, block,
+                                                                                sums);
   } else {
-    stream_one_token<Codec, GroupSize, kOneTokenPanels, kSideBySide>(weight, x, block, sums);
+    stream_one_token<Codec, GroupSize, IntegerScales, kOneTokenPanels, kSideBySide>(weight, x,
+                                                                                    block, sums);
   }
 }
 
 // Each tile takes a while to compile, so only the schemes that published models use have one.
-template <class Codec, int GroupSize>
+template <class Codec, int GroupSize, bool IntegerScales>
 bool stream(const PackedWeight& weight, const Activations& x, const ProductBlock& block,
             float* sums) {
   constexpr int kBits = Codec::kColumnBytes * 8 / kPanelRows;
-  constexpr int kGgufSize = kBits == 2 || kBits == 3 || kBits == 6 ? 16 : 32;
-  constexpr bool kIsUsualWidth = !Codec::kHasTable && (kBits == 4 || kBits == 8);
-  constexpr bool kIsCommon = GroupSize == kGgufSize || (GroupSize == 128 && kIsUsualWidth);
   constexpr bool kIsHalfChunk = GroupSize == kMinGroupSize;
+  constexpr int kGgufSize = kBits == 2 || kBits == 3 || kBits == 6 ? 16 : 32;
+  constexpr bool kIsOfGguf = GroupSize == kGgufSize && (IntegerScales || !kIsHalfChunk);
+  constexpr bool kIsUsualWidth = !Codec::kHasTable && (kBits == 4 || kBits == 8);
+  constexpr bool kIsCommon = kIsOfGguf || (GroupSize == 128 && kIsUsualWidth);
   if (x.tokens == 1) {
     if constexpr (kIsCommon || (kIsHalfChunk && Codec::kHasTable)) {
-      multiply_one_token<Codec, GroupSize>(weight, x, block, sums);
+      multiply_one_token<Codec, GroupSize, IntegerScales>(weight, x, block, sums);
       return true;
-    } else if constexpr (!kIsHalfChunk && !Codec::kHasTable) {
-      multiply_one_token<Codec, kAnyWholeChunks>(weight, x, block, sums);
+    } else if constexpr (!kIsHalfChunk && !Codec::kHasTable && !IntegerScales) {
+      multiply_one_token<Codec, kAnyWholeChunks, false>(weight, x, block, sums);
       return true;
     }
   }
   if constexpr (kIsCommon && kStreamingTileTokens > 0) {
     const bool unpacks = kBits < 8 && block.tokens >= kInt8UnpackFromTokens;
     if (block.tokens < 2 || block.tokens > kStreamingTokens || unpacks) return false;
-    stream_tokens<Codec, GroupSize>(weight, x, block, sums);
+    stream_tokens<Codec, GroupSize, IntegerScales>(weight, x, block, sums);
     return true;
   }
   return false;
@@ -262,7 +299,10 @@ bool stream_int8(const PackedWeight& weight, const Activations& activations,
     if constexpr (Codec::kInteger && kOneTokenPanels > 0 &&
                   !std::is_same_v<Codec, IntegerCodec<7>>) {
       with_group_size(weight.layout.group_size, [&](auto size) {
-        has_streamed = stream<Codec, size>(weight, activations, block, sums);
+        constexpr bool kMayBeIntegers = Codec::kMayHaveIntegerScales && size <= kChunkColumns;
+        has_streamed = weight.layout.has_integer_scales()
+                           ? stream<Codec, size, kMayBeIntegers>(weight, activations, block, sums)
+                           : stream<Codec, size, false>(weight, activations, block, sums);
       });
     }
   });

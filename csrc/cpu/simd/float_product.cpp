@@ -8,8 +8,11 @@ template <class Codec>
 struct FloatProduct {
   using Slab = FloatSlab;
   using Unpacked = FloatCodec<Code::kF32>;
-  static constexpr int kTileTokens = kFloatTileTokens;
-  static constexpr int kUnpackFromTokens = Codec::kInteger ? 0 : 4 * kTileTokens;
+  static constexpr int kTileTokens = kFloatTileTokens, kUnpackedTokens = kTileTokens;
+
+  static bool unpacks(const WeightSlab&, const ProductBlock& block) {
+    return Codec::kInteger || block.tokens >= 4 * kTileTokens;
+  }
 
   static void unpack(const WeightSlab& slab, int panel, uint8_t* to) {
     unpack_floats<Codec>(slab, panel, reinterpret_cast<float*>(to));
@@ -23,10 +26,9 @@ struct FloatProduct {
     }
   }
 
-  static bool run_unpacked(const WeightSlab& slab, const FlatScales& scales, const Slab* x,
+  static void run_unpacked(const WeightSlab& slab, const FlatScales& scales, const Slab* x,
                            int tokens, float* sums) {
     FloatProduct<Unpacked>::run(slab, scales, x, tokens, sums);
-    return true;
   }
 };
 

@@ -19,34 +19,47 @@ struct Outlier {
         group(slab.groups_in(column)),
         value(splat(all.values[index])) {}
 
-  // `scales` are those of this group, for the rows of `vector`.
-  LOWBIT_INLINE Floats add(int vector, Floats scales, Floats totals) const {
+  // `scales` are those of this group, for the rows of `vector`. Only integer minimums are given:
+  // the others multiply sums that hold the outliers too.
+  LOWBIT_INLINE Floats add(int vector, Floats scales, Floats minimums, Floats totals) const {
     const int panel = slab.panel_of(vector), lane = slab.lane_of(vector);
     const Ints codes = Codec::column(slab.codes[panel], column, lane, slab.table);
     const Ints zeros = slab.has_zeros ? slab.stored_zeros(group, panel, lane) : splat(slab.zero);
-    return fma(to_floats(codes - zeros) * scales, value, totals);
+    return fma(fma(to_floats(codes - zeros), scales, minimums), value, totals);
+  }
+};
+
+// One list for all the tokens, since the end of each token's own would be a mispredicted branch.
+struct OutlierList {
+  static constexpr int kRoom = 16;
+  static_assert(kMaxOutliers <= kRoom);
+  uint16_t places[kBlockTokens * kRoom];  // Each is token * kRoom + index.
+  int count = 0;
+
+  LOWBIT_INLINE void add(const Int8Slab* x, int first, int tokens) {
+    using Places = uint16_t __attribute__((vector_size(kRoom * 2)));
+    constexpr Places kIndices = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    int end = count;
+    for (int token = first; token < first + tokens; end += x[token++].outlier_count) {
+      const Places own = kIndices + uint16_t(token * kRoom);
+      std::memcpy(places + end, &own, sizeof(own));
+    }
+    count = end;
   }
 };
 
 template <class Codec>
-__attribute__((noinline)) void add_outliers(const WeightSlab& slab, const FlatScales& scales,
-                                            const Int8Slab* x, int tokens, float* __restrict sums) {
-  // One list for all the tokens, since the end of each token's own would be a mispredicted branch.
-  constexpr int kRoom = 16;
-  static_assert(kMaxOutliers <= kRoom);
-  using Places = uint16_t __attribute__((vector_size(kRoom * 2)));
-  Places own_places = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  uint16_t places[kBlockTokens * kRoom];
-  int count = 0;
-  for (int token = 0; token < tokens; count += x[token++].outliers.count, own_places += kRoom) {
-    std::memcpy(places + count, &own_places, sizeof(Places));
-  }
-  for (int i = 0; i < count; ++i) {
-    const int token = places[i] / kRoom;
-    const Outlier<Codec> outlier(slab, x[token].outliers, places[i] % kRoom);
+__attribute__((noinline)) void add_outliers(const WeightSlab& slab, const Int8Factors& factors,
+                                            const Int8Slab* x, const OutlierList& list,
+                                            float* __restrict sums) {
+  const bool has_minimums = slab.has_integer_minimums();
+  for (int i = 0; i < list.count; ++i) {
+    const int token = list.places[i] / list.kRoom;
+    const Outlier<Codec> outlier(slab, x[token].outliers, list.places[i] % list.kRoom);
     repeat<kBlockRows / kLanes>([&](int v) __attribute__((always_inline)) {
       float* own = sums + token * kBlockRows + v * kLanes;
-      store(own, outlier.add(v, scales.at(outlier.group, v), load<Floats>(own)));
+      const Floats minimums = has_minimums ? factors.minimums[outlier.group][v] : Floats{};
+      store(own, outlier.add(v, factors.at(outlier.group, v), minimums, load<Floats>(own)));
     });
   }
 }

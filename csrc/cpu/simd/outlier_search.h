@@ -35,16 +35,15 @@ float mean_square(const char* row, int64_t count, float ceiling) {
 }
 
 // The magnitude above which an input is an outlier, as a multiple of the others' root mean square.
-inline float outlier_limit(const void* row, DType dtype, int64_t count, int group_size) {
-  // In SmolLM2 one input in 600 passes 10. In a short group, each has fewer neighbours to bury.
-  const float multiple = group_size > kChunkColumns ? 10 : 14;
+inline float outlier_limit(const void* row, DType dtype, int64_t count) {
+  constexpr float kMultiple = 10;  // In SmolLM2 one input in 600 passes it.
   constexpr int kMostPasses = 3;
   float ceiling = std::numeric_limits<float>::infinity();
   for (int pass = 0; pass < kMostPasses; ++pass) {
     const float before = ceiling;
     with_dtype(dtype, [&](auto type) {
       ceiling =
-          multiple * multiple * mean_square<type>(static_cast<const char*>(row), count, before);
+          kMultiple * kMultiple * mean_square<type>(static_cast<const char*>(row), count, before);
     });
     if (ceiling == 0) return std::sqrt(before);  // The squares are too small for floats.
     if (ceiling > before / 2) break;             // No huge value was hiding smaller ones.
@@ -59,20 +58,18 @@ inline int32_t peak_and_column(const float* values) {
   LOWBIT_UNROLL for (int column = 0; column < kSlabColumns; column += kLanes) {
     peaks = max(peaks, (load<Ints>(values + column) & 0x7FFFFF00) | (lane_numbers() + column));
   }
-  int32_t peak = 0;
-  for (int lane = 0; lane < kLanes; ++lane) peak = std::max(peak, peaks[lane]);
-  return peak;
+  return largest_lane(peaks);
 }
 
 // Takes the largest first. Returns the other values: `values` itself, or a copy in `spare`.
-inline const float* take_outliers(const float* values, float limit, float* spare, Outliers& taken) {
+inline const float* take_outliers(const float* values, float limit, float* spare, Int8Slab& slab) {
   const int32_t limit_bits = std::bit_cast<int32_t>(limit) | 0xFF;
-  taken.count = 0;
-  for (int32_t peak; taken.count < kMaxOutliers && (peak = peak_and_column(values)) > limit_bits;) {
+  int& count = slab.outlier_count = 0;
+  for (int32_t peak; count < kMaxOutliers && (peak = peak_and_column(values)) > limit_bits;) {
     if (values != spare) std::copy_n(values, kSlabColumns, spare);
     values = spare;
-    taken.columns[taken.count] = peak & 0xFF;
-    taken.values[taken.count++] = std::exchange(spare[peak & 0xFF], 0.0f);
+    slab.outliers.columns[count] = peak & 0xFF;
+    slab.outliers.values[count++] = std::exchange(spare[peak & 0xFF], 0.0f);
   }
   return values;
 }

@@ -35,6 +35,51 @@ LOWBIT_INLINE Floats minimums_at(const WeightSlab& slab, int index, int panel, i
   return load_factors(group, slab.minimum_type, lane, outer);
 }
 
+// All that a tile for rounded inputs reads of a slab but its codes.
+struct Int8Factors : FlatScales {
+  static constexpr int kVectors = kBlockRows / kLanes;
+
+  // The rest is only there beside integer scales. An inner level is in the low half of a lane.
+  Ints inner_scales[kMaxSlabGroups][kVectors];
+  Ints minimum_pairs[kMaxSlabGroups / 2][kVectors];  // The next group's is in the high half.
+  Floats minimums[kMaxSlabGroups][kVectors];         // For outliers.
+  Floats outer[2][kVectors];
+
+  explicit Int8Factors(const WeightSlab& slab) : FlatScales(slab) {
+    if (!slab.has_integer_scales) return;
+    const int groups = slab.group_count(), stride = slab.group_bytes;
+    const auto each_group = [&](int level, ScaleType stored, int offset, const auto& take) {
+      with_common_type(stored, [&](ScaleType type) __attribute__((always_inline)) {
+        for (int v = 0; v < kVectors; ++v) {
+          const int panel = slab.panel_of(v), lane = slab.lane_of(v);
+          outer[level][v] = slab.outer(level, panel, lane);
+          for (int index = 0; index < groups; ++index) {
+            take(index, v, load_inner(slab.groups[panel] + offset + index * stride, type, lane));
+          }
+        }
+      });
+    };
+    each_group(0, slab.scale_type, 0,
+               [&](int index, int v, Ints inner) { inner_scales[index][v] = inner & 0xFFFF; });
+    if (slab.minimum_type == ScaleType::kNone) return;
+    each_group(1, slab.minimum_type, slab.minimums_offset(0), [&](int index, int v, Ints inner) {
+      minimums[index][v] = to_floats(inner) * outer[1][v];
+      Ints& pair = minimum_pairs[index / 2][v];
+      pair = index % 2 ? pair | inner << 16 : inner & 0xFFFF;
+    });
+  }
+
+  // As SpanTotals::add takes them.
+  template <bool IntegerScales>
+  LOWBIT_INLINE auto for_totals(int index, int vector) const {
+    if constexpr (IntegerScales) {
+      return inner_scales[index][vector];
+    } else {
+      return at(index, vector);
+    }
+  }
+};
+
 LOWBIT_INLINE float input_sum(const Int8Slab& x, const WeightSlab&, int index) {
   return x.sums[index];
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/simd/dots.h"
-#include "cpu/simd/slab_factors.h"
+#include "cpu/simd/spans.h"
 
 namespace lowbit::LOWBIT_ISA {
 
@@ -11,56 +11,85 @@ namespace lowbit::LOWBIT_ISA {
 // Tile: Tokens by kPanels panels. kPanels must divide kBlockPanels, and kChunkColumns the columns.
 // With a GroupSize it is the tile for many tokens, whose codes are in the cache already. It has no
 // register to spare for a size that varies.
-template <class Codec, int Tokens, int GroupSize = 0>
+template <class Codec, int Tokens, int GroupSize = 0, bool IntegerScales = false>
 struct Int8Tile {
   static constexpr int kPanels = int8_tile_panels(Tokens);
   static constexpr int kVectors = kPanels * kPanelVectors;
   static constexpr Prefetch kPrefetch = GroupSize ? Prefetch::kNone : Prefetch::kSecondLevel;
+  using Totals = SpanTotals<Tokens, kVectors, IntegerScales>;
 
-  static LOWBIT_INLINE void run(const WeightSlab& slab, const FlatScales& scales, int panel,
+  static LOWBIT_INLINE void run(const WeightSlab& slab, const Int8Factors& factors, int panel,
                                 const Int8Slab* x, float* sums) {
     sums += panel * kPanelRows;
-    Floats totals[Tokens][kVectors];
-    repeat<Tokens>([&](int t) {
-      repeat<kVectors>(
-          [&](int v) { totals[t][v] = load<Floats>(sums + t * kBlockRows + v * kLanes); });
-    });
-    const int size = GroupSize ? GroupSize : slab.group_size, columns = slab.columns;
-    for (int column = 0, index = 0; column < columns; column += std::max(size, kChunkColumns)) {
-      const int end = size <= kChunkColumns ? column : std::min(columns, column + size);
-      if (size >= kChunkColumns) {
-        add_group<0, kQuadsPerChunk>(slab, scales, panel, index++, column, end, x, totals);
-      } else {
-        constexpr int kHalf = kQuadsPerChunk / 2;
-        add_group<0, kHalf>(slab, scales, panel, index++, column, end, x, totals);
-        add_group<kHalf, kHalf>(slab, scales, panel, index++, column, end, x, totals);
-      }
+    const int first = panel * kPanelVectors;
+    if (IntegerScales) add_integer_minimums<Tokens, kVectors>(slab, factors, first, x, sums);
+    const int size = GroupSize ? GroupSize : slab.group_size;
+    for (int column = 0, index = 0; column < slab.columns;) {
+      const int start = column, stop = std::min(slab.columns, column + Totals::kColumns);
+      Totals totals;
+      const auto add = [&](const auto& dots) {
+        repeat<kVectors>([&](int v) {
+          const auto scales = held(factors.for_totals<IntegerScales>(index, first + v));
+          repeat<Tokens>([&](int t) { totals.add(t, v, dots[t][v].total, scales); });
+        });
+        ++index;
+      };
+      do {
+        if (size >= kChunkColumns) {
+          const int end = size == kChunkColumns ? column : std::min(stop, column + size);
+          multiply_group<0, kQuadsPerChunk>(slab, panel, index, column, end, x, add);
+        } else {
+          constexpr int kHalf = kQuadsPerChunk / 2;
+          multiply_group<0, kHalf>(slab, panel, index, column, column, x, add);
+          multiply_group<kHalf, kHalf>(slab, panel, index, column, column, x, add);
+        }
+        column += std::max(size, kChunkColumns);
+      } while (size < Totals::kColumns && column < stop);
+      totals.add_to(sums, x, start, factors.outer[0] + first);
     }
-    repeat<Tokens>([&](int t) {
-      repeat<kVectors>([&](int v) { store(sums + t * kBlockRows + v * kLanes, totals[t][v]); });
-    });
   }
 
  private:
   // Takes Quads quads, from FirstQuad on, of the chunk at `column` and of any others before `end`.
-  template <int FirstQuad, int Quads>
-  static LOWBIT_INLINE void add_group(const WeightSlab& slab, const FlatScales& scales, int panel,
-                                      int index, int column, int end, const Int8Slab* x,
-                                      Floats (&totals)[Tokens][kVectors]) {
+  template <int FirstQuad, int Quads, class Use>
+  static LOWBIT_INLINE void multiply_group(const WeightSlab& slab, int panel, int index, int column,
+                                           int end, const Int8Slab* x, const Use& use) {
     DotSum<Codec::kValueBits, Quads> dots[Tokens][kVectors];
     start_dots(dots, slab, panel, index, x);
     do {
       add_chunk<Codec, FirstQuad, Quads, kPrefetch>(dots, slab, panel, column, x);
       column += kChunkColumns;
     } while (column < end);
-    repeat<kVectors>([&](int v) {
-      const Floats factors = scales.at(index, panel * kPanelVectors + v);
-      repeat<Tokens>([&](int t) {
-        totals[t][v] = fma(to_floats(dots[t][v].total), factors * x[t].scales[index], totals[t][v]);
-      });
-    });
+    use(dots);
   }
 };
+
+// Operands: as Int8Tile's for many tokens, with the dot products that a MatrixUnit has left.
+// Tile: kMatrixTokens by one panel.
+template <class Codec, int Tokens, bool IntegerScales>
+__attribute__((noinline, flatten)) void add_matrix_dots(
+    const WeightSlab& slab, const Int8Factors& factors, int panel,
+    const int32_t (*products)[Tokens][kPanelRows], const Int8Slab* x, float* sums) {
+  sums += panel * kPanelRows;
+  const int first = panel * kPanelVectors;
+  using Totals = SpanTotals<Tokens, kPanelVectors, IntegerScales>;
+  if (IntegerScales) add_integer_minimums<Tokens, kPanelVectors>(slab, factors, first, x, sums);
+  for (int start = 0; start < slab.columns; start += Totals::kColumns) {
+    const int stop = std::min(slab.columns, start + Totals::kColumns);
+    Totals totals;
+    for (int index = slab.groups_in(start); index < slab.groups_in(stop); ++index) {
+      repeat<Tokens>([&](int t) {
+        DotSum<Codec::kValueBits, kQuadsPerChunk> starts[1][kPanelVectors];
+        start_dots(starts, slab, panel, index, x + t);
+        repeat<kPanelVectors>([&](int v) {
+          const Ints dots = starts[0][v].total + load<Ints>(products[index][t] + v * kLanes);
+          totals.add(t, v, dots, factors.for_totals<IntegerScales>(index, first + v));
+        });
+      });
+    }
+    totals.add_to(sums, x, start, factors.outer[0] + first);
+  }
+}
 
 // Operands: Tokens FloatSlabs, and float codes by column, as layout.h or unpack_floats leaves them.
 // Tile: Tokens by kPanels panels. kPanels must divide kBlockPanels, and 4 the columns.

@@ -49,6 +49,15 @@ LOWBIT_INLINE void with_dtype(DType dtype, const Body& body) {
   }
 }
 
+// Keeps it in a register. Otherwise GCC loads it again for each use, and loads limit a wide tile.
+template <class Vector>
+LOWBIT_INLINE Vector held(Vector a) {
+#if defined(__AVX512VNNI__)
+  asm("" : "+v"(a));
+#endif
+  return a;
+}
+
 inline Floats to_floats(Ints a) { return __builtin_convertvector(a, Floats); }
 
 template <class Vector>
@@ -112,6 +121,14 @@ LOWBIT_INLINE Ints fold_lanes(const Ints* vectors, const Combine& combine) {
     const Ints b = fold_lanes<Count / 2>(vectors + Count / 2, combine);
     return combine(every_other<0>(a, b), every_other<1>(a, b));
   }
+}
+
+template <int Count = kLanes>
+LOWBIT_INLINE int32_t largest_lane(Ints a) {
+  if constexpr (Count == 1)
+    return a[0];
+  else
+    return largest_lane<Count / 2>(max(every_other<0>(a, a), every_other<1>(a, a)));
 }
 
 // Squares of four come first, since shuffles within 128 bits are the cheapest.

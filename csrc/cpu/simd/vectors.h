@@ -4,15 +4,23 @@
 
 #include "cpu/simd/weight_slab.h"
 
+#if defined(__AVX512VNNI__)
+#include "cpu/isa/avx512_vbmi.h"
+#endif
+
 namespace lowbit::LOWBIT_ISA {
 
 class ExpandedSlab : public WeightSlab {
  public:
   ExpandedSlab(const WeightSlab& stored, const Codebook& book) : WeightSlab(stored) {
+    auto* expansion = book.has_halves ? expand<2> : expand<1>;
+#if defined(__AVX512VNNI__)
+    if (auto* faster = expansion_by_permutes(book)) expansion = faster;
+#endif
     for (int p = 0; p < kBlockPanels; ++p) {
       if (p < panels) {
         prefetch_after<Prefetch::kSecondLevel>(groups[p], bytes);
-        (book.has_halves ? expand<2> : expand<1>)(book, stored.codes[p], columns, lines_[p]);
+        expansion(book, stored.codes[p], columns, lines_[p]);
       }
       codes[p] = lines_[std::min(p, panels - 1)];
     }

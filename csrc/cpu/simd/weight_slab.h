@@ -33,6 +33,7 @@ struct WeightSlab {
   int outer_offset;
   ScaleType scale_type;
   ScaleType minimum_type;
+  bool has_integer_scales;  // For rounded inputs.
   bool has_zeros;
   int zero;
   float unit;  // What a decoded value of 1 stands for.
@@ -50,6 +51,7 @@ struct WeightSlab {
         outer_offset(weight.layout.outer_offset()),
         scale_type(weight.layout.scale_type),
         minimum_type(weight.layout.minimum_type),
+        has_integer_scales(weight.layout.has_integer_scales()),
         has_zeros(weight.layout.has_zeros),
         zero(weight.layout.zero),
         unit(weight.layout.code == Code::kE4M3 ? kE4M3Unit : 1.0f) {
@@ -63,6 +65,8 @@ struct WeightSlab {
 
   int64_t groups_in(int64_t count) const { return count >> __builtin_ctz(group_size); }
   int group_count() const { return groups_in(columns + group_size - 1); }
+
+  bool has_integer_minimums() const { return has_integer_scales && is_inner(minimum_type); }
 
   void skip(int64_t slabs) {
     for (int p = 0; p < kBlockPanels; ++p) {

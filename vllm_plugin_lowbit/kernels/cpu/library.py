@@ -16,21 +16,25 @@ except ImportError as error:
         "start from another folder, since the sources there hide the installed package."
     ) from error
 
-INSTRUCTION_SETS = ("generic", "neon_dot", "avx2", "avx_vnni", "avx512_vnni")
+INSTRUCTION_SETS = ("generic", "neon_dot", "neon_i8mm", "avx2", "avx_vnni", "avx512_vnni", "amx")
 
 
-def best_instruction_set(cap: str | None) -> str:
+def choose_instruction_set(cap: str | None) -> None:
     cap = cap or INSTRUCTION_SETS[-1]
     if cap not in INSTRUCTION_SETS:
         raise ValueError(f"LOWBIT_ISA is {cap!r}. Choose one of: {', '.join(INSTRUCTION_SETS)}.")
     allowed = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(cap) + 1]
-    return [name for name in native.supported_isas() if name in allowed][-1]
+    native.select_isa([name for name in native.supported_isas() if name in allowed][-1])
+    if native.matrix_unit_name() in allowed:
+        native.use_matrix_unit_where_it_wins()
 
 
 def describe(device: torch.device | None = None) -> str:
     threads = native.thread_count()
-    return f"{native.active_isa()}, {threads} thread{'s' * (threads > 1)}"
+    sizes = [str(size) for size in (16, 32, 64, 128) if size & native.matrix_unit_groups()]
+    unit = f" and {native.matrix_unit_name()} (groups of {'/'.join(sizes)})" if sizes else ""
+    return f"{native.active_isa()}{unit}, {threads} thread{'s' * (threads > 1)}"
 
 
-native.select_isa(best_instruction_set(os.environ.get("LOWBIT_ISA")))
+choose_instruction_set(os.environ.get("LOWBIT_ISA"))
 native.set_thread_count(usable_cores())
