@@ -63,7 +63,7 @@ def _rate(pipeline: Any, workload: Workload) -> float:
     import openvino_genai as genai
 
     steps = workload.steps and workload.steps + SPARE_STEPS + workload.sequences // 4
-    settings = genai.GenerationConfig(max_new_tokens=1 + steps, ignore_eos=True)
+    settings = genai.GenerationConfig(max_new_tokens=1 + steps, ignore_eos=True, eos_token_id=0)
     prompts = workload.prompts(0 if steps else next(_numbers))
     start = time.perf_counter()
     handles = [

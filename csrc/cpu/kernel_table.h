@@ -14,7 +14,7 @@ namespace lowbit {
 // A product is cut into blocks of at most this many panels and tokens.
 constexpr int kBlockPanels = 4;
 constexpr int kBlockRows = kBlockPanels * kPanelRows;
-constexpr int kBlockTokens = 288;     // Whole tiles of 3, 4, 6 and 16.
+constexpr int kBlockTokens = 192;     // Whole tiles of 3, 4, 6 and 16.
 constexpr int kStreamingTokens = 16;  // Up to here, a product has to keep up with memory.
 
 constexpr int kMaxOutliers = 12;  // What one line holds.
