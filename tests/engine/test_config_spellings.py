@@ -6,8 +6,9 @@ import pytest
 
 from tests.support import engine
 from tests.support.engine import assert_agrees, in_fork
+from tests.support.families import MINIMAX, SPARSE
 from tests.support.loading import assert_loads
-from tests.support.models import AWQ, edit_config, sized, write_model
+from tests.support.models import AWQ, DEEPSEEK, edit_config, sized, write_model
 
 MINISTRAL_ROPE = {
     "rope_type": "yarn",
@@ -107,3 +108,15 @@ def overridden_ropes(folder):
 
 def test_every_spelling_of_an_override_keeps_what_it_does_not_name(tmp_path):
     assert in_fork(overridden_ropes, tmp_path) == [expected for *_, expected in OVERRIDES]
+
+
+UNSAID = dict.fromkeys(("topk_method", "scoring_func", "use_routing_bias", "rotary_dim"))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("deepseek_v32", SPARSE), ("deepseek_v3", DEEPSEEK), ("minimax_m2", MINIMAX)],
+)
+def test_a_config_without_the_keys_that_transformers_has_in_its_code(tmp_path, family, settings):
+    reference = write_model(tmp_path, family, **settings | UNSAID)
+    assert_agrees(tmp_path, reference, "exact", {"weights": "keep"})

@@ -99,7 +99,7 @@ def test_a_long_prompt_is_expanded_and_keeps_its_bits_in_any_batch(tmp_path, mod
     [
         ("deepseek_v32", {}, "exact", {}),
         ("deepseek_v32", {}, "exact", {"tensor_parallel_size": 2, "enforce_eager": True}),
-        ("glm_moe_dsa", SHARING | {"indexer_rope_interleave": True}, "exact", {}),
+        ("glm_moe_dsa", SHARING, "exact", {}),
         ("deepseek_v32", {"index_topk": 48}, "default", {}),
     ],
 )

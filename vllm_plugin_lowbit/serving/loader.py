@@ -20,6 +20,7 @@ from vllm_plugin_lowbit.serving.loading.model_files import opening_once
 from vllm_plugin_lowbit.serving.loading.placeholder import remember_name
 from vllm_plugin_lowbit.serving.loading.tied_head import TiedHead
 from vllm_plugin_lowbit.serving.log_lines import OTHER_DTYPE, logger
+from vllm_plugin_lowbit.serving.models import llama4
 from vllm_plugin_lowbit.serving.seams import Process, install
 from vllm_plugin_lowbit.serving.server.brief_log import is_brief
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES
@@ -66,6 +67,7 @@ class StrictLoader(FileLoader):
             tensors = _without_unneeded(tensors, model, model_config)
         if self._format is not None:
             tensors = self._format.standardized(tensors, model_config.hf_config)
+            tensors = llama4.prepared(tensors, model)
         for name, tensor in self._watch(tensors):
             remember_name(tensor, name)
             self._loading = name

@@ -15,7 +15,8 @@ from vllm_plugin_lowbit.serving.config import LowbitConfig, lowbit_config
 from vllm_plugin_lowbit.serving.loading.file_loader import use_strict_loader
 from vllm_plugin_lowbit.serving.loading.model_files import opening_once
 from vllm_plugin_lowbit.serving.log_lines import OWN_SCHEDULER
-from vllm_plugin_lowbit.serving.models import mistral, traits
+from vllm_plugin_lowbit.serving.models import llama4, mistral, traits
+from vllm_plugin_lowbit.serving.models.implied_settings import add_implied_settings
 from vllm_plugin_lowbit.serving.ownership import (
     has_our_scheduler,
     is_our_platform,
@@ -86,7 +87,9 @@ def create_model_config(stock: Callable, self: EngineArgs) -> ModelConfig:
     model: ModelConfig = stock(self)
     source = f"{model.hf_config_path or model.model}/config.json"
     check_activations(model.hf_config, source, traits.GATED_ACTIVATIONS)
+    add_implied_settings(model.hf_text_config)
     mistral.spell_temperature_for_vllm(model.hf_text_config)
+    llama4.keep_temperature_setting(model)
     roberta.keep_within_positions(model)
     has_usual_key = model.model_arch_config.quantization_config is not None
     if not has_usual_key and (settings := take_quantization_settings(model.hf_config)):
