@@ -160,7 +160,7 @@ def an_image_and_then_text(folder, prompts):
     options = {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"image": 1, "video": 0}}
     llm = engine.start(folder, enable_lora=True, enforce_eager=True, **options)
     adapter, settings = request_for(folder / "adapter"), SamplingParams(max_tokens=1)
-    with pytest.raises(ValueError, match=r"It changes visual\..*--enable-tower-connector-lora"):
+    with pytest.raises(ValueError, match=r"It changes visual\..*without the tower"):
         llm.generate(prompts[1], settings, lora_request=adapter)
     return llm.generate(prompts[0], settings, lora_request=adapter)[0].outputs[0].finish_reason
 

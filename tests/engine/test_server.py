@@ -14,6 +14,7 @@ from tests.support.server import held_bytes, serve
 from vllm_plugin_lowbit.cli import main
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHORT_NAME = "SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="module")
@@ -30,14 +31,16 @@ def client(log):
 def ask(client, question, **options):
     messages = [{"role": "user", "content": question}]
     return client.chat.completions.create(
-        model=MODEL, messages=messages, temperature=0, **{"max_tokens": 30} | options
+        model=SHORT_NAME, messages=messages, temperature=0, **{"max_tokens": 30} | options
     )
 
 
 def test_start_up_says_what_runs_in_a_few_lines_and_warns_of_nothing(client, log):
     lines = log.read_text().splitlines()
     rows = dict(re.findall(r"  ([A-Z][a-z]+)  +(.*)", "\n".join(lines)))
-    assert rows["Model"] == MODEL
+    assert rows["Model"] == f"{MODEL} or {SHORT_NAME}"
+    assert rows["Format"].startswith("floats, rounded on load (")
+    assert rows["Drafts"].startswith("speculation is on")
     assert re.search(r"int8 g128.*CPU kernel with int8 activations.* threads?$", rows["Format"])
     assert rows["Context"].startswith("8,192 tokens")
     assert float(rows["Memory"].partition(" MiB of matrices")[0]) == pytest.approx(158, abs=1)

@@ -107,5 +107,6 @@ def print_inspection(report: Report) -> None:
         *filter(None, [report["note"]]),
     ]
     console = plain_console()
-    console.print(printable(f"{report['model_type']}, in the format {report['format']}"), table)
+    stored = "not quantized" if report["format"] == "none" else f"in the format {report['format']}"
+    console.print(printable(f"{report['model_type']}, {stored}"), table)
     console.print(*map(printable, lines), sep="\n")

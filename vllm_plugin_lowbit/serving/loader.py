@@ -168,9 +168,10 @@ def _check_finite(parameters: dict[str, torch.nn.Parameter]) -> None:
             StoredMatrix(layer, 0, 0).finite(suffix, values)
 
 
-def lowbit_summary(worker: WorkerBase) -> tuple[str, int]:
-    """What a worker tells the server: its formats and kernels, and the bytes of its matrices."""
+def lowbit_summary(worker: WorkerBase) -> tuple[str, int, bool]:
+    """For the server: its formats and kernels, its matrices' bytes, and whether it speculates."""
     from vllm_plugin_lowbit.serving.methods import packed_bytes, summarize
 
     config, model = worker.vllm_config, worker.get_model()
-    return summarize(model, lowbit_config(config).format, config), packed_bytes(model)
+    speculates = getattr(worker.model_runner, "verifies_drafts", False)
+    return summarize(model, lowbit_config(config).format, config), packed_bytes(model), speculates

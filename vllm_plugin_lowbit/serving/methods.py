@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from vllm_plugin_lowbit.formats import Format
+from vllm_plugin_lowbit.formats import Format, Unquantized
 from vllm_plugin_lowbit.kernels import backends
 from vllm_plugin_lowbit.serving.layers import adoption
 from vllm_plugin_lowbit.serving.layers.base import PackedMethod
@@ -71,7 +71,11 @@ def summarize(model: torch.nn.Module, format_: Format, config: VllmConfig) -> st
     kernels = ", ".join(sorted({name for method in ours for name in method.kernel_names}))
     device = torch.device(config.device_config.device_type)
     machine = backends.backend_for(device).describe(device)
-    return f"{format_.quant_method} ({matrices}); {kernels}; {machine}"
+    name = format_.quant_method
+    if isinstance(format_, Unquantized):
+        is_rounded = any(method.loader.has_rounded for method in ours)
+        name = "floats, rounded on load" if is_rounded else "floats"
+    return f"{name} ({matrices}); {kernels}; {machine}"
 
 
 def packed_bytes(model: torch.nn.Module) -> int:

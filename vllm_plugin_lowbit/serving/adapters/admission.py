@@ -17,7 +17,7 @@ from vllm.v1.executor import Executor
 from vllm.v1.request import Request
 
 from vllm_plugin_lowbit.serving.adapters import store as adapter_store
-from vllm_plugin_lowbit.serving.ownership import is_ours
+from vllm_plugin_lowbit.serving.ownership import is_our_platform, is_ours
 
 REFUSED = "Cannot use the adapter"
 VERSION_MARK = "|adapter:"
@@ -62,11 +62,13 @@ class Admission:
             self.load(adapter)
         known = self._known[adapter.lora_int_id]
         if request.mm_features and known.unused_tower_layer:
+            fix = "start the engine with --enable-tower-connector-lora"
+            if is_our_platform():  # vLLM refuses that flag on a CPU.
+                fix = "train the adapter without the tower"
             raise RefusedAdapterError(
                 adapter,
                 f"It changes {known.unused_tower_layer}, which this request's images or sound "
-                "would pass through unchanged. Send text only, or start the engine with "
-                "--enable-tower-connector-lora.",
+                f"would pass through unchanged. Send text only, or {fix}.",
             )
         self._stamp(request, known)
 

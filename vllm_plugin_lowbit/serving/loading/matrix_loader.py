@@ -60,6 +60,7 @@ class MatrixLoader(Generic[Part]):
         )
         self._for_vllm = for_vllm if may_hand_over else None
         self.schemes: Counter[str] = Counter()
+        self.has_rounded = False
         self._settings, self._format = settings, settings.format
         self._cut, self.dtype = cut, dtype
         self._incoming: dict[tuple[Part, ...], IncomingMatrix] = {}
@@ -85,6 +86,7 @@ class MatrixLoader(Generic[Part]):
             raise self._cut.stored(parts).error("weight", "is stored both fused and on its own")
         # Rounding comes before cutting, so that the groups are the same on any number of ranks.
         whole = rounded(stored, self._rounding_of(stored))
+        self.has_rounded |= whole is not stored
         for part, share in self._cut.shares(parts, whole).items():
             narrowed = self._format.narrowed(unpacked(share), self.dtype)
             plain = self._for_vllm(narrowed) if self._for_vllm else None

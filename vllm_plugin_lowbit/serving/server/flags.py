@@ -68,12 +68,22 @@ def from_cli_args(stock: Callable, cls: type[EngineArgs], args: Namespace) -> En
         return stock(cls, args)
     logger.info("lowbit: loading %s", printable(args.model))
     _check_front_end(args)
-    file = Path(args.model).expanduser()
-    if not args.served_model_name and file.suffix in FILE_SUFFIXES and file.is_file():
-        args.served_model_name = [args.model, file.stem]
+    if not args.served_model_name and (short := short_names(args.model)):
+        args.served_model_name = [args.model, *short]
     arguments = stock(cls, args)
     setattr(arguments, FLAGS, args)
     return arguments
+
+
+def short_names(model: str) -> list[str]:
+    """A lone file's stem, or a hub model's name without its owner, with and without any tag."""
+    path = Path(model).expanduser()
+    if path.suffix in FILE_SUFFIXES and path.is_file():
+        return [path.stem]
+    if path.exists() or "/" not in model:
+        return []
+    name = model.partition("/")[2]
+    return list(dict.fromkeys([name, name.partition(":")[0]]))
 
 
 def _check_front_end(flags: Namespace) -> None:
