@@ -32,6 +32,7 @@ class Options(BaseModel):
     speculation: Literal["auto", "off"] = "auto"
     draft: str | None = Field(default=None, min_length=1)
     mmproj: str = Field(default="auto", min_length=1)
+    long_texts: Literal["refuse", "truncate"] = "refuse"
     request_mb: int = Field(default=50, gt=0, strict=True)
 
     @classmethod

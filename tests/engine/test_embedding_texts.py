@@ -1,6 +1,7 @@
 """What becomes of a text before an embedder sees it: its default prompt, and truncation."""
 
 import json
+import re
 
 import psutil
 import pytest
@@ -80,11 +81,37 @@ def test_a_text_that_is_to_be_truncated_costs_what_is_kept(served):
     torch.testing.assert_close(found, vector_of(f"Q: {text}"[:64]))
 
 
+def test_a_long_text_or_another_width_is_refused_with_its_fix(served):
+    server, vector_of = served
+    torch.testing.assert_close(embed(server, "Soup", dimensions=128), vector_of("Q: Soup"))
+    for fields, fix in (
+        ({"input": ["a", "b" * 70]}, "truncate_prompt_tokens.*long_texts"),
+        ({"input": ["a", "b" * 7000]}, "truncate_prompt_tokens.*long_texts"),
+        ({"input": "a", "dimensions": 64}, "128 numbers.*is_matryoshka"),
+    ):
+        answer = server.http.post("/v1/embeddings", json=fields)
+        assert answer.status_code == 400
+        assert re.search(fix, answer.json()["error"]["message"])
+
+
+def test_a_server_can_be_told_to_cut_every_text_and_to_shorten_vectors(tmp_path):
+    model = write_embedder(tmp_path, "bert", {"pooling_mode_mean_tokens": True})
+    flags = ["--additional-config", '{"lowbit": {"long_texts": "truncate"}}', "--dtype", "float32"]
+    flags += ["--hf-overrides", '{"is_matryoshka": true}', "--max-model-len", "64"]
+    text = "Onion soup. " * 90
+    whole = embeddings_of(model, [byte_tokenizer({}).encode(f"Q: {text}"[:64])], "MEAN")
+    with forked_server(tmp_path, *flags) as server:
+        found = embed(server, text, dimensions=32)
+        uncut = server.http.post("/v2/embed", json={"texts": [text], "truncate": "NONE"})
+    torch.testing.assert_close(found, torch.nn.functional.normalize(whole[:, :32]))
+    assert uncut.status_code == 400
+
+
 def scores_of_long_documents(folder):
-    llm = engine.start(folder, skip_tokenizer_init=False, max_model_len=64)
+    options = {"skip_tokenizer_init": False, "max_model_len": 64}
+    llm = engine.start(folder, {"long_texts": "truncate"}, **options)
     documents = ["Onion soup. " * repeats for repeats in (10, 400_000)]
-    outputs = llm.score("a", documents, tokenization_kwargs={"truncate_prompt_tokens": -1})
-    return [output.outputs.score for output in outputs]
+    return [output.outputs.score for output in llm.score("a", documents)]
 
 
 def test_a_reranker_truncates_a_document_of_any_length(tmp_path):

@@ -51,6 +51,8 @@ class ModelNotes:
     """What the front end has found out about a model."""
 
     default_prompt: str | None = None
+    truncates_texts: bool = False  # Though a request for embeddings or scores does not ask for it.
+    has_one_width: bool = False  # Whether its embeddings may not be cut shorter.
     obstacle_to_tools: str | None = None
     chose_reasoning: bool = False  # Whether lowbit chose that parser, and not the user.
 

@@ -167,7 +167,7 @@ SEAMS = {
              Patch("vllm.multimodal.processing:BaseProcessingInfo.validate_num_items"),
              Patch("vllm.renderers.base:BaseRenderer._process_multimodal"),
              until="vLLM counts pixels and tokens from the images' headers"),
-        Seam("requests.embedding_prompt", "Puts an embedder's default prompt before each text",
+        Seam("requests.embedding_prompt", "Gives an embedder's texts their prompt and their limits",
              Patch(f"{POOLING}.base.io_processor:PoolingIOProcessor.render"),
              Patch(f"{POOLING}.embed.io_processor:EmbedIOProcessor._get_request_factory_cohere_online",
                    "cohere_items"),

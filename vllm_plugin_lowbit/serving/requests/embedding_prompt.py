@@ -1,6 +1,7 @@
 """The prompt that sentence-transformers puts in front of every text for a model."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from vllm.config import ModelConfig
@@ -8,24 +9,29 @@ from vllm.entrypoints.pooling.base.io_processor import PoolingIOProcessor
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from vllm_plugin_lowbit.formats import CheckpointError
-from vllm_plugin_lowbit.serving.ownership import notes_on
+from vllm_plugin_lowbit.serving.ownership import if_ours, notes_on
+from vllm_plugin_lowbit.serving.requests.pooling_limits import (
+    SAYS_HOW_TO_TRUNCATE,
+    render_within_limits,
+)
 
 SETTINGS = "config_sentence_transformers.json"
 NAMES_ITS_PROMPT = "lowbit_names_its_prompt"
 
 
+@if_ours
 def render(stock: Callable, self: PoolingIOProcessor, render_params: dict[str, Any]) -> Any:
     """vLLM reads the model's prompts only for a request that names one."""
     prompt, given = notes_on(self.model_config).default_prompt, render_params.get("prompts")
     is_text = isinstance(given, dict) and "prompt" in given and "prompt_token_ids" not in given
     if prompt and given and is_text and NAMES_ITS_PROMPT not in render_params:
         render_params = render_params | {"prompts": given | {"prompt": prompt + given["prompt"]}}
-    return stock(self, render_params)
+    return render_within_limits(partial(stock, self), self.model_config, render_params)
 
 
 def cohere_items(stock: Callable, self: PoolingIOProcessor, ctx: Any) -> Any:
-    items = stock(self, ctx)
-    return [item | {NAMES_ITS_PROMPT: True} for item in items] if ctx.request.input_type else items
+    marks = {NAMES_ITS_PROMPT: True} if ctx.request.input_type else {}
+    return [item | marks | {SAYS_HOW_TO_TRUNCATE: True} for item in stock(self, ctx)]
 
 
 def default_prompt_of(model: ModelConfig) -> str | None:

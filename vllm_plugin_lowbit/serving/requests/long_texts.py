@@ -12,6 +12,7 @@ from vllm.renderers import BaseRenderer, TokenizeParams
 
 from vllm_plugin_lowbit.long_text import ALWAYS_READ, enough_for
 from vllm_plugin_lowbit.serving.ownership import if_ours
+from vllm_plugin_lowbit.serving.requests.pooling_limits import render_within_limits
 
 
 @if_ours
@@ -27,11 +28,14 @@ def _tokenize_text_prompt(
 
 @if_ours
 def render(stock: Callable, self: CrossEncoderIOProcessor, render_params: dict[str, Any]) -> Any:
-    pair = dict(render_params)
-    for key, limit in (("data_1", "max_tokens_per_query"), ("data_2", "max_tokens_per_doc")):
-        if isinstance(pair.get(key), str) and not pair[limit]:
-            pair[key] = _kept_part(pair[key], self.tokenizer, pair["tok_params"])
-    return stock(self, pair)
+    def render_kept_parts(whole: dict[str, Any]) -> Any:
+        pair = dict(whole)
+        for key, limit in (("data_1", "max_tokens_per_query"), ("data_2", "max_tokens_per_doc")):
+            if isinstance(pair.get(key), str) and not pair[limit]:
+                pair[key] = _kept_part(pair[key], self.tokenizer, pair["tok_params"])
+        return stock(self, pair)
+
+    return render_within_limits(render_kept_parts, self.model_config, render_params)
 
 
 @if_ours

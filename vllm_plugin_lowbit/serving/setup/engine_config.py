@@ -138,8 +138,11 @@ def _prepare_processes(config: VllmConfig, is_server: bool) -> None:
     temporary_files.own_temporary_files()
     if When.POOLING in present:
         from vllm_plugin_lowbit.serving.requests.embedding_prompt import default_prompt_of
+        from vllm_plugin_lowbit.serving.requests.pooling_limits import allow_full_width
 
         notes_on(model).default_prompt = default_prompt_of(model)
+        notes_on(model).truncates_texts = lowbit.options.long_texts == "truncate"
+        allow_full_width(model)
     if is_server:
         lowbit.is_served = True
         install(Process.SERVER, present)
