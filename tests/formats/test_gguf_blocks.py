@@ -6,7 +6,7 @@ import gguf
 import pytest
 import torch
 
-from tests.support.gguf_files import Type, encode, random_blocks
+from tests.support.gguf_files import Type, decode, encode, random_blocks
 from tests.without_gpu.dry_run import dry_run, pack_on_the_host
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.formats.gguf import read_blocks
@@ -18,7 +18,7 @@ QUANTIZED = [kind for kind in TYPES if kind not in FLOATS]
 
 def blocks_and_values(kind, rows, columns):
     data = random_blocks(kind, rows, columns)
-    return torch.from_numpy(data), torch.from_numpy(gguf.dequantize(data, Type[kind]))
+    return torch.from_numpy(data), torch.from_numpy(decode(data, kind))
 
 
 def assert_same_to_rounding(actual, expected):
@@ -38,6 +38,21 @@ def test_values_are_those_of_the_gguf_package(kind, shape):
     assert torch.equal(data, untouched)
 
 
+def test_q1_0_and_q2_0_as_llama_cpps_quantizer_wrote_them():
+    """Q1_0 keeps a row's signs and its mean size, and Q2_0 rounds to a block's largest value."""
+    row = (torch.arange(128) * 37 % 101 - 50) / 64
+    largest = row.view(2, 64).abs().amax(1).repeat_interleave(64)
+    steps = (row.abs() >= largest / 2) * row.sign()
+    written = {
+        "Q1_0": "4e36a4a52d6d69494b5b5ad2d29696b4b4a5",
+        "Q2_0": "403a14491649924592659164912459244916403a49164992459264916451245924491649",
+    }
+    meant = {"Q1_0": (row >= 0).mul(2).sub(1) * row.abs().mean().half(), "Q2_0": steps * largest}
+    for kind, text in written.items():
+        data = torch.tensor([list(bytes.fromhex(text))], dtype=torch.uint8)
+        assert torch.equal(read_blocks(data, kind).dequantize()[0], meant[kind].float())
+
+
 @pytest.mark.parametrize("kind", FLOATS)
 def test_floats_are_exact(kind):
     stored, expected = encode(torch.randn(5, 33), kind)
@@ -50,7 +65,7 @@ def test_floats_are_exact(kind):
 @pytest.mark.parametrize("columns", [256, 4096])
 def test_packed_weights_are_within_15_percent_of_the_file_on_either_device(kind, columns):
     # Beside so few bits, a float for each row and a header show in a matrix smaller than a model's.
-    is_tiny = kind.startswith(("IQ1", "IQ2", "TQ1"))
+    is_tiny = kind.startswith(("Q1", "IQ1", "IQ2", "TQ1"))
     data, _ = blocks_and_values(kind, *(768, max(columns, 768)) if is_tiny else (64, columns))
     weight = read_blocks(data, kind)
     assert kernels.pack(weight).data.numel() <= 1.15 * data.numel()

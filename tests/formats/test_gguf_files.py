@@ -123,7 +123,7 @@ def test_a_file_of_few_bits_loses_nothing_and_keeps_its_size(tmp_path):
     assert 0.9 * model.stored_bytes < model.held_bytes <= model.stored_bytes
 
 
-@pytest.mark.parametrize("number", [42, 139, 31])
+@pytest.mark.parametrize("number", [99, 139, 31])
 def test_an_unknown_type_is_not_called_damage(write, number):
     path = write()
     fields = {tensor.name: tensor.field for tensor in gguf.GGUFReader(path, "r+").tensors}
@@ -134,6 +134,14 @@ def test_an_unknown_type_is_not_called_damage(write, number):
         GgufModel(path)
     assert "damaged" not in str(error.value)
     assert "again" not in str(error.value)
+
+
+def test_a_fork_that_gives_a_types_number_to_smaller_blocks_is_refused(write):
+    path = write()
+    fields = {tensor.name: tensor.field for tensor in gguf.GGUFReader(path, "r+").tensors}
+    fields["blk.0.attn_q.weight"].parts[4][0] = gguf.GGMLQuantizationType.F32
+    with pytest.raises(CheckpointError, match=r"attn_q.weight' in fewer bytes than F32.*fork"):
+        GgufModel(path)
 
 
 def test_llama_3s_factors_become_its_rule(tmp_path):

@@ -1,5 +1,6 @@
 """Writes GGUF files as llama.cpp's converter does, with the gguf package's own names and codecs."""
 
+import enum
 import functools
 import json
 import math
@@ -13,10 +14,11 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.models import edit_tensors, logits_of, write_model
 
-Type = gguf.GGMLQuantizationType
+Type = enum.IntEnum("Type", {**gguf.GGMLQuantizationType.__members__, "Q2_0": 42})
+BLOCK_SIZES = gguf.GGML_QUANT_SIZES | {Type.Q2_0: (64, 18)}
 # Where a block's fp16 scales are.
 SCALE_OFFSETS = {
-    **dict.fromkeys(("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS"), (0,)),
+    **dict.fromkeys(("Q1_0", "Q2_0", "Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS"), (0,)),
     **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)),
     "Q2_K": (80, 82),
     "Q3_K": (108,),
@@ -37,15 +39,25 @@ ARCHITECTURES = {
 }
 
 
+def decode(data, kind):
+    """The package decodes neither Q1_0 nor Q2_0."""
+    if kind not in ("Q1_0", "Q2_0"):
+        return gguf.dequantize(data, Type[kind])
+    blocks = data.reshape(-1, 18)
+    bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)
+    levels = 2 * bits if kind == "Q1_0" else bits[:, ::2] + 2 * bits[:, 1::2]
+    return ((levels - 1) * blocks[:, :2].view(np.float16)).reshape(*data.shape[:-1], -1)
+
+
 def random_blocks(kind, rows, columns, seed=0):
     """Any bytes, but for scales that keep the values finite and near columns**-0.5."""
-    random, (width, size) = np.random.default_rng(seed), gguf.GGML_QUANT_SIZES[Type[kind]]
+    random, (width, size) = np.random.default_rng(seed), BLOCK_SIZES[Type[kind]]
     blocks = random.integers(256, size=(rows * columns // width, size), dtype=np.uint8)
     if kind in SCALE_OFFSETS:
         scales = [blocks[:, offset : offset + 2].view(np.float16) for offset in SCALE_OFFSETS[kind]]
         for scale in scales:
             scale[:] = random.uniform(0.5, 1, scale.shape) * random.choice([-1, 1], scale.shape)
-        spread = gguf.dequantize(blocks, Type[kind]).std()
+        spread = decode(blocks, kind).std()
         for scale in scales:
             scale[:] = scale.astype(np.float32) / spread / columns**0.5
     elif kind == "IQ1_M":  # Its scale's exponent is in the top bits of the last two words.
@@ -68,7 +80,7 @@ def encode(values, kind):
             kind, values[..., 0].numel(), values.shape[-1], int(torch.randint(999, ()))
         )
         stored = rows.reshape(*values.shape[:-1], -1)
-    return stored, torch.tensor(gguf.dequantize(stored, Type[kind]))
+    return stored, torch.tensor(decode(stored, kind))
 
 
 def save(path, architecture, metadata, tensors, **options):
@@ -82,7 +94,11 @@ def save(path, architecture, metadata, tensors, **options):
         elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, (array, kind) in tensors.items():
-        writer.add_tensor(name, array, raw_dtype=Type[kind])
+        if kind == "Q2_0":  # The package would look up the size of its blocks in uint8.
+            shape = (*array.shape[:-1], array.shape[-1] // 18 * 64)
+            writer.add_tensor(name, array.view(np.int8), shape, Type[kind])
+        else:
+            writer.add_tensor(name, array, raw_dtype=Type[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,5 +1,7 @@
 """Opening a GGUF file, or all the parts of a split one."""
 
+import itertools
+import math
 import re
 import struct
 import warnings
@@ -11,8 +13,9 @@ import numpy as np
 import torch
 from pydantic import AliasChoices, BaseModel, PrivateAttr, ValidationError
 
+from vllm_plugin_lowbit.checkpoint.gguf.tensor_types import BY_NUMBER, TensorType, shape_in_bytes
 from vllm_plugin_lowbit.checkpoint.weight_files import check_not_a_pointer
-from vllm_plugin_lowbit.formats.gguf.blocks import TYPES
+from vllm_plugin_lowbit.formats.gguf.blocks import FLOAT_TYPES, TYPES, read_blocks
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
 PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
@@ -48,9 +51,25 @@ class _Reader(gguf.GGUFReader):
         sizes = field.parts[3]
         if not 1 <= len(sizes) <= MOST_DIMENSIONS or not all(0 < size < 1 << 31 for size in sizes):
             raise ValueError(f"{field.name!r:.100} has the shape {sizes[:8].tolist()}")
-        if (number := int(field.parts[4][0])) not in gguf.GGML_QUANT_SIZES:
+        if (number := int(field.parts[4][0])) not in BY_NUMBER:
             raise _UnknownTypeError(f"{field.name!r:.100} in the unknown ggml type {number}")
         return field
+
+    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
+        """As bytes. A fork may give a type's number to smaller blocks, which shows as overlap."""
+        self.stored: list[tuple[str, StoredTensor]] = []
+        starts = sorted(int(field.parts[5][0]) for field in fields)
+        next_starts = dict(itertools.pairwise(starts))
+        for field in fields:
+            *_, sizes, number, offset = field.parts
+            kind, shape, start = BY_NUMBER[number[0]], tuple(sizes[::-1].tolist()), int(offset[0])
+            in_bytes = shape_in_bytes(shape, kind)
+            size = math.prod(in_bytes)
+            if start + size > next_starts.get(start, math.inf):
+                raise _UnknownTypeError(f"{field.name!r:.100} in fewer bytes than {kind.name} has")
+            with warnings.catch_warnings(action="ignore"):  # The mapping is read-only.
+                data = torch.from_numpy(self._get(int(start_offs) + start, np.uint8, size))
+            self.stored.append((field.name, StoredTensor(kind, shape, data.view(in_bytes))))
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple:
         """An array is one part: its numbers, or the bytes of all its strings."""
@@ -85,14 +104,19 @@ def _value_of(field: gguf.ReaderField) -> Any:
 
 
 class StoredTensor(NamedTuple):
-    ggml_type: gguf.GGMLQuantizationType
+    ggml_type: TensorType
     shape: tuple[int, ...]  # Slowest first, as in torch.
     data: torch.Tensor  # uint8, with the bytes of a row last. It is the file's own memory.
     factors: torch.Tensor | None = None  # NVFP4's second level: one for each matrix of a stack.
 
     def dequantize(self) -> torch.Tensor:
-        decoded = gguf.dequantize(self.data.numpy(), self.ggml_type)
-        values = torch.tensor(decoded, device="cpu").view(self.shape)
+        if dtype := FLOAT_TYPES.get(self.ggml_type.name):
+            values = self.data.view(dtype).to(torch.float32, copy=True)
+        else:
+            values = read_blocks(
+                self.data.reshape(-1, self.data.shape[-1]), self.ggml_type
+            ).dequantize()
+        values = values.view(self.shape)
         return values if self.factors is None else values * self.factors[..., None, None]
 
 
@@ -107,8 +131,8 @@ class Container:
         self.tensors: dict[str, StoredTensor] = {}
         for number, (file, reader) in enumerate(zip(self.files, readers, strict=True)):
             self._check_part(file, reader, number)
-            for tensor in reader.tensors:
-                self._add(file, tensor)
+            for name, tensor in reader.stored:
+                self._add(file, name, tensor)
         self.as_stored = dict(self.tensors)  # A model renames and splits those in `tensors`.
         listed = self.metadata.get("split.tensors.count", len(self.tensors))
         if listed != len(self.tensors):
@@ -144,18 +168,15 @@ class Container:
                 "does not. The parts of a split file must keep names like NAME-00001-of-00003.gguf."
             )
 
-    def _add(self, file: Path, tensor: gguf.ReaderTensor) -> None:
-        if tensor.name in self.tensors:
-            raise self.error(f"holds {tensor.name!r} twice")
-        if tensor.tensor_type.name not in TYPES:
+    def _add(self, file: Path, name: str, tensor: StoredTensor) -> None:
+        if name in self.tensors:
+            raise self.error(f"holds {name!r} twice")
+        if tensor.ggml_type.name not in TYPES:
             raise CheckpointError(
-                f"{tensor.name!r} in {file} has the type {tensor.tensor_type.name}, which lowbit "
+                f"{name!r} in {file} has the type {tensor.ggml_type.name}, which lowbit "
                 "cannot decode. Use another quantization of this model."
             )
-        with warnings.catch_warnings(action="ignore"):  # The mapping is read-only, and only read.
-            data = torch.from_numpy(tensor.data.view(np.uint8))
-        shape = tuple(reversed(tensor.shape.tolist()))
-        self.tensors[tensor.name] = StoredTensor(tensor.tensor_type, shape, data)
+        self.tensors[name] = tensor
 
 
 def parts_of(path: Path) -> list[Path]:
@@ -179,7 +200,7 @@ def _open(file: Path) -> _Reader:
             return _Reader(file)
     except _UnknownTypeError as error:
         raise CheckpointError(
-            f"{file} stores {error}. That type is newer than the gguf package, retired, or from a "
+            f"{file} stores {error}. That type is newer than lowbit, retired, or from a "
             "fork of llama.cpp. Use another quantization of this model, such as Q4_K_M."
         ) from None
     except (ArithmeticError, LookupError, ValueError, struct.error) as error:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -65,7 +66,7 @@ def write_merged(
     kinds = {name: _kind_for(name, sources[name], matrices[name], kind) for name in matrices}
     tensors, sizes = [], Counter[Kind | None]()
     for name, source in sources.items():
-        own_kind = kinds.get(name, source.ggml_type)
+        own_kind: Any = kinds.get(name, source.ggml_type)
         tensors.append(NewTensor(name, own_kind, source.shape, partial(make, name, own_kind)))
         sizes[kinds.get(name)] += torch.Size(source.shape).numel()
     writer = CopyingWriter(path, file)

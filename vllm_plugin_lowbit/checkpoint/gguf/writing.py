@@ -1,6 +1,7 @@
 """Writes a GGUF file one tensor at a time."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -11,11 +12,12 @@ import torch
 from tqdm.auto import tqdm
 
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container
+from vllm_plugin_lowbit.checkpoint.gguf.tensor_types import shape_in_bytes
 
 
 class NewTensor(NamedTuple):
     name: str
-    ggml_type: gguf.GGMLQuantizationType
+    ggml_type: Any  # A `TensorType`, which gguf writes as a number.
     shape: tuple[int, ...]
     make: Callable[[], np.ndarray]  # Its bytes. It is called when their turn has come.
 
@@ -44,8 +46,9 @@ class CopyingWriter(gguf.GGUFWriter):
 
 def write_gguf(writer: gguf.GGUFWriter, tensors: Sequence[NewTensor]) -> None:
     for name, kind, shape, _ in tensors:
-        stored = gguf.quant_shape_to_byte_shape(shape, kind)
-        writer.add_tensor_info(name, stored, np.dtype(np.uint8), int(np.prod(stored)), kind)
+        stored = shape_in_bytes(shape, kind)
+        # For any dtype but uint8, gguf takes the shape as it is, and need not know the type.
+        writer.add_tensor_info(name, shape, np.dtype(np.int8), math.prod(stored), kind)
     with contextlib.closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

@@ -130,6 +130,10 @@ def _tq2_0(codes: torch.Tensor, scale: torch.Tensor) -> QuantizedWeight:
     return QuantizedWeight(fields(codes, 2, 32), 2, scales=(halves(scale, 256),), zero=1)
 
 
+def _q2_0(scale: torch.Tensor, codes: torch.Tensor) -> QuantizedWeight:
+    return QuantizedWeight(fields(codes, 2, 1), 2, scales=(halves(scale, 64),), zero=1)
+
+
 def _floats(values: torch.Tensor, name: str) -> QuantizedWeight:
     return QuantizedWeight(aligned(values).view(FLOAT_TYPES[name]))
 
@@ -145,6 +149,8 @@ TYPES = {
     "F32": BlockType(0, (4,), lambda data: _floats(data, "F32")),
     "F16": BlockType(1, (2,), lambda data: _floats(data, "F16")),
     "BF16": BlockType(30, (2,), lambda data: _floats(data, "BF16")),
+    "Q1_0": BlockType(41, (2, 16), vector_types.q1_0),
+    "Q2_0": BlockType(42, (2, 16), _q2_0),
     "Q4_0": BlockType(2, (2, 16), _q4_0),
     "Q4_1": BlockType(3, (2, 2, 16), _q4_1),
     "Q5_0": BlockType(6, (2, 4, 16), _q5_0),

@@ -51,6 +51,12 @@ def _ternary() -> Vectors:
     return Codebook(torch.tensor(every, dtype=torch.uint8, device="cpu")), _table([-1.0, 0.0, 1.0])
 
 
+@functools.cache
+def _binary() -> Vectors:
+    every = [[byte >> place & 1 for place in range(8)] for byte in range(256)]
+    return Codebook(torch.tensor(every, dtype=torch.uint8, device="cpu")), _table([-1.0, 1.0])
+
+
 def _weight(
     vectors: Vectors, indices: Tensor, signs: Tensor | None, *scales: Grid
 ) -> QuantizedWeight:
@@ -140,6 +146,11 @@ def iq3_s(
 ) -> QuantizedWeight:
     indices, levels = _with_high_bits(low, fields(high, 1, 1)), _odd(fields(inner, 4, 1), scale)
     return _weight(_signed("IQ3_S", 1), indices, aligned(signs), *levels)
+
+
+def q1_0(scale: Tensor, bits: Tensor) -> QuantizedWeight:
+    """Each bit is a sign. No layout has codes so narrow, so a byte of them counts as a vector."""
+    return _weight(_binary(), aligned(bits), None, halves(scale, 128))
 
 
 def tq1_0(first: Tensor, second: Tensor, last: Tensor, scale: Tensor) -> QuantizedWeight:
