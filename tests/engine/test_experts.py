@@ -36,6 +36,15 @@ def test_shared_experts_on_the_transformers_backend(tmp_path):
     assert_agrees(tmp_path, write_model(tmp_path, "qwen2_moe", AWQ, quantizes, **settings), "exact")
 
 
+def test_phi_moe_with_the_published_biases_and_with_transformers_defaults(tmp_path):
+    for has_biases in (True, False):
+        biases = dict.fromkeys(("attention_bias", "lm_head_bias"), has_biases)
+        reference = write_model(tmp_path, "phimoe", AWQ, num_local_experts=4, **biases)
+        assert_agrees(tmp_path, reference, "exact")
+    edit_config(tmp_path, router_jitter_noise=0.1)
+    assert "router_jitter_noise is 0.1" in refusal(tmp_path)
+
+
 def fused_shared_experts(folder, **options):
     llm = engine.start(folder, **options)
     layers = engine.runner_of(llm).model.modules()

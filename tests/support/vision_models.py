@@ -48,7 +48,7 @@ def ids_of(tokenizer, markers):
     return {f"{name}_id": tokenizer.convert_tokens_to_ids(text) for name, text in markers.items()}
 
 
-def qwen():
+def qwen(family="qwen3_5", text=LINEAR_ATTENTION, **more_of_tower):
     tokenizer, size = byte_tokenizer(QWEN_MARKERS), {"shortest_edge": 1024, "longest_edge": 16384}
     processor = transformers.Qwen3VLProcessor(
         transformers.Qwen2VLImageProcessor(patch_size=16, size=size),
@@ -56,9 +56,12 @@ def qwen():
         transformers.Qwen3VLVideoProcessor(size=size),
     )
     tower = {"depth": 2, "hidden_size": 64, "intermediate_size": 96, "num_heads": 2}
-    config = transformers.Qwen3_5Config(
-        text_config=sized(**LINEAR_ATTENTION | SIZES),
-        vision_config=tower | {"out_hidden_size": 128, "num_position_embeddings": 64},
+    config = transformers.AutoConfig.for_model(
+        family,
+        text_config=sized(**text | SIZES),
+        vision_config=tower
+        | more_of_tower
+        | {"out_hidden_size": 128, "num_position_embeddings": 64},
         **ids_of(tokenizer, QWEN_MARKERS),
     )
     return config, processor, "<|vision_start|><|image_pad|><|vision_end|>"
@@ -93,8 +96,11 @@ FAMILIES = {
 
 
 def write_vision_model(folder, family):
-    """Returns two prompts, one with an image, each with transformers' tokens and logits."""
-    config, processor, placeholder = FAMILIES[family]()
+    """Returns two prompts, one with an image, each with transformers' tokens and logits.
+
+    `family` is a name in `FAMILIES`, or a function like those.
+    """
+    config, processor, placeholder = FAMILIES.get(family, family)()
     loader = transformers.AutoModelForImageTextToText
     randomize(loader.from_config(config)).half().save_pretrained(folder)
     processor.save_pretrained(folder)

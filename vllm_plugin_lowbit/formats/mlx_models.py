@@ -10,16 +10,16 @@ from vllm_plugin_lowbit.formats.rounding import is_router
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 
 STACKED = re.compile(r"(.+?)\.(?:switch_mlp|experts(?:\.switch_glu)?)\.(gate|up|down)_proj\.(\w+)")
-MIXTRAL_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
+NUMBERED = {"gate": "w1", "up": "w3", "down": "w2"}
+NUMBERING_FAMILIES = ("mixtral", "minimax_m2", "phimoe")
 LATENT_HALVES = ("embed_q", "unembed_out")  # Of kv_b_proj: each head's keys, turned, and values.
 # Qwen's norms multiply by one plus their weight, and MLX stores that sum.
 SHIFTED_NORM = re.compile(r"(layernorm|\.[qk]_norm|model\.norm)\.weight$")
 SHIFTING_FAMILIES = ("qwen3_5", "qwen3_next")
 LANGUAGE_MODEL = {"language_model.model.": "model.language_model.", "language_model.": ""}
-PREFIXES = {
-    "qwen3_5": LANGUAGE_MODEL | {"vision_tower.": "model.visual."},
-    "gemma4": LANGUAGE_MODEL,
-}
+QWEN = LANGUAGE_MODEL | {"vision_tower.": "model.visual."}
+PREFIXES = dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"), QWEN)
+PREFIXES["gemma4"] = LANGUAGE_MODEL
 
 
 def as_in_transformers(tensors: Tensors, model_config: HfConfig, format_: Format) -> Tensors:
@@ -29,7 +29,7 @@ def as_in_transformers(tensors: Tensors, model_config: HfConfig, format_: Format
     for name, tensor in tensors:
         if stacked := STACKED.fullmatch(name):
             block, role, suffix = stacked.groups()
-            projection = MIXTRAL_NAMES[role] if family == "mixtral" else f"{role}_proj"
+            projection = NUMBERED[role] if family in NUMBERING_FAMILIES else f"{role}_proj"
             for expert, part in enumerate(tensor):
                 yield f"{block}.experts.{expert}.{projection}.{suffix}", part
         else:

@@ -22,7 +22,7 @@ from vllm_plugin_lowbit.serving.layers.linear import LowbitLinearMethod
 from vllm_plugin_lowbit.serving.layers.logits import suppress_tokens
 from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings
 from vllm_plugin_lowbit.serving.loading.model_files import stored_sizes
-from vllm_plugin_lowbit.serving.models import deepseek, gpt_oss, llama4, mistral
+from vllm_plugin_lowbit.serving.models import deepseek, gpt_oss, llama4, mistral, phimoe
 
 
 def method_for(
@@ -49,6 +49,7 @@ def method_for(
 def complete_model(model: torch.nn.Module, config: ModelConfig, settings: LoadSettings) -> None:
     """Once it is built, and before it loads."""
     adoption.forget_absent_heads(model)
+    phimoe.drop_absent_biases(model, config.hf_config)
     suppress_tokens(model, config.hf_config)
     with_embeddings = (
         config.word_embeddings_untied_by_checkpoint or settings.format.packs_embeddings

@@ -41,6 +41,7 @@ class When(enum.Flag):
     ADAPTERS = enum.auto()
     DUMMY_WEIGHTS = enum.auto()
     IMAGES = enum.auto()
+    MLX = enum.auto()
     POOLING = enum.auto()
     RECURRENT = enum.auto()
     SPARSE = enum.auto()
@@ -146,6 +147,7 @@ SEAMS = {
     Process.FRONT_END: (
         Seam("cpu.platform", "Runs vLLM on a CPU", Overrides(own="runs_only_lowbit"),
              when=When.CPU),
+        Seam("models.architectures", "Adds architectures to vLLM's registry"),
         Seam("models.roberta", "Reads RoBERTa's config as transformers now writes it", Overrides()),
         Seam("requests.checks", "Refuses a request that would end or hang the engine",
              Patch("vllm.v1.engine.input_processor:InputProcessor.process_inputs"),
@@ -215,6 +217,9 @@ SEAMS = {
         Seam("models.kimi", "Finds Kimi's reasoning in a later turn", Overrides()),
     ),
     Process.ENGINE: (
+        Seam("models.architectures", "Adds architectures to a worker's registry"),
+        Seam("models.mlx_images", "Finds the image processor that mlx-vlm names",
+             when=When.MLX | When.IMAGES, required=False),
         Seam("server.loopback", "Keeps one host's ranks on loopback, as their ports take no key",
              Patch("torch.distributed:TCPStore.__init__", "open_store"),
              until="vLLM does so"),

@@ -21,6 +21,8 @@ class LowbitLogitsProcessor(LogitsProcessor):
         skip_gather: bool = False,
     ) -> torch.Tensor | None:
         """The wrapper for adapters calls this with itself as `self`, so `super` would fail."""
+        if embedding_bias is None:  # vLLM's Phi-MoE loads one, and never passes it.
+            embedding_bias = getattr(lm_head, "bias", None)
         logits = LogitsProcessor.forward(self, lm_head, hidden_states, embedding_bias, skip_gather)
         suppressed = getattr(self, "base_layer", self).suppressed
         if logits is None or suppressed is None or skip_gather:

@@ -10,6 +10,7 @@ IMPLIED: dict[str, dict] = {
     "deepseek_v3": BIASED_SIGMOID,
     "deepseek_v32": BIASED_SIGMOID,
     "glm_moe_dsa": BIASED_SIGMOID | {"indexer_rope_interleave": True},
+    "qwen3_vl_moe_text": {"norm_topk_prob": True},
     "minimax_m2": {"scoring_func": "sigmoid", "use_routing_bias": True},
 }
 

@@ -5,8 +5,9 @@ from vllm.config import ModelConfig
 GATED_ACTIVATIONS = ("swiglu", "swigluoai", "geglu")  # vLLM's code for some families knows these.
 # These are down(silu(gate(x)) * up(x)) and no more. Qwen's has a gate of its own.
 PLAIN_SHARED_EXPERTS = ("DeepseekV2MLP", "Glm4MoeMLP", "Glm4MoeLiteMLP")
-# These take images only as embeddings. Others use attributes too, which a text trial never sets.
-PLAIN_IMAGES = ("idefics3", "smolvlm", "gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
+# A plan has all that these take of an image. Others use attributes that a text trial never sets.
+PLAIN_IMAGES = {"idefics3", "smolvlm", "gemma3", "gemma4", "qwen3_5", "qwen3_5_moe"}
+PLAIN_IMAGES |= {"qwen3_vl", "qwen3_vl_moe"}
 # In these, patches meet only in attention, over one image or what `cu_seqlens` lists.
 TOWER_BLOCKS = (
     "Idefics2EncoderLayer",

@@ -54,11 +54,12 @@ def check_files(arguments: EngineArgs) -> None:
 
 
 def check_model(config: VllmConfig, options: Options) -> None:
-    from vllm_plugin_lowbit.serving.models import gpt_oss
+    from vllm_plugin_lowbit.serving.models import gpt_oss, phimoe
 
     model = config.model_config
     if not model.using_transformers_backend():
         gpt_oss.check_fixed_settings(model.hf_config)
+        phimoe.check_router(model.hf_config)
     if config.speculative_config and config.speculative_config.draft_lm_head_quantization:
         raise ValueError(
             "draft_lm_head_quantization cannot copy a head that lowbit has packed. Leave it out."

@@ -10,6 +10,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from vllm.usage.usage_lib import UsageContext
 
 from vllm_plugin_lowbit.checkpoint.model_config import check_activations, take_quantization_settings
+from vllm_plugin_lowbit.formats.mlx import Mlx
 from vllm_plugin_lowbit.installation import NAME
 from vllm_plugin_lowbit.serving.config import LowbitConfig, lowbit_config
 from vllm_plugin_lowbit.serving.loading.file_loader import use_strict_loader
@@ -129,6 +130,8 @@ def _prepare_processes(config: VllmConfig, is_server: bool) -> None:
         cpu=is_our_platform(),
         adapters=config.lora_config is not None,
         dummy_weights=config.load_config.load_format == "dummy",
+        images=model.is_multimodal_model,
+        mlx=isinstance(lowbit.format, Mlx),
         pooling=model.runner_type == "pooling",
     )
     install(Process.FRONT_END, present)

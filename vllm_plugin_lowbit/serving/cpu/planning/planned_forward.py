@@ -27,6 +27,8 @@ from vllm_plugin_lowbit.step_plan import (
 
 # Two inputs are no arguments of the model. Gemma 4 leaves the second in an attribute as it embeds.
 ADAPTER_SLOTS, PER_LAYER = "adapter_slots", "per_layer_embeddings"
+# Nor are these. Qwen3-VL lists there what an image adds to each of its first layers, or zeros.
+FROM_TOWER = "deepstack_input_embeds"
 
 
 class PlannedForward:
@@ -37,8 +39,7 @@ class PlannedForward:
         manager = getattr(self._model, "lora_manager", None)
         wrappers = [] if manager is None else list(manager.punica_wrapper_mapping.values())
         _check_plannable(runner, len(wrappers))
-        is_plain = runner.model_config.hf_config.model_type in PLAIN_IMAGES
-        self.takes_images = is_plain and not getattr(self._model, "deepstack_num_level", 0)
+        self.takes_images = runner.model_config.hf_config.model_type in PLAIN_IMAGES
         self._adapters = wrappers[0] if wrappers else None
         # An embedding that is split or adapted does integer arithmetic, which a plan cannot.
         adapts = runner.lora_config is not None and runner.lora_config.enable_embedding_modules
@@ -65,6 +66,8 @@ class PlannedForward:
             return self.eager(**arguments)
         ordered = [inputs[name] for name in self._input_names]
         results = self.plan.run(ordered, self._groups(context), wanted)
+        if f"{FROM_TOWER}.0" in inputs:  # As the model's own code does.
+            self._model._clear_deepstack_input_embeds(len(inputs["inputs_embeds"]))
         if self._result_names is None:
             return results[0]
         return IntermediateTensors(dict(zip(self._result_names, results, strict=True)))
@@ -81,10 +84,10 @@ class PlannedForward:
             with ExitStack() as stand_ins:
                 if self._adapters:
                     stand_ins.enter_context(self._adapters.reading(named[ADAPTER_SLOTS]))
-                if PER_LAYER in named:
-                    own = getattr(self._model, PER_LAYER)
-                    stand_ins.callback(setattr, self._model, PER_LAYER, own)
-                    setattr(self._model, PER_LAYER, named[PER_LAYER])
+                for attribute, value in _as_attributes(named).items():
+                    own = getattr(self._model, attribute)
+                    stand_ins.callback(setattr, self._model, attribute, own)
+                    setattr(self._model, attribute, value)
                 results = self._run_eagerly(_with_tensors(arguments, named), context)
             self._trial_results[tokens] = results
             return results
@@ -113,9 +116,12 @@ class PlannedForward:
         inputs = {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
         if self._adapters:
             inputs[ADAPTER_SLOTS] = self._adapters.token_lora_indices
-        rows = getattr(self._model, PER_LAYER, None) if "inputs_embeds" in inputs else None
-        if rows is not None:
-            inputs[PER_LAYER] = rows[: len(inputs["inputs_embeds"])]
+        if "inputs_embeds" in inputs:
+            tokens = len(inputs["inputs_embeds"])
+            if (rows := getattr(self._model, PER_LAYER, None)) is not None:
+                inputs[PER_LAYER] = rows[:tokens]
+            for layer, rows in enumerate(getattr(self._model, FROM_TOWER, None) or ()):
+                inputs[f"{FROM_TOWER}.{layer}"] = rows[:tokens]
         return inputs
 
     def _groups(self, context: Any) -> list[CacheGroup]:
@@ -143,6 +149,13 @@ def _check_plannable(runner: Runner, adapter_wrappers: int) -> None:
         "its KV cache is very small": runner.kv_cache_config.num_blocks <= len(runner.attn_groups),
     }
     refuse_any(obstacles)
+
+
+def _as_attributes(inputs: dict[str, torch.Tensor]) -> dict[str, Any]:
+    attributes: dict[str, Any] = {PER_LAYER: inputs[PER_LAYER]} if PER_LAYER in inputs else {}
+    if listed := [rows for name, rows in inputs.items() if name.startswith(FROM_TOWER)]:
+        attributes[FROM_TOWER] = listed
+    return attributes
 
 
 def _with_tensors(arguments: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
