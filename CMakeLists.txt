@@ -23,13 +23,13 @@ pybind11_add_module(_cpu NO_EXTRAS
   csrc/bindings/adapter_ops.cpp
   csrc/bindings/attention_ops.cpp
   csrc/bindings/expert_ops.cpp
-  csrc/bindings/gated_delta_ops.cpp
   csrc/bindings/latent_ops.cpp
   csrc/bindings/logit_ops.cpp
   csrc/bindings/module.cpp
   csrc/bindings/plan_attention.cpp
   csrc/bindings/plan_builder.cpp
   csrc/bindings/plan_instructions.cpp
+  csrc/bindings/recurrence_ops.cpp
   csrc/bindings/runner/batch_ops.cpp
   csrc/bindings/runner/registry.cpp
   csrc/bindings/runner/sampling_ops.cpp
@@ -37,7 +37,6 @@ pybind11_add_module(_cpu NO_EXTRAS
   csrc/cpu/attention.cpp
   csrc/cpu/dequantize.cpp
   csrc/cpu/encoder_attention.cpp
-  csrc/cpu/gated_delta.cpp
   csrc/cpu/indexer.cpp
   csrc/cpu/kernel_table.cpp
   csrc/cpu/latent.cpp
@@ -46,6 +45,7 @@ pybind11_add_module(_cpu NO_EXTRAS
   csrc/cpu/moe.cpp
   csrc/cpu/nibbles.cpp
   csrc/cpu/pack.cpp
+  csrc/cpu/recurrence.cpp
   csrc/cpu/sampling.cpp
   csrc/cpu/thread_pool.cpp)
 target_include_directories(_cpu SYSTEM PRIVATE ${TORCH_DIR}/include)

@@ -63,6 +63,9 @@ def measure_file(
 ) -> tuple[dict[Workload, dict[str, float]], Ceilings]:
     """The median rate of each engine, and the median ceilings between them."""
     peers = [Peer(name, folder, file) for name, folder in folders.items()]
+    for peer in [peer for peer in peers if not peer.knows_the_model()]:
+        console.log(f"{file.stem}; {peer.name} does not know its architecture")
+        peers.remove(peer)
     rates = {workload: defaultdict(list) for workload in workloads}
     ceilings = []
     with contextlib.ExitStack() as stack:

@@ -31,6 +31,10 @@ class Peer:
         self.best_flags: dict[Workload, Flags] = {}
         self._programs, self._model = programs.absolute(), model.absolute()
 
+    def knows_the_model(self) -> bool:
+        done = self._start("llama-bench", "-p 1 -n 0 -r 1 -v")
+        return "unknown model architecture" not in done.stdout + done.stderr
+
     def measure(self, workload: Workload) -> float:
         """The first call tries every setting, and later ones keep to the fastest."""
         known = self.best_flags.get(workload)
@@ -49,13 +53,15 @@ class Peer:
         row = [line for line in report.splitlines() if line.startswith("|")][-1]
         return float(row.split("|")[DECODE_RATE_COLUMN])
 
-    def _run(self, program: str, flags: str) -> str:
+    def _start(self, program: str, flags: str) -> subprocess.CompletedProcess[str]:
         command = [self._programs / program, "-m", self._model, "-t", str(usable_cores())]
         with tempfile.TemporaryDirectory() as folder:  # A peer may write a log where it runs.
-            done = subprocess.run(
-                [*command, *flags.split()], capture_output=True, text=True, cwd=folder
+            return subprocess.run(
+                [*command, *flags.split()], capture_output=True, errors="replace", cwd=folder
             )
-        if done.returncode:
-            raise SystemExit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+
+    def _run(self, program: str, flags: str) -> str:
+        if (done := self._start(program, flags)).returncode:
+            raise SystemExit(f"{done.args[0]} failed:\n{done.stderr[-2000:]}")
         # ik_llama.cpp prints its table among its logs.
         return done.stdout if program == "llama-bench" else done.stdout + done.stderr

@@ -1,7 +1,7 @@
 // The instructions of a plan in which tokens meet. They are declared as in plan_instructions.cpp.
-#include "bindings/gated_delta.h"
 #include "bindings/latent.h"
 #include "bindings/plan_builder.h"
+#include "bindings/recurrence.h"
 #include "cpu/encoder_attention.h"
 
 namespace lowbit {
@@ -74,27 +74,27 @@ const Declaration kEncoderAttention("encoder_attention", add_encoder_attention,
                                      .writes = {"out"},
                                      .needs_every_token = true});
 
-void add_gated_delta(Plan& plan, const Arguments& given) {
-  const GatedDelta settings =
-      delta_settings(given.tensor("histories"), given.tensor("memories"), given.tensor("filters"),
-                     given.tensor("log_rates"), given.tensor("rate_biases"), given.get("key_heads"),
-                     given.get("key_size"), given.get("value_size"));
-  const DeltaDrafts drafts =
+void add_recurrence(Plan& plan, const Arguments& given) {
+  const Recurrence settings = recurrence_settings(
+      given.tensor("states"), given.get<std::string>("rule"), given.tensor("weights"),
+      given.get("groups"), given.get("heads"), given.get("rows"), given.get("columns"));
+  const Drafts drafts =
       as_drafts(settings, given.optional_tensor("drafts"), given.optional_tensor("saved"));
-  const int group = given.group_of(states_as_cache(given.tensor("memories")));
-  const Place inputs = given.place("inputs", settings.channels());
-  const Place gates = given.place("gates", 2 * settings.value_heads);
-  const Place out = given.place("out", settings.value_heads * settings.value_size);
+  const int group = given.group_of(states_as_cache(given.tensor("states")));
+  const Place inputs = given.place("inputs", settings.input_size());
+  const Place gates =
+      settings.is_convolution() ? inputs : given.place("gates", settings.counts().gates);
+  const Place out = given.place("out", settings.out_size());
   plan.add([=](PlanBatch& batch) {
-    GatedDelta layer = settings;
+    Recurrence layer = settings;
     layer.inputs = batch.kept(inputs);
     layer.gates = batch.kept(gates);
     layer.out = batch.kept(out);
     layer.sequences = batch.groups[group].sequences;
-    run_gated_delta(layer, drafts);
+    run_recurrence(layer, drafts);
   });
 }
-const Declaration kGatedDelta("gated_delta", add_gated_delta,
+const Declaration kRecurrence("recurrence", add_recurrence,
                               {.reads = {"inputs", "gates"},
                                .writes = {"out"},
                                .needs_every_token = true});

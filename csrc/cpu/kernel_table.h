@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "cpu/attention.h"
-#include "cpu/gated_delta.h"
 #include "cpu/layout.h"
+#include "cpu/recurrence.h"
 #include "cpu/row_ops.h"
 
 namespace lowbit {
@@ -105,7 +105,7 @@ struct KernelTable {
   void (*widen_latent)(const char* from, CacheType type, int size, float* to);
   // Writes scores[begin] to scores[end - 1].
   void (*score_keys)(const IndexQuery& query, int32_t begin, int32_t end, float* scores);
-  void (*run_delta_rule)(const GatedDelta& layer, int64_t sequence, int key_head);
+  void (*recur)(const Recurrence& layer, const RecurrentTask& task);
   void (*run_row)(const RowInstruction& instruction, const Frame& frame);
 };
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.engine import refusal
-from tests.support.families import SMALL_STATE
+from tests.support.families import SMALL_STATE, SPARSE
 from tests.support.models import AWQ, write_model
 from tests.support.speculation import assert_same, prompts, without_drafts
 
@@ -42,6 +42,14 @@ def test_a_recurrent_draft_beside_two_ranks(tmp_path):
     split = {"tensor_parallel_size": 2}
     expected = without_drafts(tmp_path, ROUNDS, **split)
     counted = assert_same(expected, tmp_path, ROUNDS, lowbit={"draft": str(tmp_path)}, **split)
+    assert counted["accepted"] > 70
+
+
+@pytest.mark.slow
+def test_a_draft_with_latent_and_sparse_attention(tmp_path):
+    write_model(tmp_path, "deepseek_v32", **SPARSE)
+    expected = without_drafts(tmp_path, ROUNDS)
+    counted = assert_same(expected, tmp_path, ROUNDS, lowbit={"draft": str(tmp_path)})
     assert counted["accepted"] > 70
 
 

@@ -10,7 +10,7 @@ add_compile_options(-O0 -ffp-contract=off -Wno-psabi)
 
 add_executable(run_kernel run_kernel.cpp tile_model.cpp)
 set_source_files_properties(tile_model.cpp PROPERTIES COMPILE_OPTIONS -O2)
-foreach(name attention dequantize indexer latent linear matrix_unit moe thread_pool)
+foreach(name attention dequantize indexer latent linear matrix_unit moe recurrence thread_pool)
   target_sources(run_kernel PRIVATE ${CSRC}/cpu/${name}.cpp)
 endforeach()
 include(${CSRC}/cpu/simd/sets.cmake)

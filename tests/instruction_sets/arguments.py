@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.support import recurrence
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.kernels.cpu.packing import entry_words
 
@@ -48,3 +49,13 @@ def assert_same_product(run_kernel, weight, x, activations="auto"):
     run_kernel("linear", *stored, *operands, len(x), int(activations == "auto"))
     assert_nearly_equal(out, kernels.linear(x, packed, bias, activations=activations))
     return out
+
+
+def assert_same_recurrence(run_kernel, rule):
+    """On a long sequence whose last tokens are drafts, and on a short one."""
+    layer = recurrence.make_layer(rule)
+    out, inputs, gates, *table, states = layer.arguments([(0, recurrence.LENGTH), (0, 3)])[:7]
+    settings = recurrence.RULES.index(rule), *layer.rule[2:], layer.rule.weights
+    matrices = *rows(states), *rows(inputs), *rows(inputs if gates is None else gates), *rows(out)
+    run_kernel("recurrence", *settings, *matrices, 2, *table, 1, torch.tensor([5, 0]).int())
+    torch.testing.assert_close(out, torch.cat([layer.expected(0), layer.expected(1)[:3]]))

@@ -133,10 +133,10 @@ void run_indexer() {
   choose_keys({cache(), number(), number(), heads(), rows(), sequences(), rows()});
 }
 
-void run_gated_delta() {
-  const GatedDelta layer{rows(),   rows(),   rows(),   sequences(), rows(), rows(), number(),
-                         number(), number(), number(), number(),    file(), file(), file()};
-  for (int head = 0; head < layer.key_heads; ++head) kernels().run_delta_rule(layer, 0, head);
+void run_recurrence() {
+  const Recurrence layer{Rule(number()), number(), number(), number(), number(),   file(),
+                         rows(),         rows(),   rows(),   rows(),   sequences()};
+  recur(layer, {file<int32_t>(), size_t(layer.sequences.count)});
 }
 
 void run_on_vectors(const std::string& kernel) {
@@ -185,7 +185,7 @@ int main(int, char** arguments) {
   if (kernel == "indexer") run_indexer();
   if (kernel == "dequantize") run_dequantize();
   if (kernel == "attention") run_attention();
-  if (kernel == "gated_delta") run_gated_delta();
+  if (kernel == "recurrence") run_recurrence();
   if (kernel == "exponentiate" || kernel == "activate" || kernel == "plain") run_on_vectors(kernel);
   if (kernel == "row") run_row();
   if (kernel == "race") run_race();

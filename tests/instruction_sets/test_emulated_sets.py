@@ -10,13 +10,14 @@ from tests.instruction_sets.arguments import (
     CACHE_TYPES,
     assert_nearly_equal,
     assert_same_product,
+    assert_same_recurrence,
     heads,
     pages,
     rows,
     sequences,
     weight_arguments,
 )
-from tests.support import gated_delta
+from tests.support import recurrence
 from tests.support.attention import make_batch
 from tests.support.weights import SCHEMES, integers
 from vllm_plugin_lowbit import kernels
@@ -93,28 +94,9 @@ def test_row_operations(run_kernel, op):
     torch.testing.assert_close(out[: len(expected)], expected, equal_nan=True)
 
 
-def test_gated_delta(run_kernel):
-    layer = gated_delta.make_layer()
-    out, inputs, gates, *table, histories, memories = layer.arguments([(0, gated_delta.LENGTH)])[:8]
-    sizes = (
-        gated_delta.KEY_HEADS,
-        gated_delta.VALUE_HEADS,
-        gated_delta.KEY_SIZE,
-        gated_delta.VALUE_SIZE,
-    )
-    states = *rows(histories), *rows(memories), *sizes, gated_delta.TAPS
-    run_kernel(
-        "gated_delta",
-        *rows(inputs),
-        *rows(gates),
-        *rows(out),
-        1,
-        *table,
-        1,
-        *states,
-        *layer.weights,
-    )
-    torch.testing.assert_close(out, layer.expected(0).float())
+@pytest.mark.parametrize("rule", recurrence.RULES)
+def test_recurrences(run_kernel, rule):
+    assert_same_recurrence(run_kernel, rule)
 
 
 @pytest.mark.parametrize("name", NONLINEARITIES)

@@ -6,6 +6,7 @@ import torch
 from tests.instruction_sets.arguments import (
     assert_nearly_equal,
     assert_same_product,
+    assert_same_recurrence,
     heads,
     pages,
     rows,
@@ -72,6 +73,11 @@ def test_latent_attention_in_two_waves_and_expanded(run_kernel):
     expanded = torch.tensor([[110, 135]] * 2, dtype=torch.int32)
     run_kernel("latent", *attention, 24, 20, expanded, *stored(*made[::2], *made[1::2]))
     assert_close(out, layer.expected(spans), 1e-4)
+
+
+@pytest.mark.parametrize("rule", ["convolution", "state_space"])
+def test_recurrences(run_kernel, rule):
+    assert_same_recurrence(run_kernel, rule)
 
 
 def test_the_indexer(run_kernel):

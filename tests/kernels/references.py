@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from tests.support import attention, latent
+from tests.support import attention, latent, recurrence
 from tests.support.experts import FUNCTIONS
 from vllm_plugin_lowbit.kernels.cpu.library import native
 from vllm_plugin_lowbit.kernels.cpu.packing import parse_layouts
@@ -201,30 +201,16 @@ def choose_keys(chosen, query, weights, cache, *sequences):
         chosen[own] = latent.best_keys(query[own], weights[own], keys, chosen.shape[1])
 
 
-def gated_delta(out, inputs, gates, starts, lengths, table, histories, memories, *layer):
-    filters, log_rates, biases, key_heads, key_size, value_size = layer
-    assert len(out) == len(inputs) == len(gates)
-    heads = log_rates.numel()
-    widths = [key_heads * key_size] * 2 + [heads * value_size]
+def recur(out, inputs, gates, starts, lengths, table, states, rule, weights, groups, *shape):
+    heads, rows, columns = shape
+    assert len(out) == len(inputs)
     for tokens, length, (block, *_) in sequences_in(len(inputs), starts, lengths, table):
         assert block >= 0
         assert length >= tokens.stop - tokens.start
-        history = histories[block].view(-1, sum(widths))
-        memory = memories[block].view(heads, -1, key_size, MEMORY_COLUMNS)
+        strips = states[block].view(heads, -1, rows, MEMORY_COLUMNS).transpose(1, 2)
+        state = strips.reshape(shape).double()
         if length == tokens.stop - tokens.start:
-            history.zero_()
-            memory.zero_()
-        for token in range(tokens.start, tokens.stop):
-            window = torch.cat([history, inputs[token, None].float()])
-            history.copy_(window[1:])
-            *pair, value = functional.silu((window * filters).sum(0)).split(widths)
-            pair = (
-                x.view(key_heads, 1, 1, -1).repeat_interleave(heads // key_heads, 0) for x in pair
-            )
-            query, key = (x / (x.square().sum(3, keepdim=True) + 1e-6).sqrt() for x in pair)
-            written, forgotten = gates[token].float().view(2, heads, 1, 1, 1)
-            rates = functional.softplus(forgotten + biases.reshape(forgotten.shape))
-            memory *= (-log_rates.reshape(rates.shape).exp() * rates).exp()
-            change = value.view(heads, -1, 1, MEMORY_COLUMNS) - key @ memory
-            memory += key.mT * change * written.sigmoid()
-            out[token] = (query @ memory).flatten() / key_size**0.5
+            state.zero_()
+        operands = inputs[tokens], None if gates is None else gates[tokens], state
+        out[tokens] = torch.stack(list(recurrence.by_token(rule, *operands, weights, groups)))
+        strips.copy_(state.view(heads, rows, columns // MEMORY_COLUMNS, MEMORY_COLUMNS))

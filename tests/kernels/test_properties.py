@@ -14,7 +14,7 @@ import torch
 from tests.kernels import references
 from tests.support.attention import make_batch
 from tests.support.experts import assert_close
-from tests.support.operators import operator_names, sample_arguments
+from tests.support.operators import sample_arguments, sample_names
 from tests.support.weights import SCHEMES
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.kernels.cpu.library import native
@@ -133,10 +133,11 @@ def assert_right(name, result, arguments, unchanged):
             torch.testing.assert_close(ours, theirs, rtol=eps, atol=float(slack))
 
 
-@pytest.mark.parametrize("name", operator_names())
-def test_a_varied_argument_is_refused_or_gives_the_right_result(name):
+@pytest.mark.parametrize("sample", sample_names())
+def test_a_varied_argument_is_refused_or_gives_the_right_result(sample):
+    name, given = sample.partition(".")[0], sample_arguments()[sample]
     call = getattr(torch.ops.lowbit, name)
-    valid = [each if each is not True else False for each in sample_arguments()[name]]  # In floats.
+    valid = [each if each is not True else False for each in given]  # In floats.
     assert_right(name, call(*(arguments := copies(valid))), arguments, copies(valid))
     for place, value in enumerate(valid):
         for label, must_be_refused, vary in variations(value):
@@ -211,9 +212,9 @@ def survive(call, valid, draw, trials, refusal=RuntimeError):
             call(*arguments)
 
 
-@pytest.mark.parametrize("name", operator_names())
+@pytest.mark.parametrize("name", sample_names())
 def test_spoiled_arguments_never_crash_an_operator_or_leave_a_trace(name, isa):
-    call, valid = getattr(torch.ops.lowbit, name), sample_arguments()[name]
+    call, valid = getattr(torch.ops.lowbit, name.partition(".")[0]), sample_arguments()[name]
     before, after = copies(valid), copies(valid)
     expected = call(*before)
     survive(call, valid, random.Random(name + isa), 250)

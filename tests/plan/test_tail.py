@@ -14,7 +14,7 @@ from vllm_plugin_lowbit.step_plan.program import KINDS
         ("", "rows linear"),
         ("cache_write attention linear cache_write rows", "attention linear"),
         ("linear cache_write", "attention linear attention moe attention"),
-        ("cache_write attention gated_delta", "linear"),
+        ("cache_write attention recurrence", "linear"),
         ("cache_write attention host", "linear attention"),
         ("attention cache_write rows linear", ""),
     ],

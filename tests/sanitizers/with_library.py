@@ -14,6 +14,7 @@ spec.loader.exec_module(sys.modules[spec.name])
 tests = [
     "tests/kernels/test_properties.py",
     "tests/kernels/test_long_paths.py",
+    "tests/kernels/test_recurrence.py",
     "tests/plan/test_recording.py",
 ]
 sys.exit(pytest.main([*tests, "--exitfirst", "--capture=no", "--verbose", *sys.argv[2:]]))

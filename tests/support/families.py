@@ -94,6 +94,37 @@ CONVERTED = {
     "qwen2-vl": ("qwen2", {"head_dim": None}),
     "qwen3-vl": ("qwen3", {}),
 }
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "head_dim": None}
+GRANITE_HYBRID = GRANITE | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": None,
+    "attention_multiplier": 0.1,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 16,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 64,
+}
+NEMOTRON_H = {
+    "num_hidden_layers": None,
+    "hybrid_override_pattern": "M-*M",
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 48,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+}
+NEMOTRON_EXPERTS = ROUTED | {"hybrid_override_pattern": "ME*M", "routed_scaling_factor": 2.5}
+HYBRIDS = {
+    "lfm2": ("lfm2", LFM2),
+    "lfm2-moe": ("lfm2_moe", LFM2 | EXPERTS | {"num_dense_layers": 1}),
+    "granite-hybrid": ("granitemoehybrid", GRANITE_HYBRID),
+    "granite-hybrid-moe": ("granitemoehybrid", GRANITE_HYBRID | {"num_local_experts": 4}),
+    "nemotron-h": ("nemotron_h", NEMOTRON_H),
+    "nemotron-h-moe": (
+        "nemotron_h",
+        NEMOTRON_H | NEMOTRON_EXPERTS | {"moe_shared_expert_intermediate_size": 64},
+    ),
+}
 NO_GROUPS = {"num_key_value_heads": None, "head_dim": None, "intermediate_size": None}
 OLDER = {
     "mistral, sliding window": ("mistral", AWQ, {"sliding_window": 7}),

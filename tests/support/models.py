@@ -97,6 +97,7 @@ def randomize(model):
         else:
             parameter.data.normal_(std=parameter.shape[-1] ** -0.5)
     is_gemma_4, is_qwen = (model.config.model_type.startswith(x) for x in ("gemma4", "qwen3_5"))
+    is_lfm2 = model.config.model_type.startswith("lfm2")
     for name, tensor in model.state_dict().items():
         # As in a trained model, a layer must add less than it finds. Otherwise these two are so
         # chaotic that transformers in bf16 is further from its own fp32 than the limit allows.
@@ -104,6 +105,8 @@ def randomize(model):
             tensor.normal_(std=2)
         elif is_gemma_4 and ".post_" in name:
             tensor *= 0.3
+        elif is_lfm2 and name.endswith(("out_proj.weight", "w2.weight", "down_proj")):
+            tensor *= 0.1  # Likewise: its convolution multiplies three inputs, and so their errors.
         elif name.endswith("A_log"):  # As drawn, most heads would forget everything at once.
             tensor.uniform_(-5, -1)
         elif name.endswith("e_score_correction_bias"):

@@ -2,12 +2,14 @@
 
 import torch
 
-from tests.support import latent
+from tests.support import latent, recurrence
 from tests.support.attention import make_batch
-from tests.support.gated_delta import make_layer
 from tests.support.weights import integers
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.kernels.cpu import packing
+
+# An operator may have further samples, under its name and a suffix.
+RECURRENCES = {"recur": "delta_rule", "recur.scan": "state_space", "recur.taps": "silu_convolution"}
 
 
 def trainable(*shape):
@@ -47,7 +49,10 @@ def sample_arguments():
         "linear": (trainable(3, 64), data, layout, trainable(20), True),
         "linear_grad_input": (trainable(3, 20), data, layout),
         "adapter_product": (torch.randn(3, 64), torch.randn(2, 1, 8, 64), torch.tensor([1, -1, 0])),
-        "gated_delta": make_layer().arguments([(0, 5), (0, 2)]),
+        **{
+            name: recurrence.make_layer(rule).arguments([(0, 5), (0, 2)])
+            for name, rule in RECURRENCES.items()
+        },
         "keep_top_": (torch.randn(2, 9), torch.tensor([3, 9], dtype=torch.int32), torch.rand(2)),
         "write_cache": (batch.cache, keys, keys, torch.tensor([5, 17])),
         "encoder_attention": (
@@ -61,3 +66,7 @@ def sample_arguments():
 def operator_names():
     names = torch._C._dispatch_get_all_op_names()
     return [name.removeprefix("lowbit::") for name in names if name.startswith("lowbit::")]
+
+
+def sample_names():
+    return list(dict.fromkeys([*operator_names(), *RECURRENCES]))

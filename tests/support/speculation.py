@@ -43,13 +43,13 @@ def counters(llm):
         "drafted": "spec_decode_num_draft_tokens",
         "accepted": "spec_decode_num_accepted_tokens",
     }
-    names["preempted"] = "num_preemptions"
+    names |= {"preempted": "num_preemptions", "cached": "prefix_cache_hits"}
     return {short: values.get(f"vllm:{name}", 0) for short, name in names.items()}
 
 
 def guess_from(known):
     """Replaces the guesser with one that is right four times in five, under any sampling."""
-    from vllm_plugin_lowbit.serving.cpu.speculation import MOST_IN_A_STEP
+    from vllm_plugin_lowbit.serving.cpu.attention.caches import MOST_IN_A_STEP
     from vllm_plugin_lowbit.serving.cpu.speculation.speculator import Speculator
 
     texts, draw = {tuple(each["prompt"]): each["tokens"] for each in known}, random.Random(0)

@@ -120,8 +120,8 @@ class Lowering(TorchRules):
         sizes = {"chosen": count, "most_chosen": count, "heads": query.shape[1]}
         return self._emit("choose_keys", query=query, **sizes, **self._with_group(rest))
 
-    def _lowbit_gated_delta(self, out: Tensor, **rest: Any) -> list[Tensor]:
-        return self._emit("gated_delta", out=out.shape[1], **self._with_group(rest))
+    def _lowbit_recur(self, out: Tensor, **rest: Any) -> list[Tensor]:
+        return self._emit("recurrence", out=out.shape[1], **self._with_group(rest))
 
     def _with_group(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """A group's tensors change at every step, so an instruction takes its number instead."""

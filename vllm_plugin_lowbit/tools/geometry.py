@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from transformers import PreTrainedConfig
 
+from vllm_plugin_lowbit.checkpoint.state_sizes import state_sizes
+
 CACHE_ELEMENT_BYTES, STATE_ELEMENT_BYTES = 2, 4
 VOCABULARY_PADDING = 64
 # Measured: vLLM with its libraries, the copies of a tokenizer, and a layer's first page of cache.
@@ -14,8 +16,8 @@ SPLIT_SIZES = (
     "intermediate_size",
     "moe_intermediate_size",
     "shared_expert_intermediate_size",
-    "linear_num_key_heads",
 )
+RECURRENT_KINDS = ("linear_attention", "conv")
 
 
 def cache_bytes_a_token(config: PreTrainedConfig) -> int:
@@ -35,21 +37,20 @@ def server_bytes(config: PreTrainedConfig) -> int:
 
 
 def state_bytes_a_sequence(config: PreTrainedConfig) -> int:
-    if not (layers := _kinds(config).count("linear_attention")):
+    if not (layers := sum(kind in RECURRENT_KINDS for kind in _kinds(config))):
         return 0
-    if not hasattr(config, "linear_num_key_heads"):
+    if not (sizes := state_sizes(config)):
         raise NotImplementedError(
             f"lowbit does not know the recurrent layers of {config.model_type}."
         )
-    keys = config.linear_num_key_heads * config.linear_key_head_dim
-    values = config.linear_num_value_heads * config.linear_value_head_dim
-    history = (config.linear_conv_kernel_dim - 1) * (2 * keys + values)
-    return layers * (history + values * config.linear_key_head_dim) * STATE_ELEMENT_BYTES
+    return layers * sizes.elements * STATE_ELEMENT_BYTES
 
 
 def tensor_parallel_sizes(config: PreTrainedConfig) -> list[int]:
     sizes = [size for name in SPLIT_SIZES if isinstance(size := getattr(config, name, None), int)]
     sizes.append(config.vocab_size + -config.vocab_size % VOCABULARY_PADDING)
+    if state := state_sizes(config):
+        sizes.append(state.shares)
     kv_heads = {_kv_heads(layer) for layer in _caching_layers(config)}
     return [
         ranks
@@ -66,7 +67,7 @@ def _kinds(config: PreTrainedConfig) -> list[str]:
 def _caching_layers(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
     owners = config.num_hidden_layers - getattr(config, "num_kv_shared_layers", 0)
     for index, kind in enumerate(_kinds(config)[:owners]):
-        if kind != "linear_attention":
+        if kind not in (*RECURRENT_KINDS, "mlp", "moe"):
             yield config.per_layer_config[index]
 
 

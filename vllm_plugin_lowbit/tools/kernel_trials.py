@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -21,6 +22,8 @@ def trials_for(device: torch.device) -> dict[str, Callable[[torch.device], None]
     on_a_cpu = {
         "attention": _attention,
         "linear attention": _linear_attention,
+        "the short convolution": _convolution,
+        "Mamba-2": _state_space,
         "the adapter product": _adapter,
         "top-k sampling": _top_k,
     }
@@ -93,15 +96,39 @@ def _attention(device: torch.device) -> None:
     _compare(out, expected.transpose(0, 1))
 
 
+def _recur(rule: Any, inputs: torch.Tensor, gates: torch.Tensor | None) -> torch.Tensor:
+    from vllm_plugin_lowbit.kernels.attention import Sequences
+
+    states = torch.zeros(1, rule.rows * rule.columns)
+    return rule.run(inputs, gates, Sequences(*_one_sequence(len(inputs))), states)
+
+
+def _convolution(device: torch.device) -> None:
+    from vllm_plugin_lowbit.kernels.recurrence import convolution
+
+    inputs, filters = _values(5, 16), _values(16, 1, 3)
+    expected = functional.conv1d(functional.pad(inputs.T, (2, 0)), filters, groups=16).T
+    _compare(_recur(convolution(filters, None, silu=False), inputs, None), expected)
+
+
+def _state_space(device: torch.device) -> None:
+    """One head that forgets nothing, with steps of 1, is attention without a softmax."""
+    from vllm_plugin_lowbit.kernels.recurrence import state_space
+
+    inputs, zero = _values(5, 48), torch.zeros(1)
+    out = _recur(state_space(zero, zero, zero, (1, 1), 1, 16, 16), inputs, torch.zeros(5, 1))
+    values, keys, queries = inputs.chunk(3, 1)
+    _compare(out, (queries @ keys.T).tril() @ values)
+
+
 def _linear_attention(device: torch.device) -> None:
-    """One head and one tap, with gates of zero: half is forgotten, and half is written."""
-    inputs, out, zero = _values(5, 48), torch.zeros(5, 16), torch.zeros(1)
-    states, weights = (torch.zeros(1, 0), torch.zeros(1, 256)), (torch.ones(1, 48), zero, zero)
-    torch.ops.lowbit.gated_delta(
-        out, inputs, torch.zeros(5, 2), *_one_sequence(5), *states, *weights, 1, 16, 16
-    )
+    """One head, with gates of zero: half is forgotten, and half is written."""
+    from vllm_plugin_lowbit.kernels.recurrence import delta_rule
+
+    inputs, zero = _values(5, 48), torch.zeros(1)
+    out = _recur(delta_rule(zero, zero, 1, 16, 16), inputs, torch.zeros(5, 2))
     memory, expected = torch.zeros(16, 16), []
-    for query, key, value in functional.silu(inputs).view(5, 3, 16):
+    for query, key, value in inputs.view(5, 3, 16):
         key, memory = key / key.norm(), memory / 2
         memory += key.outer(value - key @ memory) / 2
         expected.append(query @ memory / query.norm() / 4)

@@ -1,12 +1,14 @@
 // The table of an instruction set, with the kernels that are quick to compile.
 #include "cpu/simd/activations.h"
 #include "cpu/simd/attention_merge.h"
+#include "cpu/simd/convolution.h"
 #include "cpu/simd/delta_rule.h"
 #include "cpu/simd/latents.h"
 #include "cpu/simd/nonlinearity.h"
 #include "cpu/simd/parts.h"
 #include "cpu/simd/plain_product.h"
 #include "cpu/simd/row_kernels.h"
+#include "cpu/simd/state_space.h"
 
 namespace lowbit::LOWBIT_ISA {
 namespace {
@@ -56,6 +58,15 @@ void multiply(const PackedWeight& weight, const Activations& activations,
   write_block(weight, block, sums);
 }
 
+void run_rule(const Recurrence& layer, const RecurrentTask& task) {
+  switch (layer.rule) {
+    case Rule::kConvolution:
+    case Rule::kSiluConvolution: return convolve(layer, task);
+    case Rule::kDeltaRule: return run_delta_rule(layer, task);
+    case Rule::kStateSpace: return run_state_space(layer, task);
+  }
+}
+
 }  // namespace
 
 extern const KernelTable table = {to_float,
@@ -71,7 +82,7 @@ extern const KernelTable table = {to_float,
                                   merge_segments,
                                   widen_latent,
                                   score_keys,
-                                  run_delta_rule,
+                                  run_rule,
                                   run_row};
 
 }  // namespace lowbit::LOWBIT_ISA

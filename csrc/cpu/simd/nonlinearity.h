@@ -11,6 +11,16 @@ inline Floats sigmoid(Floats x) {
   return (x < 0.0f ? decay : splat(1.0f)) / (1.0f + decay);
 }
 
+// log(1 + e^x). The logarithm of 1 + y is twice the inverse tanh of y / (2 + y), at most 1/3 here.
+inline Floats softplus(Floats x) {
+  const Floats small = exp(-max(x, -x)), ratio = small / (2.0f + small);
+  Floats series = splat(1.0f / 13);
+  LOWBIT_UNROLL for (float term : {1.0f / 11, 1.0f / 9, 1.0f / 7, 0.2f, 1.0f / 3, 1.0f}) {
+    series = fma(series, ratio * ratio, splat(term));
+  }
+  return fma(2.0f * ratio, series, max(Floats{}, x));
+}
+
 // The normal distribution function, from formula 7.1.26 of Abramowitz and Stegun: within 1e-7.
 inline Floats normal_cdf(Floats x) {
   const Floats z = max(x, -x) * 0.70710678f;

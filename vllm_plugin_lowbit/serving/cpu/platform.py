@@ -65,12 +65,14 @@ class LowbitCpuPlatform(CpuPlatform):
         compilation.mode = CompilationMode.NONE
         compilation.custom_ops = ["none"]  # Their CPU forms are not in the wheel.
         if vllm_config.model_config is not None:
-            check_runs_on_a_cpu(vllm_config.model_config)
+            ranks = vllm_config.parallel_config.tensor_parallel_size
+            check_runs_on_a_cpu(vllm_config.model_config, ranks)
             _take_the_model(vllm_config)
             if vllm_config.model_config.is_hybrid:
                 # Rounded between steps, a state would depend on how its prompt was chunked.
                 cache = vllm_config.cache_config
                 cache.mamba_cache_dtype = cache.mamba_ssm_cache_dtype = "float32"
+                cache.use_replayssm = False  # It is a way of running a GPU's kernels.
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from vllm_plugin_lowbit.kernels.cpu.memory import allocate
 from vllm_plugin_lowbit.serving.config import lowbit_config
-from vllm_plugin_lowbit.serving.cpu.attention.expansion import Expansion, may_expand
+from vllm_plugin_lowbit.serving.cpu.attention.caches import Cache, Step, caches_of
 from vllm_plugin_lowbit.serving.cpu.planning.planned_encoder import PlannedEncoder, encoder_layers
 from vllm_plugin_lowbit.serving.cpu.planning.planned_forward import PlannedForward
 from vllm_plugin_lowbit.serving.cpu.pooling import pool_one_by_one
@@ -37,8 +36,7 @@ class LowbitRunner(StandaloneCPUModelRunner):
     planned: PlannedForward | None = None
     verifies_drafts = False
     _batch: InputBatch | None = None  # From its preparation until the model is called.
-    _expansion: Expansion | None = None
-    _recurrent_layers: Sequence[Any] = ()
+    _caches: dict[str, Cache]
     _attention_steps: Any = None  # What each layer was given in the last step.
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -54,8 +52,7 @@ class LowbitRunner(StandaloneCPUModelRunner):
         if self.supports_mm_inputs:
             self._prepare_towers()
         fuse_shared_experts(self.model)
-        if may_expand(self.model_config):
-            self._expansion = Expansion(self.model, self.max_num_reqs)
+        self._caches = caches_of(self.vllm_config)
 
     def _prepare_towers(self) -> None:
         from vllm_plugin_lowbit.serving.cpu import towers
@@ -109,7 +106,6 @@ class LowbitRunner(StandaloneCPUModelRunner):
             logger.info("lowbit: speculation is off, because %s.", obstacle)
         else:
             self.verifies_drafts = True
-            self._recurrent_layers = verification.recurrent_layers(self.model)
         if self.structured_outputs_worker is not None:
             self.structured_outputs_worker.mask_stride = most + 1
 
@@ -119,8 +115,10 @@ class LowbitRunner(StandaloneCPUModelRunner):
         batch = super().prepare_inputs(scheduler_output, batch_req_state)
         if drafts := scheduler_output.scheduled_spec_decode_tokens:
             verification.add_drafts(batch, drafts, self.req_states)
-        if self._expansion:
-            self._expansion.announce(self.req_states.prompt_len_np[batch.idx_mapping_np])
+        prompt_lengths = self.req_states.prompt_len_np[batch.idx_mapping_np]
+        step = Step(prompt_lengths, verification.draft_counts(batch))
+        for cache in self._caches.values():
+            cache.begin_step(step)
         self._batch = batch
         return batch
 
@@ -134,9 +132,9 @@ class LowbitRunner(StandaloneCPUModelRunner):
         lists_logprobs = self.sampler.get_logprobs_dims(input_batch.idx_mapping_np)
         with StableTopK() if lists_logprobs else contextlib.nullcontext():
             output, sampled, rejected = super().sample(hidden_states, input_batch, grammar_output)
-        if layers := self._recurrent_layers:
+        if len(input_batch.logits_indices) > input_batch.num_reqs:  # It had drafts.
             steps = self._attention_steps
-            verification.take_in_right_drafts(layers, input_batch, rejected.numpy(), steps)
+            verification.keep_right_drafts(self._caches, input_batch, rejected.numpy(), steps)
         return output, sampled, rejected
 
     def postprocess_sampled(
@@ -164,9 +162,7 @@ class LowbitRunner(StandaloneCPUModelRunner):
         batch, self._batch = self._batch, None
         if batch is None:  # A dummy run.
             return self.planned(arguments, wanted=None)
-        if self._recurrent_layers:
-            verification.announce_drafts(self._recurrent_layers, batch)
-            self._attention_steps = get_forward_context().attn_metadata
+        self._attention_steps = get_forward_context().attn_metadata
         if not self.planned.takes_images and self._may_have_media(batch):
             return self.planned.eager(**arguments)
         skips = batch.num_tokens > len(batch.logits_indices) and not self._reads_every_token(batch)
@@ -185,7 +181,7 @@ class LowbitRunner(StandaloneCPUModelRunner):
         )
 
     def shutdown(self) -> None:
-        self.planned, self._recurrent_layers = None, ()
+        self.planned, self._caches = None, {}
         super().shutdown()
 
 

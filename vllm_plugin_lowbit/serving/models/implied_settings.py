@@ -19,6 +19,8 @@ def add_implied_settings(text_config: PreTrainedConfig) -> None:
     implied = IMPLIED.get(text_config.model_type, {})
     if text_config.model_type == "minimax_m2":  # A `partial_rotary_factor` comes before it.
         implied = implied | {"rotary_dim": text_config.head_dim}
+    if text_config.model_type == "lfm2":
+        implied = dict.fromkeys(["block_dim", "conv_dim"], text_config.hidden_size)
     for key, value in implied.items():
         if getattr(text_config, key, None) is None:
             setattr(text_config, key, value)

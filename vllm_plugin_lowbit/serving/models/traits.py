@@ -2,6 +2,8 @@
 
 from vllm.config import ModelConfig
 
+from vllm_plugin_lowbit.serving.models.recurrent import unsupported_recurrence
+
 GATED_ACTIVATIONS = ("swiglu", "swigluoai", "geglu")  # vLLM's code for some families knows these.
 # These are down(silu(gate(x)) * up(x)) and no more. Qwen's has a gate of its own.
 PLAIN_SHARED_EXPERTS = ("DeepseekV2MLP", "Glm4MoeMLP", "Glm4MoeLiteMLP")
@@ -15,30 +17,22 @@ TOWER_BLOCKS = (
     "Qwen3_VisionBlock",
     "Gemma4VisionEncoderLayer",
 )
-GATED_DELTA_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 SPARSE_ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
-LINEAR_HEADS, LINEAR_HEAD_MULTIPLE = ("linear_key_head_dim", "linear_value_head_dim"), 16
 
 
 def has_sparse_attention(model: ModelConfig) -> bool:
     return getattr(model.hf_text_config, "index_topk", None) is not None
 
 
-def check_runs_on_a_cpu(model: ModelConfig) -> None:
+def check_runs_on_a_cpu(model: ModelConfig, ranks: int) -> None:
     """At start-up and by name, rather than by a missing operator at the first request."""
-    text = model.hf_text_config
-    has_gated_delta = text.model_type in GATED_DELTA_TYPES
     missing = []
     if has_sparse_attention(model) and model.architecture not in SPARSE_ARCHITECTURES:
         missing.append("another sparse attention than DeepSeek-V3.2's")
-    if (model.is_hybrid or model.is_attention_free) and not has_gated_delta:
-        missing.append("recurrent or linear-attention layers")
+    if model.is_hybrid or model.is_attention_free:
+        missing += unsupported_recurrence(model.hf_text_config, ranks)
     if model.is_encoder_decoder:
         missing.append("cross-attention")
-    if has_gated_delta and any(getattr(text, key) % LINEAR_HEAD_MULTIPLE for key in LINEAR_HEADS):
-        missing.append(
-            f"linear-attention heads whose size is no multiple of {LINEAR_HEAD_MULTIPLE}"
-        )
     if missing:
         name = next(iter(model.architectures), model.architecture)  # Not that of vLLM's class.
         raise NotImplementedError(

@@ -13,10 +13,14 @@ from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 
 from vllm_plugin_lowbit.kernels import attention, latent
+from vllm_plugin_lowbit.serving.cpu.attention.caches import Cache
 from vllm_plugin_lowbit.serving.cpu.attention.latent import CHOSEN, LowbitLatentBackend
 
 
-class IndexerCache(DeepseekV32IndexerCache):
+class IndexerCache(DeepseekV32IndexerCache, Cache):
+    def block_shapes(self, layer: Any, tokens: int) -> list[tuple[int, ...]]:
+        return [(tokens, self.head_dim)]
+
     def get_attn_backend(self) -> Any:
         return LowbitLatentBackend
 

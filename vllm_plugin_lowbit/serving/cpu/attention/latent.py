@@ -3,12 +3,14 @@
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import MLAAttentionImpl
 
 from vllm_plugin_lowbit.kernels import attention, latent
-from vllm_plugin_lowbit.serving.cpu.attention import paged
+from vllm_plugin_lowbit.serving.cpu.attention import expansion, paged
+from vllm_plugin_lowbit.serving.cpu.attention.caches import Cache, Step
 
 # The layers of a sparse model share a buffer. Its attribute of this name is the last choice.
 CHOSEN = "lowbit_chosen"
@@ -42,9 +44,7 @@ class LowbitSparseBackend(LowbitLatentBackend):
         return True
 
 
-class LowbitLatentAttention(MLAAttentionImpl):
-    expanded: torch.Tensor | None = None  # See `expansion.py`.
-
+class LowbitLatentAttention(MLAAttentionImpl, Cache):
     def __init__(
         self,
         *,
@@ -61,6 +61,14 @@ class LowbitLatentAttention(MLAAttentionImpl):
                 "A stage of this pipeline would start with a layer that takes its sparse "
                 "attention from the one before. Move the cut with VLLM_PP_LAYER_PARTITION."
             )
+        config = get_current_vllm_config()
+        spans = torch.zeros(config.scheduler_config.max_num_seqs, 2, dtype=torch.int32)
+        self._expanded = spans if expansion.may_expand(config.model_config) else None
+
+    def begin_step(self, step: Step) -> None:
+        if self._expanded is not None:
+            spans = self._expanded.numpy()[: len(step.prompt_lengths)]
+            spans[:, 0], spans[:, 1] = expansion.expanded_span(step.prompt_lengths)
 
     def attend(
         self, layer: Any, query: torch.Tensor, latents: torch.Tensor, rotated: torch.Tensor
@@ -82,7 +90,7 @@ class LowbitLatentAttention(MLAAttentionImpl):
             scale=self.scale * unit,
             window=self.sliding_window,
             activations=method.settings.options.activations,
-            expanded=self.expanded,
+            expanded=self._expanded,
             chosen=getattr(self._shared, CHOSEN, None),
             adapters=_adapters_on(layer.kv_b_proj),
         )

@@ -99,7 +99,7 @@ class FairScheduler(Scheduler):
 
     def _allowed_end(self, request: Request, start: int, end: int) -> int:
         if self._may_expand and end > start:
-            expanded = expansion.expanded_positions(request.num_prompt_tokens)
+            expanded = range(*expansion.expanded_span(request.num_prompt_tokens))
             if (first := max(start, expanded.start)) < min(end, expanded.stop):
                 end = max(end, min(first + expansion.FEWEST_TOKENS, expanded.stop))
         if self.need_mamba_block_aligned_split:  # A state is cached only where a step ends.

@@ -5,26 +5,27 @@ import tempfile
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import model_parallel_is_initialized
 from vllm.forward_context import set_forward_context
 from vllm.ir import set_default_torch_wrap
-from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from vllm_plugin_lowbit import host
 from vllm_plugin_lowbit.kernels.attention import Sequences
 from vllm_plugin_lowbit.kernels.cpu.memory import allocate
+from vllm_plugin_lowbit.serving.cpu.attention.caches import Step, caches_of
 from vllm_plugin_lowbit.serving.cpu.process import prepare_process
-from vllm_plugin_lowbit.serving.cpu.speculation.verification import recurrent_layers
 from vllm_plugin_lowbit.step_plan import CacheGroup, Trial, UnplannableError, make_plan
 
 SLOTS = 4  # With more requests than this, a step is too full for drafts to pay.
 MOST_TOKENS = 128  # In one pass.
 BLOCK = 32
 MEMORY_SHARE = 0.125  # Of what is free. A page counts only once it is used.
+SHARES_WITH = "kv_sharing_target_layer_name"
 
 
 class DraftNetwork:
@@ -33,10 +34,8 @@ class DraftNetwork:
         self._config = config
         self._vocabulary = min(vocabulary, config.model_config.get_vocab_size())
         self._model: Any = _load(config)
-        self._recurrent = recurrent_layers(self._model)
-        self.is_recurrent = bool(self._recurrent)
-        layers = config.compilation_config.static_forward_context
-        self._attention = {name: each for name, each in layers.items() if type(each) is Attention}
+        self._caches = caches_of(config)
+        self.is_recurrent = any(cache.is_recurrent for cache in self._caches.values())
         self._tables = self._make_cache(min(longest, config.model_config.max_model_len))
         self.context = self._tables.shape[1] * BLOCK
         self.context = min(self.context, config.model_config.max_model_len)
@@ -50,8 +49,9 @@ class DraftNetwork:
 
     def run(self, slot: int, start: int, tokens: Sequence[int], drafts: int) -> torch.Tensor:
         """The next token's logits. The last `drafts` leave no trace in a recurrent state."""
-        for layer in self._recurrent:
-            layer.drafts[0] = drafts
+        step = Step(prompt_lengths=np.ones(1, dtype=int), drafts=np.array([drafts]))
+        for cache in self._caches.values():
+            cache.begin_step(step)
         # The two vocabularies may end differently, and any token will do for a guess.
         inputs, groups = self._step(slot, start, [each % self._vocabulary for each in tokens])
         last = torch.tensor([len(tokens) - 1]) if len(tokens) > 1 else None
@@ -61,23 +61,23 @@ class DraftNetwork:
     def _make_cache(self, longest: int) -> torch.Tensor:
         """Returns each slot's row of the block table."""
         dtype: Any = self._config.model_config.dtype
-        pages = {
-            name: (layer.num_kv_heads, BLOCK, layer.head_size + layer.head_size_v)
-            for name, layer in self._attention.items()
-            if not layer.kv_sharing_target_layer_name
-        }
+        layers, pages = self._config.compilation_config.static_forward_context, {}
+        owners = {name: getattr(layers[name], SHARES_WITH, None) or name for name in self._caches}
+        for name in set(owners.values()):
+            shapes = self._caches[name].block_shapes(layers[name], BLOCK)
+            if self._caches[name].is_recurrent:
+                states = [torch.zeros(SLOTS, *shape, dtype=torch.float32) for shape in shapes]
+                layers[name].kv_cache = states
+            else:
+                (pages[name],) = shapes
         block_bytes = sum(map(math.prod, pages.values())) * dtype.itemsize
         affordable = int(host.free_memory() * MEMORY_SHARE) // max(1, SLOTS * block_bytes)
         blocks = SLOTS * max(1, min(math.ceil(longest / BLOCK), affordable))
-        caches = {
-            name: allocate(blocks * math.prod(page) * dtype.itemsize).view(dtype).view(-1, *page)
-            for name, page in pages.items()
-        }
-        for name, layer in self._attention.items():
-            layer.kv_cache = caches[layer.kv_sharing_target_layer_name or name]
-        for recurrent in self._recurrent:
-            shapes = recurrent.get_state_shape()
-            recurrent.kv_cache = [torch.zeros(SLOTS, *each, dtype=torch.float32) for each in shapes]
+        for name, page in pages.items():
+            memory = allocate(blocks * math.prod(page) * dtype.itemsize)
+            layers[name].kv_cache = memory.view(dtype).view(-1, *page)
+        for name, owner in owners.items():
+            layers[name].kv_cache = layers[owner].kv_cache
         return torch.arange(blocks, dtype=torch.int32).view(SLOTS, -1)
 
     def _step(
@@ -95,9 +95,11 @@ class DraftNetwork:
             self._vocabulary, [count], generator=torch.Generator().manual_seed(count)
         )
         inputs, (keys, states) = self._step(0, 0, ids.tolist())
-        batches = dict.fromkeys(self._attention, Sequences(*keys[1:4]))
-        batches |= {layer.prefix: Sequences(*states[1:4]) for layer in self._recurrent}
-        slots = dict.fromkeys(self._attention, keys.slots)
+        batches = {
+            name: Sequences(*(states if cache.is_recurrent else keys)[1:4])
+            for name, cache in self._caches.items()
+        }
+        slots = dict.fromkeys(self._caches, keys.slots)
 
         def forward(ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
             with set_forward_context(batches, self._config, count, slot_mapping=slots):

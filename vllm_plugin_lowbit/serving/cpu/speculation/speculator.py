@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from vllm.v1.request import Request
 
-from vllm_plugin_lowbit.serving.cpu.speculation import MOST_IN_A_STEP
+from vllm_plugin_lowbit.serving.cpu.attention.caches import MOST_IN_A_STEP
 from vllm_plugin_lowbit.serving.cpu.speculation.draft_model import DraftModel
 from vllm_plugin_lowbit.serving.cpu.speculation.guessing import Draft, Guesser, Prices
 from vllm_plugin_lowbit.serving.cpu.speculation.step_cost import StepCost

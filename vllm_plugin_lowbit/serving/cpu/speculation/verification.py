@@ -1,12 +1,7 @@
-"""The runner's part: drafts go into a step, and the sampler keeps those that it would pick.
-
-A recurrent state cannot be rolled back as a KV cache can, so drafts leave it alone. Each such layer
-saves their inputs, to take in the right ones later.
-"""
+"""The runner's part: drafts go into a step, and the sampler keeps those that it would pick."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +11,7 @@ from vllm.v1.worker.cpu.sampler import SamplerOutput
 from vllm.v1.worker.cpu.states import CPURequestState
 
 from vllm_plugin_lowbit.kernels.attention import Sequences
+from vllm_plugin_lowbit.serving.cpu.attention.caches import Cache
 
 Sample = Callable[[torch.Tensor, InputBatch], SamplerOutput]
 Keep = Callable[[torch.Tensor, torch.Tensor], None]  # Adds a token to each of some requests.
@@ -109,26 +105,20 @@ def _joined(
     return LogprobsTensors(ids, logprobs, ranks, starts)
 
 
-def recurrent_layers(model: torch.nn.Module) -> list[Any]:
-    return [layer for layer in model.modules() if hasattr(layer, "take_in_drafts")]
-
-
-def announce_drafts(layers: Sequence[Any], batch: InputBatch) -> None:
-    counts = draft_counts(batch)
-    for layer in layers:
-        layer.drafts.numpy()[: len(counts)] = counts
-
-
-def take_in_right_drafts(
-    layers: Sequence[Any], batch: InputBatch, rejected: np.ndarray, steps: Mapping[str, Sequences]
+def keep_right_drafts(
+    caches: Mapping[str, Cache],
+    batch: InputBatch,
+    rejected: np.ndarray,
+    steps: Mapping[str, Sequences],
 ) -> None:
     """`steps` has what each layer was given for this batch."""
     counts = draft_counts(batch)
     right, firsts = counts - rejected, np.cumsum(counts) - counts
-    if not right.any():
+    if not (right.any() and any(cache.is_recurrent for cache in caches.values())):
         return
     rows = torch.from_numpy(np.concatenate(list(map(np.arange, firsts, firsts + right))))
     starts = torch.from_numpy(np.cumsum([0, *right], dtype=np.int32))
     lengths = batch.seq_lens - torch.from_numpy(rejected)
-    for layer in layers:
-        layer.take_in_drafts(rows, Sequences(starts, lengths, steps[layer.prefix].block_table))
+    for name, cache in caches.items():
+        if cache.is_recurrent:
+            cache.keep_drafts(rows, Sequences(starts, lengths, steps[name].block_table))
