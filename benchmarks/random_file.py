@@ -14,6 +14,10 @@ import numpy as np
 
 from tests.support.gguf_files import random_blocks, save
 from vllm_plugin_lowbit.checkpoint.gguf.families import FAMILIES
+from vllm_plugin_lowbit.checkpoint.gguf.layout import Layout
+from vllm_plugin_lowbit.checkpoint.gguf.model_config import model_config
+from vllm_plugin_lowbit.checkpoint.gguf.placement import is_matrix
+from vllm_plugin_lowbit.checkpoint.gguf.places import HEAD
 
 QWEN_35_2B = {
     "block_count": 24,
@@ -112,29 +116,31 @@ MODELS = {
 
 def tensors(model: Model) -> dict[str, tuple[np.ndarray, str]]:
     family = FAMILIES[model.architecture, "expert_count" in model.keys]
-    settings, random = family.settings.model_validate(model.keys), np.random.default_rng(0)
-    blocks = functools.cache(random_blocks)
+    keys = {**family.assumes, **model.keys, "vocabulary": model.vocabulary}
+    config = model_config(family, family.settings.model_validate(keys), {})
+    layout = Layout(model.architecture, family, config)
+    halves = [place for place in layout.alternatives if place.half]
+    blocks, random = functools.cache(random_blocks), np.random.default_rng(0)
 
     def matrix(name: str, *shape: int) -> tuple[np.ndarray, str]:
         kind = next(kind for pattern, kind in model.types.items() if re.search(pattern, name))
         rows = random.integers(4096, size=math.prod(shape[:-1]))
         return blocks(kind, 4096, shape[-1])[rows].reshape(*shape[:-1], -1), kind
 
-    tables = ["token_embd.weight", *["output.weight"] * ("^output" in model.types)]
-    made = {name: matrix(name, model.vocabulary, settings.hidden) for name in tables}
-    made["output_norm.weight"] = np.ones(settings.hidden, "f4"), "F32"
-    for layer in range(settings.layers):
-        places = family.layer(settings, layer) if callable(family.layer) else family.layer
-        for part, place in places.items():
-            name, shape = f"blk.{layer}.{part}{place.endings[0]}", place.shape(settings)
-            if len(shape) == 1 or place.restore:
-                # As in a trained model, a layer must add less than it finds. Otherwise rounding
-                # errors snowball, and all tokens grow alike and go to the same experts.
-                made[name] = np.full(shape, -0.05 if part == "ssm_a" else 0.05, "f4"), "F32"
-            elif part == "ffn_gate_inp":
-                made[name] = random.standard_normal(shape, "f4") / 2, "F32"
-            else:
-                made[name] = matrix(name, *shape)
+    made = {}
+    for place in (*layout.places, *halves):
+        name, part, shape = place.stored, place.part, place.shape
+        if part == "attn_kv_b" or (name == HEAD and "^output" not in model.types):
+            continue
+        if is_matrix(place):
+            made[name] = matrix(name, *shape)
+        elif part == "ffn_gate_inp":
+            made[name] = random.standard_normal(shape, "f4") / 2, "F32"
+        else:
+            # As in a trained model, a layer must add less than it finds. Otherwise rounding
+            # errors snowball, and all tokens grow alike and go to the same experts.
+            value = {"output_norm": 1, "ssm_a": -0.05}.get(part, 0.05)
+            made[name] = np.full(shape, value, "f4").squeeze(), "F32"
     return made
 
 

@@ -78,7 +78,8 @@ def test_a_reranker_that_has_lost_its_pooler_is_refused(tmp_path):
 
 
 def byte_pair_keys(tokenizer):
-    keys = byte_pair_metadata(tokenizer, "roberta-bpe").items()
+    pre = "modern-bert" if tokenizer.cls_token == "[CLS]" else "roberta-bpe"
+    keys = byte_pair_metadata(tokenizer, pre).items()
     return {key.rpartition(".")[2]: value for key, value in keys if ".ggml." in key}
 
 
@@ -90,6 +91,7 @@ def byte_pair_keys(tokenizer):
         ("google-bert/bert-base-cased", "bert", word_piece_keys),
         ("FacebookAI/xlm-roberta-base", "xlm-roberta", unigram_keys),
         ("FacebookAI/roberta-base", "xlm-roberta", byte_pair_keys),
+        ("answerdotai/ModernBERT-base", "xlm-roberta", byte_pair_keys),
     ],
 )
 def test_a_real_vocabulary_splits_texts_and_pairs_as_the_original(tmp_path, name, family, keys_of):

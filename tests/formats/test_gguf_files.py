@@ -55,15 +55,15 @@ def floats(*shape):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architecture": "mamba"}, "'mamba'. From GGUF, lowbit reads: llama, mistral3, qwen2"),
         ({"metadata": {"llama.block_count": None}}, "has no llama.block_count"),
-        ({"metadata": {"llama.block_count": 1 << 24}}, "has no blk.1.attn_norm.weight"),
+        ({"metadata": {"llama.block_count": 2}}, "has no blk.1.attn_q.weight"),
+        ({"metadata": {"llama.block_count": 1 << 24}}, "blocks, but only 12 tensors"),
         (
             {"metadata": {"llama.context_length": (1 << 31) - 1}},
             "llama.context_length = 2147483647",
         ),
         ({"metadata": {"llama.attention.head_count_kv": 3}}, "4 heads over 3 key heads"),
-        ({"metadata": {"llama.feed_forward_length": 64}}, r"ffn_down.weight as \[128, 192\]"),
+        ({"metadata": {"llama.feed_forward_length": 64}}, r"ffn_gate.weight as \[192, 128\]"),
         ({"metadata": {"llama.rope.scaling.type": "new"}}, "llama.rope.scaling.type = 'new'"),
         ({"metadata": {"llama.attention.temperature_scale": 0.1}}, "temperature_scale = 0.1"),
         ({"tensors": {"output_norm.weight": None}}, "has no output_norm.weight"),

@@ -56,7 +56,7 @@ def test_remarks_and_neutral_values_give_no_warning(opened):
     [
         "llama.attention.brand_new",
         "llama.attention.sliding_window",  # Parsed, but only other families ask for it.
-        "llama.ssm.inner_size",
+        "llama.full_attention_interval",
         "tokenizer.ggml.brand_new",
         "tokenizer.chat_template.../../a",
         "general.sampling.mirostat",
@@ -155,7 +155,7 @@ def test_transformers_uses_biases_and_a_temperature(tmp_path, case):
     assert error(logits, reference["logits"]) < 0.005
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", "phi3"])
+@pytest.mark.parametrize("family", ["qwen2", "phi3"])
 def test_a_bias_that_the_model_would_drop_is_refused(opened, family):
     with pytest.raises(CheckpointError, match=r"attn_output\.bias', which would be left unused"):
         opened(family, tensors={"blk.0.attn_output.bias": torch.ones(32)})

@@ -43,7 +43,7 @@ FAMILIES = {
         "llama",
         {"attention_bias": True, "mlp_bias": True, "without": SOME_BIASES},
     ),
-    "qwen3, biases": ("qwen3", {"attention_bias": True, "without": ("o_proj.bias",)}),
+    "qwen3, biases": ("qwen3", {"attention_bias": True}),
     "ministral 3": ("ministral3", rope("yarn", **MINISTRAL_3)),
     "mistral": ("mistral", {"sliding_window": None}),
     "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),

@@ -45,6 +45,10 @@ class Filler(Matcher):
     def run(self) -> None:
         super().run()
         self._freeze_routers()
+        if next(self.model.parameters(), None) is None:  # The first OLMo's norms have no weights.
+            # transformers and PEFT go by a parameter for a model's device and dtype.
+            like = torch.empty(0, dtype=self.model.config.dtype, device=self._device)
+            self.model.register_parameter("like", torch.nn.Parameter(like, requires_grad=False))
 
     def take_tensor(self, name: str, layer: Module, suffix: str, values: torch.Tensor) -> None:
         old = getattr(layer, suffix)

@@ -270,6 +270,10 @@ SEAMS = {
         Seam("models.gpt_oss", "Loads gpt-oss as the other families are loaded",
              OnObjects(f"{MODELS}.gpt_oss:GptOssForCausalLM.load_weights"),
              until="vLLM's code for it calls the weight loaders"),
+        Seam("models.routing", "Applies the correction of a router with a softmax",
+             Flag("vllm.model_executor.layers.fused_moe.router.cpu_router:"
+                  "CPURouter.use_grouped_topk"),
+             until="vLLM's router for a CPU does"),
         Seam("models.llama4", "Gives Llama 4 the RoPE and the temperature that it is stored with",
              Flag(f"{MODELS}.llama4:Llama4Attention.rotary_emb"),
              Flag(f"{MODELS}.llama4:Llama4Attention.nope"),

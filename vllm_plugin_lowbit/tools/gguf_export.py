@@ -14,7 +14,7 @@ from vllm_plugin_lowbit.checkpoint.gguf.adapter import (
 )
 from vllm_plugin_lowbit.checkpoint.gguf.adapter_layout import AdapterLayout, Share
 from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
-from vllm_plugin_lowbit.checkpoint.gguf.placement import EMBEDDING, HEAD
+from vllm_plugin_lowbit.checkpoint.gguf.places import EMBEDDING, HEAD
 from vllm_plugin_lowbit.checkpoint.kinds import Checkpoint, Contents
 from vllm_plugin_lowbit.formats.rounding import is_in_tower
 from vllm_plugin_lowbit.options import Weights
@@ -31,7 +31,7 @@ class AdapterExport:
             self._layout, names = _layout_of(checkpoint), checkpoint.file.as_stored
         else:
             self._layout = AdapterLayout.of_config(contents.config)
-            names = self._layout.names()
+            names = self._layout.names
         self._adapter = adapter
         self._matrices, is_tied = _placed(self._layout, names, contents, adapter)
         check_llama_cpp_applies(self._layout, self._matrices, is_tied)
@@ -64,7 +64,7 @@ class MergedGgufExport:
 
 
 def _layout_of(model: GgufModel) -> AdapterLayout:
-    return AdapterLayout(model.file.architecture, model.family, model.settings)
+    return AdapterLayout.of_places(model.file.architecture, model.placement.places)
 
 
 def _placed(

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 import gguf
+import torch
 from transformers import PreTrainedConfig
 
 from vllm_plugin_lowbit.checkpoint.adapters.checks import SAME_MODEL
@@ -19,7 +20,7 @@ from vllm_plugin_lowbit.checkpoint.gguf.adapter_layout import (
     stored_factors,
 )
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container
-from vllm_plugin_lowbit.checkpoint.gguf.placement import EMBEDDING, HEAD
+from vllm_plugin_lowbit.checkpoint.gguf.places import EMBEDDING, HEAD
 from vllm_plugin_lowbit.checkpoint.gguf.writing import NewTensor, write_gguf
 from vllm_plugin_lowbit.checkpoint.model_config import takes_images
 from vllm_plugin_lowbit.formats.stored import CheckpointError
@@ -28,7 +29,10 @@ KEYS = gguf.Keys.Adapter
 FACTOR = re.compile(r"(?P<matrix>.+)\.lora_[ab]")
 # llama.cpp would load an adapter for these, and then multiply by the matrix alone.
 NEVER_APPLIED = {
-    "deepseek2": re.compile(r"blk\.\d+\.attn_(?!output)|output\."),
+    **dict.fromkeys(
+        ("deepseek2", "deepseek32", "glm-dsa"),
+        re.compile(r"blk\.\d+\.(attn_(?!output)|indexer)|output\."),
+    ),
     "gemma4": re.compile(r"per_layer_(token_embd|model_proj)\."),
 }
 MERGE = "Leave out --adapter-only to merge it, or train it without that layer."
@@ -49,9 +53,15 @@ def read_gguf_adapter(path: Path, config: PreTrainedConfig) -> AdapterFiles:
                 f"changes {name!r:.100}, which is no matrix that takes an adapter", fix
             )
         scaled = stored._replace(up=stored.up * (alpha / len(stored.down) if alpha else 1))
-        for layer, own in layer_factors(name, shares, scaled):
-            if factors.setdefault(re.sub(r"^model\.", text, layer), own) is not own:
-                raise file.error(f"changes {layer} twice")
+        for share, own in layer_factors(name, shares, scaled):
+            layer = re.sub(r"^model\.", text, share.layer)
+            if earlier := factors.get(layer):
+                if share.place.piece[1] == 1:
+                    raise file.error(f"changes {share.layer} twice")
+                own = Factors(
+                    torch.cat([earlier.down, own.down]), torch.cat([earlier.up, own.up], 1)
+                )
+            factors[layer] = own
     if not factors:
         raise file.error("changes nothing", "Convert the adapter again.")
     digest = hashlib.sha256(repr((alpha, file.architecture)).encode())

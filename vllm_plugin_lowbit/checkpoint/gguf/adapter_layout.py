@@ -1,31 +1,33 @@
 """Which of a model's layers each of a GGUF's matrices holds, and in what order.
 
 A GGUF adapter has the names and the order of the matrices that it changes. It has none of the
-model's metadata, so the settings may also come from a config.
+model's metadata, so the layout may also come from a config.
 """
 
-import re
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, Self
 
 import torch
 from transformers import PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from vllm_plugin_lowbit.checkpoint.adapters import factors as plain
 from vllm_plugin_lowbit.checkpoint.adapters.checks import SAME_MODEL, check_fit
 from vllm_plugin_lowbit.checkpoint.adapters.factors import Factors
 from vllm_plugin_lowbit.checkpoint.gguf import ollama
 from vllm_plugin_lowbit.checkpoint.gguf.families import FAMILIES
-from vllm_plugin_lowbit.checkpoint.gguf.placement import EMBEDDING, FUSED, HEAD, row_order
-from vllm_plugin_lowbit.checkpoint.gguf.places import Family, Place
-from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
+from vllm_plugin_lowbit.checkpoint.gguf.layout import Layout
+from vllm_plugin_lowbit.checkpoint.gguf.placement import is_matrix, parts_in
+from vllm_plugin_lowbit.checkpoint.gguf.places import EMBEDDING, HEAD, Family, Place
 from vllm_plugin_lowbit.formats.stored import CheckpointError
 
-MATRIX = re.compile(r"(?:blk\.(?P<layer>\d{1,9})\.)?(?P<part>.+)\.weight")
 # By model type, where that is not a family's own, or not enough to tell the architecture.
 ARCHITECTURES = {
     "mistral": "llama",
     "ministral3": "mistral3",
+    "olmo3": "olmo2",
+    "granitemoeshared": "granitemoe",
     "deepseek_v2": "deepseek2",
     "qwen2_vl_text": "qwen2vl",
     "qwen2_5_vl_text": "qwen2vl",
@@ -45,13 +47,26 @@ class Share(NamedTuple):
 
     @property
     def layer(self) -> str:
-        return self.place.name
+        return self.place.name.removesuffix(".weight")
 
 
-class AdapterLayout(NamedTuple):
-    architecture: str
-    family: Family
-    settings: Settings
+class AdapterLayout:
+    def __init__(self, architecture: str, places: Iterable[Place], others: Iterable[Place]) -> None:
+        """An adapter may also change the `others`, but none is written for them."""
+        self.architecture = architecture
+        usual = list(filter(_takes_an_adapter, places))
+        self.names = [place.stored for place in usual]
+        self._places: dict[str, list[Place]] = defaultdict(list)
+        for place in (*usual, *filter(_takes_an_adapter, others)):
+            self._places[place.stored].append(place)
+
+    @classmethod
+    def of_places(cls, architecture: str, places: list[Place]) -> Self:
+        """A head that is tied has no place in a file, but may take an adapter."""
+        tables = [place for place in places if place.stored == EMBEDDING]
+        is_tied = all(place.stored != HEAD for place in places)
+        head = tables[0]._replace(stored=HEAD, name=f"{plain.HEAD}.weight")
+        return cls(architecture, places, [head] if is_tied else [])
 
     @classmethod
     def of_config(cls, config: PreTrainedConfig, architecture: str | None = None) -> Self:
@@ -74,62 +89,41 @@ class AdapterLayout(NamedTuple):
                 f"The adapter is for the architecture {architecture!r:.100}, but the model's is "
                 f"{own!r}. {SAME_MODEL}"
             )
-        return cls(architecture or own, family, family.settings.of_config(text, experts))
-
-    def names(self) -> Iterator[str]:
-        """Those of a file in which no matrices are fused."""
-        yield from (EMBEDDING, HEAD)
-        for layer in (None, *range(self.settings.layers)):
-            prefix = "" if layer is None else f"blk.{layer}."
-            yield from (f"{prefix}{part}.weight" for part in self._places(layer))
+        classes = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # The text of a model with a tower has none.
+        kind = text.model_type if text.model_type in classes else family.model_type
+        settings = text.to_dict() | {"model_type": kind, "architectures": [classes[kind]]}
+        layout = Layout(architecture or own, family, settings)
+        whole = (place for place in layout.alternatives if not place.half)
+        return cls(architecture or own, layout.places, whole)
 
     def shares(self, stored_name: str) -> list[Share]:
         """Empty for what takes no adapter, such as a norm or routed experts."""
-        if stored_name in (EMBEDDING, HEAD):
-            layer = plain.HEAD if stored_name == HEAD else plain.EMBEDDING
-            table = self.settings.vocabulary, self.settings.hidden
-            return [Share(Place(layer, lambda _: table))]
-        match = MATRIX.fullmatch(ollama.usual_name(self.architecture, stored_name))
-        if not match or int(match["layer"] or 0) >= self.settings.layers:
+        name = ollama.usual_name(self.architecture, stored_name)
+        if name in self._places:
+            return list(map(_share_of, self._places[name]))
+        parts = parts_in(name)
+        if not self._places.keys() >= set(parts):
             return []
-        part, places = match["part"], self._places(int(match["layer"]) if match["layer"] else None)
-        if part in places:
-            return [self._share(part, places[part])]
-        if part in FUSED and places.keys() >= set(FUSED[part]):
-            return list(self._stacked({each: places[each] for each in FUSED[part]}))
-        return [
-            Share(place, place.taken_from[1](self.settings))
-            for place in places.values()
-            if place.taken_from and place.taken_from[0] == part
-        ]
+        return list(_stacked(self._places[part][0] for part in parts))
 
-    def _places(self, layer: int | None) -> dict[str, Place]:
-        """The matrices of a layer, or those outside all layers, under their whole names."""
-        s, family = self.settings, self.family
-        if layer is None:
-            prefix, places = family.root(s).others, family.outside_layers(s)
-        else:
-            prefix = f"{family.root(s).layers}{layer}."
-            places = family.layer(s, layer) if callable(family.layer) else family.layer
-        return {
-            part: place._replace(name=prefix + place.name)
-            for part, place in places.items()
-            if place.is_needed and place.endings == (".weight", ".weight")
-            if not re.search(r"norm|conv|_exps", part)
-        }
 
-    def _share(self, part: str, place: Place) -> Share:
-        columns = place.columns(self.settings) if place.columns else None
-        return Share(place, row_order(self.family, self.settings, part, place), columns)
+def _takes_an_adapter(place: Place) -> bool:
+    is_router = place.part.startswith("ffn_gate_inp") and place.name.endswith(".weight")
+    return is_router or (is_matrix(place) and "{}" not in place.name)
 
-    def _stacked(self, places: Mapping[str, Place]) -> Iterator[Share]:
-        start = 0
-        for part, place in places.items():
-            share, count = self._share(part, place), place.shape(self.settings)[0]
-            yield share._replace(
-                rows=start + (torch.arange(count) if share.rows is None else share.rows)
-            )
-            start += count
+
+def _share_of(place: Place) -> Share:
+    return Share(place, *(order() if order else None for order in (place.rows, place.columns)))
+
+
+def _stacked(places: Iterable[Place]) -> Iterator[Share]:
+    start = 0
+    for place in places:
+        share, count = _share_of(place), place.shape[0]
+        yield share._replace(
+            rows=start + (torch.arange(count) if share.rows is None else share.rows)
+        )
+        start += count
 
 
 def stored_factors(shares: list[Share], factors: Mapping[str, Factors]) -> Factors:
@@ -137,7 +131,8 @@ def stored_factors(shares: list[Share], factors: Mapping[str, Factors]) -> Facto
     downs, ups = [], []
     for share in shares:
         if own := factors.get(plain.plain_name(share.layer)):
-            down, up = own
+            index, count = share.place.piece
+            down, up = own.down, own.up.chunk(count)[index]
             if share.rows is not None:
                 up = up.new_zeros(_height(shares), up.shape[1]).index_copy_(0, share.rows, up)
             downs.append(down if share.columns is None else down[:, share.columns.argsort()])
@@ -145,7 +140,9 @@ def stored_factors(shares: list[Share], factors: Mapping[str, Factors]) -> Facto
     return Factors(torch.cat(downs), torch.cat(ups, 1))
 
 
-def layer_factors(name: str, shares: list[Share], stored: Factors) -> Iterator[tuple[str, Factors]]:
+def layer_factors(
+    name: str, shares: list[Share], stored: Factors
+) -> Iterator[tuple[Share, Factors]]:
     """Undoes `stored_factors`."""
     for share in shares:
         down, up = stored
@@ -155,7 +152,9 @@ def layer_factors(name: str, shares: list[Share], stored: Factors) -> Iterator[t
         down = down if share.columns is None else down[:, share.columns]
         used = up.any(0) if len(shares) > 1 else slice(None)
         if len(down[used]) or not stored.up.any():
-            yield share.layer, Factors(down[used], up[:, used])
+            index, count = share.place.piece
+            around = (0, 0, index * len(up), (count - 1 - index) * len(up))
+            yield share, Factors(down[used], torch.nn.functional.pad(up[:, used], around))
 
 
 def _height(shares: list[Share]) -> int:

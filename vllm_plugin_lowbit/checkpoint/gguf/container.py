@@ -5,6 +5,7 @@ import math
 import re
 import struct
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -216,9 +217,9 @@ class Keys(BaseModel):
     _fields_read: set[str] = PrivateAttr(default_factory=set)
 
     @classmethod
-    def parse(cls, file: Container, prefix: str) -> Self:
+    def parse(cls, file: Container, prefix: str, assumed: Mapping[str, object] = {}) -> Self:
         try:
-            return cls.model_validate(file.under(prefix))
+            return cls.model_validate({**assumed, **file.under(prefix)})
         except ValidationError as error:
             first = error.errors()[0]
             key = f"{prefix}{first['loc'][0]}"

@@ -50,5 +50,7 @@ def mark_texts(backend: Tokenizer, vocabulary: EncoderVocabulary) -> None:
         for name, index in marks.items()
     ]
     second = "$B:1 last:1" if vocabulary.model == "bert" else "last $B last"
+    if vocabulary.pre == "modern-bert":  # It has neither.
+        second = "$B last"
     single = "first $A last"
     backend.post_processor = processors.TemplateProcessing(single, f"{single} {second}", known)

@@ -13,7 +13,7 @@ import torch
 from vllm_plugin_lowbit.checkpoint.adapters.factors import Factors, plain_name
 from vllm_plugin_lowbit.checkpoint.gguf.adapter_layout import Share, stored_factors
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container, StoredTensor
-from vllm_plugin_lowbit.checkpoint.gguf.placement import EMBEDDING, HEAD
+from vllm_plugin_lowbit.checkpoint.gguf.places import EMBEDDING, HEAD
 from vllm_plugin_lowbit.checkpoint.gguf.writing import CopyingWriter, NewTensor, write_gguf
 from vllm_plugin_lowbit.checkpoint.mapped_pages import MappedPages
 from vllm_plugin_lowbit.formats.gguf.format import KEY_BLOCKS

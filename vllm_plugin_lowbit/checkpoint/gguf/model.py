@@ -9,14 +9,17 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerFast
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from vllm_plugin_lowbit.checkpoint.gguf import sampling, unread, vocabulary
+from vllm_plugin_lowbit.checkpoint.gguf import originals, sampling, unread, vocabulary
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container, StoredTensor
 from vllm_plugin_lowbit.checkpoint.gguf.families import FAMILIES
-from vllm_plugin_lowbit.checkpoint.gguf.placement import EMBEDDING, HEAD, Placement
+from vllm_plugin_lowbit.checkpoint.gguf.layout import Layout
+from vllm_plugin_lowbit.checkpoint.gguf.model_config import BIAS_SWITCHES, model_config
+from vllm_plugin_lowbit.checkpoint.gguf.placement import Placement
+from vllm_plugin_lowbit.checkpoint.gguf.places import EMBEDDING, HEAD
 from vllm_plugin_lowbit.checkpoint.gguf.projections import read_projections, write_projections
 from vllm_plugin_lowbit.checkpoint.gguf.rope import ambiguous_field, rope_parameters
+from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
 from vllm_plugin_lowbit.checkpoint.gguf.tokenizer import build_tokenizer
 from vllm_plugin_lowbit.checkpoint.kinds import Contents, LoneFile, Store
 from vllm_plugin_lowbit.checkpoint.model_config import SUPPRESSED
@@ -44,21 +47,24 @@ class GgufModel(LoneFile):
         architecture = self.file.architecture
         kind = (architecture, bool(self.file.metadata.get(f"{architecture}.expert_count")))
         if kind not in FAMILIES:
-            known = ", ".join(dict.fromkeys(name for name, _ in FAMILIES))
+            known = ", ".join(sorted({name for name, _ in FAMILIES}))
             what = f"the architecture {architecture!r:.100}{' with experts' * kind[1]}"
-            raise self.file.error(f"has {what}", f"From GGUF, lowbit reads: {known}.")
+            fix = f"{originals.prospects(self.file)} From GGUF, lowbit reads: {known}."
+            raise self.file.error(f"has {what}", fix)
         self._prefix, self.family = f"{architecture}.", FAMILIES[kind]
         self._check_counts()
-        self.settings = self.family.settings.parse(self.file, self._prefix)
+        self.settings = self._read_settings()
         self.is_tied = HEAD not in self.file.tensors
         self.stored_bytes = sum(tensor.data.nbytes for tensor in self.file.tensors.values())
         self.settings.vocabulary = self.file.tensors[EMBEDDING].shape[0]
         self.settings.shapes = {name: tensor.shape for name, tensor in self.file.tensors.items()}
         if obstacle := self.settings.obstacle():
             raise self.file.error(obstacle, "Use the model's safetensors checkpoint.")
-        self._placement = Placement(self.file, self.family, self.settings)
-        self.held_bytes = sum(_held_bytes(self.file.tensors[n]) for n in self._placement.places)
-        self._config = self._make_config()
+        rope = rope_parameters(self.settings, self.file, self.family.rotates_part)
+        self._config = model_config(self.family, self.settings, rope)
+        self.placement = Placement(self.file, self.family, self.settings, self._layout())
+        placed = {place.stored for place in self.placement.places}
+        self.held_bytes = sum(_held_bytes(self.file.tensors[name]) for name in placed)
         self.pooling = self._read_pooling()
         self.pools = self.family.is_encoder or self.pooling is not None
         self._ambiguous = ambiguous_field(self.settings)
@@ -74,7 +80,7 @@ class GgufModel(LoneFile):
         return self.file.files
 
     def tensors(self) -> Tensors:
-        return self._placement.tensors()
+        return self.placement.tensors()
 
     def tokenizer(self) -> PreTrainedTokenizerFast:
         return build_tokenizer(self.file, self.settings)
@@ -84,7 +90,7 @@ class GgufModel(LoneFile):
         return {
             "quantization_config": {"quant_method": Gguf.quant_method},
             "tie_word_embeddings": self._config["tie_word_embeddings"],
-            **self._placement.switches,
+            **{key: self._config[key] for key in BIAS_SWITCHES if key in self._config},
         } | ({SUPPRESSED: suppressed} if suppressed else {})
 
     def config_files(self, named_config: str | None, pools: bool) -> dict[str, dict[str, Any]]:
@@ -150,28 +156,15 @@ class GgufModel(LoneFile):
             raise self.file.error(f"has {self._stated('pooling')}", fix)
         return POOLINGS[self.settings.pooling]
 
-    def _make_config(self) -> dict[str, Any]:
-        settings = self.settings
-        common: dict[str, Any] = {
-            "model_type": self.family.model_type,
-            "dtype": "bfloat16",
-            "vocab_size": settings.vocabulary,
-            "hidden_size": settings.hidden,
-            "intermediate_size": settings.inner or settings.expert_inner,
-            "num_hidden_layers": settings.layers,
-            "num_attention_heads": settings.heads,
-            "num_key_value_heads": settings.kv_heads,
-            "head_dim": settings.head_size,
-            "max_position_embeddings": settings.context,
-            "rms_norm_eps": settings.epsilon,
-            "rope_parameters": rope_parameters(settings, self.file, self.family.rotates_part),
-            "tie_word_embeddings": self.is_tied,
-            **self._placement.switches,
-            "pad_token_id": None,
-        }
-        config = common | self.family.config(settings, common)
-        usual = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config["model_type"])
-        return {"architectures": [usual]} | config
+    def _read_settings(self) -> Settings:
+        return self.family.settings.parse(self.file, self._prefix, self.family.assumes)
+
+    def _layout(self) -> Layout:
+        try:
+            return Layout(self.file.architecture, self.family, self._config)
+        except Exception as error:  # Each family checks its config in its own way.
+            problem = f"describes a model that transformers cannot build ({error!s:.300})"
+            raise self.file.error(problem) from None
 
     def warning(self) -> str | None:
         """What loading loses: keys that it does not apply, and a template that it lacks."""
@@ -195,7 +188,7 @@ class GgufModel(LoneFile):
 
     def _check_counts(self) -> None:
         # On a copy of its own, since to check a key is not to use it.
-        s = self.family.settings.parse(self.file, self._prefix)
+        s = self._read_settings()
         problems = {
             f"{s.heads} heads over {s.kv_heads} key heads": s.heads % s.kv_heads,
             f"heads of size {s.head_size}": s.head_size % 2 or not s.head_size,
@@ -205,8 +198,12 @@ class GgufModel(LoneFile):
                 s.linear_values % s.linear_value_heads or s.linear_value_heads % s.linear_key_heads
             ),
             f"{s.drafting_blocks} of {s.blocks} blocks for drafting": s.layers < 1,
-            f"a pattern of windows that is not for {s.layers} layers": (
-                isinstance(s.window_pattern, list) and len(s.window_pattern) != s.layers
+            f"a pattern of windows or of RoPE that is not for {s.layers} layers": any(
+                isinstance(pattern, list) and len(pattern) not in (s.layers, s.blocks)
+                for pattern in (s.window_pattern, s.rope_pattern)
+            ),
+            f"{s.blocks} blocks, but only {len(self.file.tensors)} tensors": (
+                s.blocks > len(self.file.tensors)
             ),
             f"no {EMBEDDING}": EMBEDDING not in self.file.tensors,
         }

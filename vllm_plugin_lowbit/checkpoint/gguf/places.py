@@ -1,6 +1,6 @@
-"""How a family says where GGUF's tensors belong, and the layers that most families share."""
+"""What a family says about its files, and where one of their tensors belongs in the model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -8,102 +8,66 @@ import torch
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
 
 Config = dict[str, Any]
-Shape = Callable[[Settings], tuple[int, ...]]
-Order = Callable[[Settings], torch.Tensor]  # Where the file has each of the model's.
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-
-
-class Place(NamedTuple):
-    """transformers' name for one of a layer's tensors, and the shape of its weight."""
-
-    name: str  # With {} for the number of an expert.
-    shape: Shape
-    rows: Order | None = None
-    columns: Order | None = None
-    restore: Callable[[torch.Tensor], torch.Tensor] | None = None  # For a few values, in fp32.
-    is_needed: bool = True  # If not, it may be there or not, and is never read.
-    endings: tuple[str, str] = (".weight", ".weight")  # In the file, and in transformers.
-    # For a half of a matrix, with a first dimension of heads: its suffixes for blocks and type.
-    half: tuple[str, str] | None = None
-    taken_from: tuple[str, Order] | None = None  # A small matrix that holds its rows among others.
-
-
-class Biases(NamedTuple):
-    """Parts of a layer that have a bias all together or not at all. A file may store only some."""
-
-    switch: str | None  # The config's key for them, or None if the model always has them.
-    parts: tuple[str, ...]
-    only_zero: tuple[str, ...] = ()  # Those of them that transformers has, but vLLM would drop.
-
-
-class Root(NamedTuple):
-    """transformers' names for what every model has."""
-
-    embedding: str = "model.embed_tokens"
-    layers: str = "model.layers."
-    others: str = "model."  # What the names in `outside_layers` begin with.
-    last_norm: str | None = "model.norm"
+Shapes = dict[str, tuple[int, ...]]
+# From transformers' config and a number of rows or columns: where the file has each of them.
+Order = Callable[[Any, int], torch.Tensor]
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 
 
 class Family(NamedTuple):
+    """A part is llama.cpp's name for a tensor, less its layer and its ending, such as `attn_q`."""
+
     model_type: str  # transformers' name for it.
-    layer: Mapping[str, Place] | Callable[[Any, int], Mapping[str, Place]]
+    # What `model_config.py` cannot fill in. It gets the settings, and what all configs have.
     config: Callable[[Any, Config], Config] = lambda settings, common: {}
-    pairs_rotated_rows: bool = False  # q and k are reordered for a RoPE on neighbours.
-    norm_offset: float = 0.0  # What was added to every norm's weight.
-    rotates_part: bool = False  # RoPE may leave the end of a head as it is.
-    biases: tuple[Biases, ...] = ()
-    outside_layers: Callable[[Any], Mapping[str, Place]] = lambda settings: {}
+    assumes: Mapping[str, object] = {}  # What llama.cpp takes for keys that a file leaves out.
     settings: type[Settings] = Settings
-    root: Callable[[Any], Root] = lambda settings: Root()
+    rotates_part: bool = False  # RoPE may leave the end of a head as it is.
+
+    # Names.
+    named_as: str | None = None  # Another architecture, where `gguf` does not know this one.
+    renames: Mapping[str, str] = {}  # From the names of transformers' modules to its checkpoints'.
+    # By the end of a layer's name, where `gguf` does not know. Several parts share its rows evenly.
+    parts: Mapping[str, tuple[str, ...]] = {}
+    shapes: Callable[[Config], Shapes] | None = None  # Where transformers builds it otherwise.
+    spare: Callable[[Any], Iterable[str]] = lambda settings: ()  # Prefixes that may stay unread.
+
+    # What the converter has changed, by part.
+    rows: Mapping[str, Order] = {}
+    columns: Mapping[str, Order] = {}
+    taken_from: Mapping[str, tuple[str, Order]] = {}  # A part that may hold its rows among others.
+    norm_offset: float = 0.0  # What was added to every norm's weight.
+
     is_encoder: bool = False  # It has no causal mask, and so writes no text.
     projections: tuple[str, ...] = ()  # The matrices that follow its pooling.
 
 
-def norm(name: str) -> Place:
-    return Place(name, lambda s: (s.hidden,))
+class Place(NamedTuple):
+    stored: str  # The file's name for the tensor.
+    name: str  # transformers', with {} for the number of an expert.
+    shape: tuple[int, ...]
+    # These wait until the shape is checked, since a damaged file may state any size.
+    rows: Callable[[], torch.Tensor] | None = None
+    columns: Callable[[], torch.Tensor] | None = None
+    # For a half of `kv_b_proj`, with a first dimension of heads: its suffixes for blocks and type.
+    half: tuple[str, str] | None = None
+    piece: tuple[int, int] = (0, 1)  # Which of how many tensors, whose rows are put together.
+
+    @property
+    def part(self) -> str:
+        return part_of(self.stored)
 
 
-def experts(parent: str, router: str = "gate", names: tuple = PROJECTIONS) -> dict[str, Place]:
-    """`parent` ends in a dot, or is empty."""
-    gate, up, down = names
-
-    def inwards(s: Settings) -> tuple[int, ...]:
-        return s.experts, s.expert_inner or s.inner, s.hidden
-
-    return {
-        "ffn_gate_inp": Place(f"{parent}{router}", lambda s: (s.experts, s.hidden)),
-        "ffn_gate_exps": Place(f"{parent}experts.{{}}.{gate}", inwards),
-        "ffn_up_exps": Place(f"{parent}experts.{{}}.{up}", inwards),
-        "ffn_down_exps": Place(
-            f"{parent}experts.{{}}.{down}", lambda s: (s.experts, s.hidden, inwards(s)[1])
-        ),
-    }
+def part_of(stored_name: str) -> str:
+    own = stored_name.split(".", 2)[-1] if stored_name.startswith("blk.") else stored_name
+    return own.removesuffix(".weight").removesuffix(".bias")
 
 
-NORMS = {"attn_norm": norm("input_layernorm"), "ffn_norm": norm("post_attention_layernorm")}
-OUTPUT = {"attn_output": Place("self_attn.o_proj", lambda s: (s.hidden, s.heads * s.head_size))}
-ATTENTION = (
-    NORMS
-    | OUTPUT
-    | {
-        "attn_q": Place("self_attn.q_proj", lambda s: (s.heads * s.head_size, s.hidden)),
-        "attn_k": Place("self_attn.k_proj", lambda s: (s.kv_heads * s.head_size, s.hidden)),
-        "attn_v": Place("self_attn.v_proj", lambda s: (s.kv_heads * s.head_size, s.hidden)),
-    }
-)
-QKV = ("attn_q", "attn_k", "attn_v")
-ATTENTION_BIASES = (Biases("attention_bias", (*QKV, *OUTPUT)),)
-HEAD_NORMS = {
-    "attn_q_norm": Place("self_attn.q_norm", lambda s: (s.head_size,)),
-    "attn_k_norm": Place("self_attn.k_norm", lambda s: (s.head_size,)),
-}
-DOWN = {"ffn_down": Place("mlp.down_proj", lambda s: (s.hidden, s.inner))}
-MLP = DOWN | {
-    "ffn_gate": Place("mlp.gate_proj", lambda s: (s.inner, s.hidden)),
-    "ffn_up": Place("mlp.up_proj", lambda s: (s.inner, s.hidden)),
-}
-# Where the norm before the MLP keeps transformers' name.
-RENAMED_NORM = {part: place for part, place in ATTENTION.items() if part != "ffn_norm"} | {
-    "post_attention_norm": NORMS["ffn_norm"]
-}
+def _in_pairs(config: Any, rows: int) -> torch.Tensor:
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return torch.arange(rows, device="cpu").view(-1, size // 2, 2).mT.flatten()
+
+
+# For a RoPE that turns neighbours, where transformers' turns the two halves of a head.
+PAIRED = {"attn_q": _in_pairs, "attn_k": _in_pairs}
+NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}  # Mixtral's names.

@@ -27,7 +27,7 @@ def rope_parameters(settings: Settings, file: Container, may_rotate_part: bool) 
     if rotated % 2 or not least <= rotated <= settings.head_size:
         raise file.error(f"has rope.dimension_count = {rotated} for heads of {settings.head_size}")
     parameters: dict[str, Any] = {"rope_type": "default", "rope_theta": settings.rope_base}
-    if rotated != settings.head_size:
+    if may_rotate_part:  # Left out, it would be the family's usual share.
         parameters["partial_rotary_factor"] = _share(rotated, settings.head_size)
     return parameters | _scaling(settings, file, rotated)
 

@@ -1,6 +1,6 @@
 """A model's sizes and settings, as its GGUF metadata gives them."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, field_validator
 
@@ -12,9 +12,9 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-def either(key: str, ollamas: str, default: object) -> Any:
-    """A field whose key Ollama spells otherwise."""
-    return Field(default, validation_alias=AliasChoices(key, ollamas))
+def either(key: str, other: str, default: object = ...) -> Any:
+    """A field whose key has another spelling, such as Ollama's."""
+    return Field(default, validation_alias=AliasChoices(key, other))
 
 
 class Settings(Keys):
@@ -28,11 +28,16 @@ class Settings(Keys):
     heads: Size = Field(alias="attention.head_count")
     stated_kv_heads: Size | None = Field(None, alias="attention.head_count_kv")
     key_size: Size | None = Field(None, alias="attention.key_length")
-    epsilon: Positive = Field(alias="attention.layer_norm_rms_epsilon")
+    epsilon: Positive = either("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon")
     window: Count = Field(0, alias="attention.sliding_window")
     window_pattern: Size | list[bool] = Field(6, alias="attention.sliding_window_pattern")
     soft_cap: NotNegative = Field(0, alias="final_logit_softcapping")
     temperature: NotNegative = either("attention.temperature_scale", "rope.scaling_beta", 0)
+    clamp: NotNegative = Field(0, alias="attention.clamp_kqv")
+    attention_scale: NotNegative = Field(0, alias="attention.scale")
+    embedding_scale: NotNegative = 0
+    residual_scale: NotNegative = 0
+    logit_scale: NotNegative = 0
     pooling: int = Field(0, alias="pooling_type")
 
     experts: Count = Field(0, alias="expert_count")
@@ -40,6 +45,12 @@ class Settings(Keys):
     expert_inner: Count = Field(0, alias="expert_feed_forward_length")
     shared_inner: Count = Field(0, alias="expert_shared_feed_forward_length")
     normalizes_routing: bool = either("expert_weights_norm", "norm_top_k_prob", True)
+    shared_experts: Count = Field(0, alias="expert_shared_count")
+    dense_layers: Count = Field(0, alias="leading_dense_block_count")
+    expert_interval: Count = Field(1, alias="interleave_moe_layer_step")
+    groups: Count = Field(1, alias="expert_group_count")
+    chosen_groups: Count = Field(1, alias="expert_group_used_count")
+    routing_scale: NotNegative = Field(1, alias="expert_weights_scale")
 
     full_attention_interval: Size = 4
     recurrent_layers: list[bool] = Field([], alias="attention.recurrent_layers")
@@ -49,6 +60,7 @@ class Settings(Keys):
     linear_value_heads: Size = Field(1, alias="ssm.time_step_rank")
     linear_values: Size = Field(1, alias="ssm.inner_size")
 
+    rope_pattern: Size | list[bool] = Field(4, alias="attention.rope_pattern")
     rope_sections: list[Count] = Field([], alias="rope.dimension_sections")
     rotated: Size | None = Field(None, alias="rope.dimension_count")
     rope_base: Positive = Field(10000.0, alias="rope.freq_base")
@@ -77,38 +89,17 @@ class Settings(Keys):
     vocabulary: int = 0
     shapes: dict[str, tuple[int, ...]] = Field({})
 
-    @field_validator("stated_kv_heads", mode="before")
+    @field_validator("stated_kv_heads", "inner", mode="before")
     @classmethod
     def _one_count(cls, value: object) -> object:
-        """Ollama lists one for each layer, with 0 where a layer has no keys."""
+        """A file may list one for each layer, with 0 where a layer has no such part."""
         counts = set(value) - {0} if isinstance(value, list) else ()
         return next(iter(counts)) if len(counts) == 1 else value
 
-    @classmethod
-    def of_config(cls, config: Any, experts: int) -> Self:
-        """Only what says which matrices a transformers model has, and the order of their rows."""
-        return cls.model_construct(**cls._fields_from(config), experts=experts)
-
-    @classmethod
-    def _fields_from(cls, config: Any) -> dict[str, Any]:
-        first, kinds = config.per_layer_config[0], getattr(config, "layer_types", None) or ()
-        fields = {
-            "blocks": config.num_hidden_layers,
-            "vocabulary": config.vocab_size,
-            "hidden": config.hidden_size,
-            "heads": config.num_attention_heads,
-            "stated_kv_heads": getattr(first, "num_key_value_heads", None),
-            "key_size": getattr(first, "head_dim", None),
-        }
-        if "linear_attention" not in kinds:
-            return fields
-        return fields | {
-            "recurrent_layers": [kind == "linear_attention" for kind in kinds],
-            "linear_key_size": config.linear_key_head_dim,
-            "linear_key_heads": config.linear_num_key_heads,
-            "linear_value_heads": config.linear_num_value_heads,
-            "linear_values": config.linear_num_value_heads * config.linear_value_head_dim,
-        }
+    def has(self, *parts: str, ending: str = "weight") -> bool:
+        """Whether any layer has one of these tensors."""
+        ends = tuple(f".{part}.{ending}" for part in parts)
+        return any(name.startswith("blk.") and name.endswith(ends) for name in self.shapes)
 
     @property
     def labels(self) -> int:
@@ -136,12 +127,21 @@ class Settings(Keys):
     @property
     def layer_types(self) -> list[str]:
         """In a family where some layers have a window."""
-        pattern = self.window_pattern
-        if isinstance(pattern, int):
-            pattern = [(layer + 1) % pattern != 0 for layer in range(self.layers)]
+        pattern = self._by_layer(self.window_pattern)
         return [
             f"{'sliding' if slides and self.window else 'full'}_attention" for slides in pattern
         ]
+
+    @property
+    def rotating_layers(self) -> list[bool]:
+        """In a family where some layers have no RoPE."""
+        return self._by_layer(self.rope_pattern)
+
+    def _by_layer(self, pattern: int | list[bool]) -> list[bool]:
+        """A number means all layers but the last of so many."""
+        if isinstance(pattern, list):
+            return pattern[: self.layers]
+        return [(layer + 1) % pattern != 0 for layer in range(self.layers)]
 
     @property
     def kv_heads(self) -> int:

@@ -9,7 +9,8 @@ LIKE_LLAMA_3 = (
     *("jina-v5-nano", "tekken", "pixtral"),
 )
 WHOLE_WORDS = (*LIKE_LLAMA_3, "minicpm5", "glm4", "glm5", "kimi-k2")
-NORMALIZED = ("qwen2", "deepseek-r1-qwen", "qwen35")  # Older files do not say so themselves.
+# Older files do not say so themselves.
+NORMALIZED = ("qwen2", "deepseek-r1-qwen", "qwen35", "modern-bert", "seed-coder")
 
 GPT_2 = "gpt-2"  # It stands for the pattern that the tokenizers library has built in.
 LINE_END, DIGIT, THREE_DIGITS = r"[\r\n]", r"\p{N}", r"\p{N}{1,3}"
@@ -25,6 +26,11 @@ DEEPSEEK_WORDS = (
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
     + SPACES
 )
+# As Qwen2's, but punctuation does not take the line ends after it.
+SEED_WORDS = (
+    rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{DIGIT}| ?[^\s\p{{L}}\p{{N}}]+|"
+)
+SEED_WORDS += SPACES
 # Kimi splits as GPT-4o does, but keeps Chinese characters apart from all other letters.
 UPPER, LOWER = (
     rf"[{own}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for own in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
@@ -52,13 +58,18 @@ PATTERNS: dict[str, tuple[str, ...]] = {
         ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"),
         (DIGIT, GPT_2),
     ),
-    "roberta-bpe": (GPT_2,),
+    **dict.fromkeys(("roberta-bpe", "modern-bert", "exaone4"), (GPT_2,)),
+    "seed-coder": (SEED_WORDS,),
+    "tiny_aya": (r"\d{1,3}(?=(?:\d{3})*\b)", KNOWN["gpt-4o"]),
     **dict.fromkeys(("stablelm2", "hunyuan", "solar-open"), (KNOWN["qwen2"],)),
     "pixtral": (KNOWN["tekken"],),  # transformers gives it Llama 3's.
     "minicpm5": (THREE_DIGITS, KNOWN["llama3"]),
     **dict.fromkeys(("glm4", "glm5", "chatglm-bpe"), (KNOWN["llama3"],)),
     "kimi-k2": (KIMI_WORDS,),
-    "deepseek-v3": (THREE_DIGITS, r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+", DEEPSEEK_WORDS),
+    **dict.fromkeys(
+        ("deepseek-v3", "hunyuan-dense"),
+        (THREE_DIGITS, r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+", DEEPSEEK_WORDS),
+    ),
     "deepseek-coder": (LINE_END, r"\s?\p{L}+", r"\s?\p{P}+", ASIAN, DIGIT),
     "deepseek-llm": (LINE_END, rf"\s?{CASED}+", rf"\s?{PUNCTUATION}+", r"\s+$", ASIAN, r"\p{N}+"),
 }

@@ -135,6 +135,8 @@ def check_unread(file: Container, settings: Settings) -> list[str]:
     read = {prefix + key for key in settings.keys_read()}
     read |= vocabulary.keys_read(file) | sampling.keys_read(file)
     harmless = [*HARMLESS, *(re.escape(prefix) + each for each in HARMLESS_IN_A_MODEL)]
+    if not any(".ssm_" in name for name in file.tensors):  # Granite 4 states their sizes anyway.
+        harmless.append(re.escape(prefix) + r"ssm\..*")
     known = _neutral_values(settings, is_gemma=prefix.startswith("gemma"))
     neutral = {prefix + key: values for key, values in known.items()}
     idle: dict[str, tuple] = IDLE | {f"{prefix}attention.sliding_window": (0, settings.context)}

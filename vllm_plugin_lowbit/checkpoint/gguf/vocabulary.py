@@ -102,9 +102,10 @@ class EncoderVocabulary(Vocabulary):
             by_text = (self.tokens.index(text) for text in texts if text in self.tokens)
             return next(itertools.chain(by_text, (at for at in given if at is not None)), None)
 
-        self.bos = named((self.first, self.bos), "[CLS]" if self.model == "bert" else "<s>")
-        self.eos = named((self.separator, self.eos), "[SEP]" if self.model == "bert" else "</s>")
-        self.unknown = named((self.unknown,), "[UNK]" if self.model == "bert" else "<unk>")
+        is_bert = self.model == "bert" or self.pre == "modern-bert"
+        self.bos = named((self.first, self.bos), "[CLS]" if is_bert else "<s>")
+        self.eos = named((self.separator, self.eos), "[SEP]" if is_bert else "</s>")
+        self.unknown = named((self.unknown,), "[UNK]" if is_bert else "<unk>")
         super().fill_in(chat_templates)
 
 
@@ -161,6 +162,8 @@ def _implied_template(file: Container, settings: Settings) -> str | None:
 
 def _pre_of(file: Container) -> str:
     keys = file.under("tokenizer.ggml.")
+    if keys.get("pre") == "refact" and file.architecture.startswith("granite"):
+        return "gpt-2"  # Granite 3 has the same tokens as Refact, but does not split digits first.
     if (pre := keys.get("pre") or "default") != "default" or keys.get("model") != "gpt2":
         return pre
     if file.architecture.startswith("qwen"):

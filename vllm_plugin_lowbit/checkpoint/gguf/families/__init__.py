@@ -1,4 +1,4 @@
-"""The model families. Each module says what llama.cpp calls their tensors, and did to them."""
+"""The model families: what the config of each needs, and what llama.cpp did to its tensors."""
 
 from vllm_plugin_lowbit.checkpoint.gguf.families import (
     bert,
@@ -6,40 +6,68 @@ from vllm_plugin_lowbit.checkpoint.gguf.families import (
     gemma3,
     gemma4,
     gpt_oss,
-    llama,
-    phi3,
-    qwen,
+    plain,
     qwen35,
-    routed,
 )
+from vllm_plugin_lowbit.checkpoint.gguf.places import PAIRED, Family
 
-# By `general.architecture`, and whether there are experts. Most Mistrals are stored as `llama`.
+# By `general.architecture`. Most Mistrals are stored as `llama`.
+DENSE = {
+    "arcee": Family("arcee", rows=PAIRED),
+    "bert": bert.BERT,
+    "cohere2": Family("cohere2", plain.some_windows, plain.EVERY_FOURTH),
+    "command-r": Family("cohere"),
+    "ernie4_5": Family("ernie4_5"),
+    "exaone4": plain.EXAONE_4,
+    "gemma": Family("gemma", norm_offset=1.0),
+    "gemma2": gemma3.GEMMA_2,
+    "gemma3": gemma3.GEMMA_3,
+    "gemma4": gemma4.FAMILY,
+    "gemma-embedding": gemma3.EMBEDDER,
+    "glm4": plain.GLM_4,
+    "granite": plain.GRANITE,
+    "hunyuan-dense": Family("hunyuan_v1_dense"),
+    "llama": Family("llama", rows=PAIRED),
+    "mistral3": plain.MISTRAL,
+    "modern-bert": bert.MODERN,
+    "nemotron": Family("nemotron", rotates_part=True, norm_offset=1.0),
+    "nomic-bert": bert.NOMIC,
+    "olmo": Family("olmo", rows=PAIRED),
+    "olmo2": plain.OLMO_2,
+    "phi2": Family("phi", rotates_part=True),
+    "phi3": plain.PHI_3,
+    "qwen2": Family("qwen2"),
+    "qwen2vl": Family("qwen2"),
+    "qwen25vl": Family("qwen2", named_as="qwen2vl"),  # Ollama's name.
+    "qwen3": Family("qwen3"),
+    "qwen3vl": Family("qwen3"),
+    "qwen35": qwen35.DENSE,
+    "seed_oss": Family("seed_oss"),
+    "smollm3": Family("smollm3", rows=PAIRED),
+    "starcoder2": Family("starcoder2", plain.one_window),
+}
+WITH_EXPERTS = {
+    "deepseek2": deepseek.FAMILY,
+    "deepseek32": deepseek.V3_2,
+    "ernie4_5-moe": plain.ERNIE_MOE,
+    "gemma4": gemma4.FAMILY,
+    "glm-dsa": deepseek.GLM_5,
+    "glm4moe": plain.GLM_4_MOE,
+    "gpt-oss": gpt_oss.FAMILY,
+    "gptoss": gpt_oss.FAMILY,  # Ollama's name.
+    "granitemoe": plain.GRANITE_MOE,
+    "llama": plain.MIXTRAL,
+    "llama4": plain.LLAMA_4,
+    "minimax-m2": plain.MINIMAX,
+    "olmoe": Family("olmoe", assumes=plain.UNNORMALIZED),
+    "qwen2moe": Family("qwen2_moe", assumes=plain.UNNORMALIZED),
+    "qwen3moe": Family("qwen3_moe"),
+    "qwen3vlmoe": Family("qwen3_moe"),
+    "qwen3next": qwen35.NEXT,
+    "qwen35moe": qwen35.WITH_EXPERTS,
+}
 FAMILIES = {
-    ("llama", False): llama.LLAMA,
-    ("llama", True): llama.MIXTRAL,
-    ("mistral3", False): llama.MISTRAL,
-    ("qwen2", False): qwen.QWEN2,
-    ("qwen3", False): qwen.QWEN3,
-    ("qwen3moe", True): qwen.QWEN3_MOE,
-    ("qwen2vl", False): qwen.QWEN2,
-    ("qwen25vl", False): qwen.QWEN2,  # Ollama's name.
-    ("qwen3vl", False): qwen.QWEN3,
-    ("qwen3vlmoe", True): qwen.QWEN3_MOE,
-    ("qwen3next", True): qwen35.NEXT,
-    ("qwen35", False): qwen35.DENSE,
-    ("qwen35moe", True): qwen35.WITH_EXPERTS,
-    ("gemma4", False): gemma4.FAMILY,
-    ("gemma4", True): gemma4.FAMILY,
-    ("gpt-oss", True): gpt_oss.FAMILY,
-    ("gptoss", True): gpt_oss.FAMILY,  # Ollama's name.
-    ("gemma3", False): gemma3.GEMMA_3,
-    ("gemma2", False): gemma3.GEMMA_2,
-    ("phi3", False): phi3.FAMILY,
-    ("granite", False): llama.GRANITE,
-    ("deepseek2", True): deepseek.FAMILY,
-    ("glm4moe", True): routed.GLM,
-    ("minimax-m2", True): routed.MINIMAX,
-    ("bert", False): bert.BERT,
-    ("nomic-bert", False): bert.NOMIC,
-    ("gemma-embedding", False): gemma3.EMBEDDER,
+    (architecture, has_experts): family
+    for has_experts, families in ((False, DENSE), (True, WITH_EXPERTS))
+    for architecture, family in families.items()
 }

@@ -1,19 +1,17 @@
-"""BERT and Nomic's BERT in GGUF. RoBERTa and XLM-R are stored as BERT, with positions from 0."""
+"""BERT and its kin in GGUF. RoBERTa and XLM-R are stored as BERT, with positions from 0."""
 
 from typing import Literal
 
 import torch
 from pydantic import Field
 
-from vllm_plugin_lowbit.checkpoint.gguf import places
-from vllm_plugin_lowbit.checkpoint.gguf.places import Biases, Config, Family, Place, Root
-from vllm_plugin_lowbit.checkpoint.gguf.settings import Positive, Settings
+from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Family, Shapes
+from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings, Size
 
 POOLER, CLASSIFIER = "cls", "cls.output"
 
 
 class EncoderSettings(Settings):
-    epsilon: Positive = Field(alias="attention.layer_norm_epsilon")
     is_causal: Literal[False] = Field(False, alias="attention.causal")
     activation: Literal["gelu"] = Field("gelu", alias="hidden_activation")
     label_names: list[str] = Field([], alias="classifier.output_labels")
@@ -38,62 +36,9 @@ class EncoderSettings(Settings):
         )
 
 
-def _rows(name: str, count: int) -> Place:
-    def shape(s: Settings) -> tuple[int, ...]:
-        return (count, s.hidden) if count > 1 else (s.hidden,)
-
-    return Place(name, shape, restore=torch.atleast_2d)
-
-
-def _embeddings(s: EncoderSettings, norm: str) -> dict[str, Place]:
-    types = _rows("embeddings.token_type_embeddings", s.token_types)
-    return {"token_types": types, "token_embd_norm": places.norm(norm)}
-
-
-def _outside_layers(s: EncoderSettings) -> dict[str, Place]:
-    parts = _embeddings(s, "embeddings.LayerNorm")
-    parts["position_embd"] = _rows("embeddings.position_embeddings", s.context)
-    if s.labels:
-        parts = {part: each._replace(name=f"bert.{each.name}") for part, each in parts.items()}
-        parts[POOLER] = _rows("bert.pooler.dense", s.hidden)
-        parts[CLASSIFIER] = _rows("classifier", s.labels)
-    return parts
-
-
-def _square(name: str) -> Place:
-    return Place(name, lambda s: (s.hidden, s.hidden))
-
-
-def _wide(name: str) -> Place:
-    return Place(name, lambda s: (s.inner, s.hidden))
-
-
-BERT_LAYER = {
-    "attn_q": _square("attention.self.query"),
-    "attn_k": _square("attention.self.key"),
-    "attn_v": _square("attention.self.value"),
-    "attn_output": _square("attention.output.dense"),
-    "attn_output_norm": places.norm("attention.output.LayerNorm"),
-    "ffn_up": _wide("intermediate.dense"),
-    "ffn_down": places.DOWN["ffn_down"]._replace(name="output.dense"),
-    "layer_output_norm": places.norm("output.LayerNorm"),
-}
-NOMIC_LAYER = {
-    "attn_qkv": Place("attn.Wqkv", lambda s: (3 * s.hidden, s.hidden)),
-    "attn_output": _square("attn.out_proj"),
-    "attn_output_norm": places.norm("norm1"),
-    "ffn_up": _wide("mlp.fc11"),
-    "ffn_gate": _wide("mlp.fc12"),
-    "ffn_down": places.DOWN["ffn_down"]._replace(name="mlp.fc2"),
-    "layer_output_norm": places.norm("norm2"),
-}
-NORMS = ("token_embd_norm", "attn_output_norm", "layer_output_norm")
-
-
 def _shared_config(s: EncoderSettings) -> Config:
     return {
         "dtype": "float16",
-        "layer_norm_eps": s.epsilon,
         "type_vocab_size": s.token_types,
         "is_decoder": s.is_causal,
         "pad_token_id": 0,  # Nothing is padded, but the config needs a number.
@@ -101,14 +46,19 @@ def _shared_config(s: EncoderSettings) -> Config:
     }
 
 
-def _bert(s: EncoderSettings, common: Config) -> Config:
-    config = _shared_config(s) | {"hidden_act": s.activation, "rope_parameters": None}
+def _head(s: EncoderSettings, stem: str) -> Config:
+    """`stem` is how the names of the family's classes begin."""
     if not s.labels:
-        return config | {"architectures": ["BertModel"]}
+        return {"architectures": [f"{stem}Model"]}
     is_named = len(s.label_names) == s.labels
     names = s.label_names if is_named else [f"LABEL_{index}" for index in range(s.labels)]
     labels = {"id2label": dict(enumerate(names))}
-    return config | labels | {"architectures": ["BertForSequenceClassification"]}
+    return labels | {"architectures": [f"{stem}ForSequenceClassification"]}
+
+
+def _bert(s: EncoderSettings, common: Config) -> Config:
+    own = {"hidden_act": s.activation, "rope_parameters": None}
+    return _shared_config(s) | own | _head(s, "Bert")
 
 
 def _nomic(s: EncoderSettings, common: Config) -> Config:
@@ -122,25 +72,69 @@ def _nomic(s: EncoderSettings, common: Config) -> Config:
     }
 
 
-def _root(prefix: str, layers: str) -> Root:
-    return Root(f"{prefix}embeddings.word_embeddings", f"{prefix}encoder.{layers}.", "", None)
+def _nomic_shapes(config: Config) -> Shapes:
+    """As Nomic's own code names them."""
+    hidden, inner = config["n_embd"], config["n_inner"]
+    matrices = {
+        "embeddings.word_embeddings": (config["vocab_size"], hidden),
+        "embeddings.token_type_embeddings": (config["type_vocab_size"], hidden),
+    }
+    norms = ["emb_ln"]
+    for index in range(config["n_layer"]):
+        layer = f"encoder.layers.{index}"
+        norms += [f"{layer}.norm1", f"{layer}.norm2"]
+        matrices |= {
+            f"{layer}.attn.Wqkv": (3 * hidden, hidden),
+            f"{layer}.attn.out_proj": (hidden, hidden),
+            f"{layer}.mlp.fc11": (inner, hidden),
+            f"{layer}.mlp.fc12": (inner, hidden),
+            f"{layer}.mlp.fc2": (hidden, inner),
+        }
+    vectors: Shapes = {f"{norm}.{end}": (hidden,) for norm in norms for end in ("weight", "bias")}
+    return {f"{name}.weight": shape for name, shape in matrices.items()} | vectors
 
 
-BERT = Family(
-    "bert",
-    BERT_LAYER,
-    _bert,
-    biases=(Biases(None, (*BERT_LAYER, *NORMS, POOLER, CLASSIFIER)),),
-    outside_layers=_outside_layers,
-    settings=EncoderSettings,
-    root=lambda s: _root("bert." if s.labels else "", "layer"),
+class ModernSettings(EncoderSettings):
+    activation: Literal["gelu", "silu"] = Field("gelu", alias="hidden_activation")  # type: ignore[assignment]
+    full_every: Size = Field(3, alias="attention.sliding_window_pattern")  # From the first layer.
+    head_pooling: Literal[0, 1, 2] = Field(0, alias="classifier.pooling_type")
+    head_activation: str = Field("gelu", alias="classifier.activation")
+
+    def obstacle(self) -> str | None:
+        is_gelu, is_stated = self.head_activation == "gelu", self.head_pooling != 0
+        if self.labels and not is_stated:
+            return "does not say whether its scores come from the first token or from the mean"
+        return "has a head whose activation vLLM lacks" if self.labels and not is_gelu else None
+
+
+def _modern(s: ModernSettings, common: Config) -> Config:
+    slides = [s.window and layer % s.full_every for layer in range(s.layers)]
+    return (
+        _shared_config(s)
+        | _head(s, "ModernBert")
+        | {
+            "classifier_pooling": "mean" if s.head_pooling == 1 else "cls",
+            "classifier_bias": f"{POOLER}.bias" in s.shapes,
+            "hidden_activation": s.activation,
+            "norm_bias": s.has("ffn_norm", ending="bias"),
+            "local_attention": s.window or s.context,
+            "layer_types": [f"{'sliding' if each else 'full'}_attention" for each in slides],
+            "rope_parameters": {
+                "full_attention": common["rope_parameters"],
+                "sliding_attention": common["rope_parameters"] | {"rope_theta": s.window_rope_base},
+            },
+        }
+    )
+
+
+HEAD_PARTS = {"pooler.dense": (POOLER,), "classifier": (CLASSIFIER,)}
+BERT = Family("bert", _bert, settings=EncoderSettings, parts=HEAD_PARTS, is_encoder=True)
+NOMIC = BERT._replace(model_type="nomic_bert", config=_nomic, shapes=_nomic_shapes)
+MODERN = Family(
+    "modernbert",
+    _modern,
+    settings=ModernSettings,
+    parts=HEAD_PARTS | {"head.dense": (POOLER,), "head.norm": (f"{POOLER}.norm",)},
+    spare=lambda s: (f"{POOLER}.",),  # What is left of the head that filled in masked words.
     is_encoder=True,
-)
-NOMIC = BERT._replace(
-    model_type="nomic_bert",
-    layer=NOMIC_LAYER,
-    config=_nomic,
-    biases=(Biases(None, NORMS),),
-    outside_layers=lambda s: _embeddings(s, "emb_ln"),
-    root=lambda s: _root("", "layers"),
 )

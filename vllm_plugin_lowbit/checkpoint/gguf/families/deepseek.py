@@ -1,17 +1,19 @@
-"""DeepSeek V2 and V3, R1 and Kimi K2 in GGUF, where `kv_b_proj` is stored as two halves."""
+"""Latent attention in GGUF: DeepSeek V2 to V3.2, Kimi K2 and GLM-5."""
 
-from typing import Any, Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from vllm_plugin_lowbit.checkpoint.gguf import places
-from vllm_plugin_lowbit.checkpoint.gguf.families import routed
-from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Family, Place
-from vllm_plugin_lowbit.checkpoint.gguf.settings import Count, Size
-from vllm_plugin_lowbit.formats.gguf.format import BLOCKS, KEY_BLOCKS, KEY_TYPE, TYPE
+from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Family
+from vllm_plugin_lowbit.checkpoint.gguf.settings import Count, Settings, Size
+
+UNSTATED, SIGMOID = 0, 2  # Values of `expert_gating_func`, in which 1 is softmax.
+CONTEXT_OF_GLM_5_2 = 1 << 20
 
 
-class DeepseekSettings(routed.RoutedSettings):
+class DeepseekSettings(Settings):
+    gating: Literal[0, 1, 2] = Field(0, alias="expert_gating_func")
+    normalizes_routing: bool = Field(False, alias="expert_weights_norm")
     query_rank: Count = Field(0, alias="attention.q_lora_rank")
     latent: Size = Field(alias="attention.kv_lora_rank")
     rotated: Size = Field(alias="rope.dimension_count")
@@ -28,15 +30,11 @@ class DeepseekSettings(routed.RoutedSettings):
         stated["yarn_gain"] = stated["yarn_damping"] = round(10 * stated["yarn_damping"], 6)
         return self
 
-    @classmethod
-    def _fields_from(cls, config: Any) -> dict[str, Any]:
-        return super()._fields_from(config) | {
-            "query_rank": config.q_lora_rank or 0,
-            "latent": config.kv_lora_rank,
-            "rotated": config.qk_rope_head_dim,
-            "key_size": config.qk_nope_head_dim + config.qk_rope_head_dim,
-            "value_size": config.v_head_dim,
-        }
+    @property
+    def is_sigmoid(self) -> bool:
+        """Only such a router has a correction, and older files say no more."""
+        has_correction = self.has("exp_probs_b", ending="bias")
+        return self.gating == SIGMOID or (self.gating == UNSTATED and has_correction)
 
     @property
     def head_size(self) -> int:
@@ -47,34 +45,6 @@ class DeepseekSettings(routed.RoutedSettings):
         """Of a head, without the rotated part of its key."""
         stated = self.key_size, self.value_size
         return (self.own_key_size or stated[0]) - self.rotated, self.own_value_size or stated[1]
-
-
-def _layer(s: DeepseekSettings, index: int) -> dict[str, Place]:
-    key, value = s.key_and_value
-
-    def place(name: str, *shape: int) -> Place:
-        return Place(f"self_attn.{name}", lambda _: shape)
-
-    queries = {"attn_q": place("q_proj", s.heads * (key + s.rotated), s.hidden)}
-    if s.query_rank:
-        queries = {
-            "attn_q_a": place("q_a_proj", s.query_rank, s.hidden),
-            "attn_q_a_norm": place("q_a_layernorm", s.query_rank),
-            "attn_q_b": place("q_b_proj", s.heads * (key + s.rotated), s.query_rank),
-        }
-    widening = {"attn_kv_b": place("kv_b_proj", s.heads * (key + value), s.latent)}
-    if s.own_key_size:
-        keys, values = (s.heads, s.latent, key), (s.heads, value, s.latent)
-        widening = {
-            "attn_k_b": place("kv_b_proj", *keys)._replace(half=(KEY_BLOCKS, KEY_TYPE)),
-            "attn_v_b": place("kv_b_proj", *values)._replace(half=(BLOCKS, TYPE)),
-        }
-    rest = {
-        "attn_kv_a_mqa": place("kv_a_proj_with_mqa", s.latent + s.rotated, s.hidden),
-        "attn_kv_a_norm": place("kv_a_layernorm", s.latent),
-        "attn_output": place("o_proj", s.hidden, s.heads * value),
-    }
-    return places.NORMS | queries | widening | rest | routed.mlp_places(s, index)
 
 
 def _config(s: DeepseekSettings, common: Config) -> Config:
@@ -89,7 +59,48 @@ def _config(s: DeepseekSettings, common: Config) -> Config:
         "qk_rope_head_dim": s.rotated,
         **dict(zip(("qk_nope_head_dim", "v_head_dim"), s.key_and_value, strict=True)),
     }
-    return routed.config(s) | router | attention
+    return router | attention
 
 
-FAMILY = Family("deepseek_v3", _layer, _config, settings=DeepseekSettings)
+FAMILY = Family("deepseek_v3", _config, settings=DeepseekSettings)
+
+
+class SparseSettings(DeepseekSettings):
+    gating: Literal[0, 2] = Field(2, alias="expert_gating_func")
+    index_heads: Size = Field(alias="attention.indexer.head_count")
+    index_size: Size = Field(alias="attention.indexer.key_length")
+    chosen_keys: Size = Field(alias="attention.indexer.top_k")
+    stated_indexers: list[bool] = Field([], alias="attention.indexer.types")
+
+    @property
+    def indexers(self) -> list[bool]:
+        """For each layer, whether it chooses its keys itself or takes an earlier layer's choice."""
+        stored = [f"blk.{layer}.indexer.proj.weight" in self.shapes for layer in range(self.layers)]
+        return self.stated_indexers[: self.layers] or stored
+
+    def obstacle(self) -> str | None:
+        if self.context < CONTEXT_OF_GLM_5_2 or self.stated_indexers or not all(self.indexers):
+            return None
+        return "does not say which of its layers share an indexer"
+
+
+def _sparse(s: SparseSettings, common: Config) -> Config:
+    return _config(s, common) | {
+        "model_type": common["model_type"],
+        "index_n_heads": s.index_heads,
+        "index_head_dim": s.index_size,
+        "index_topk": s.chosen_keys,
+    }
+
+
+def _glm_5(s: SparseSettings, common: Config) -> Config:
+    pattern = "".join("F" if is_own else "S" for is_own in s.indexers)
+    return _sparse(s, common) | {"index_topk_pattern": pattern}
+
+
+def _unused_indexers(s: SparseSettings) -> list[str]:
+    return [f"blk.{layer}.indexer." for layer, is_own in enumerate(s.indexers) if not is_own]
+
+
+V3_2 = Family("deepseek_v32", _sparse, settings=SparseSettings, named_as="glm-dsa")
+GLM_5 = Family("glm_moe_dsa", _glm_5, settings=SparseSettings, spare=_unused_indexers)

@@ -5,8 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from vllm_plugin_lowbit.checkpoint.gguf import places
-from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Family, Place, Root
+from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Family
 from vllm_plugin_lowbit.checkpoint.gguf.settings import (
     Count,
     NotNegative,
@@ -20,12 +19,6 @@ LAYERS_OF_1B, LAYERS_OF_27B, LAYERS_OF_GEMMA_2_27B = 26, 62, 46
 LAYERS_WITH_SCALING = (34, 48, LAYERS_OF_27B)
 SCALED_CONTEXT, SCALING = 131072, 8.0
 GEMMA_2_SOFT_CAP = 30
-NORMS = {
-    "post_attention_norm": places.norm("post_attention_layernorm"),
-    "ffn_norm": places.norm("pre_feedforward_layernorm"),
-    "post_ffw_norm": places.norm("post_feedforward_layernorm"),
-}
-LAYER = places.ATTENTION | places.HEAD_NORMS | places.MLP | NORMS
 PROJECTIONS = ("dense_2", "dense_3")
 
 
@@ -83,14 +76,7 @@ def _gemma_3(s: Settings, common: Config) -> Config:
     return shared_config(s, common) | _attention(s, LAYERS_OF_27B)
 
 
-GEMMA_3 = Family(
-    "gemma3_text",
-    LAYER,
-    _gemma_3,
-    norm_offset=1.0,
-    biases=places.ATTENTION_BIASES,
-    settings=Gemma3Settings,
-)
+GEMMA_3 = Family("gemma3_text", _gemma_3, settings=Gemma3Settings, norm_offset=1.0)
 
 
 class Gemma2Settings(Settings):
@@ -109,13 +95,7 @@ def _gemma_2(s: Gemma2Settings, common: Config) -> Config:
     }
 
 
-GEMMA_2 = Family(
-    "gemma2",
-    places.ATTENTION | places.MLP | NORMS,
-    _gemma_2,
-    norm_offset=1.0,
-    settings=Gemma2Settings,
-)
+GEMMA_2 = Family("gemma2", _gemma_2, settings=Gemma2Settings, norm_offset=1.0)
 
 
 class EmbeddingSettings(Settings):
@@ -141,10 +121,6 @@ def _embedder(s: EmbeddingSettings, common: Config) -> Config:
 EMBEDDER = GEMMA_3._replace(
     config=_embedder,
     settings=EmbeddingSettings,
-    outside_layers=lambda s: {
-        name: Place("", lambda _: (), is_needed=False) for name in PROJECTIONS
-    },
-    root=lambda s: Root("embed_tokens", "layers.", "", "norm"),
     is_encoder=True,
     projections=PROJECTIONS,
 )

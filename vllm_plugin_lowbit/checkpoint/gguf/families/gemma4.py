@@ -1,12 +1,9 @@
 """Gemma 4 in GGUF: layers differ in their heads, their width, and whether they have keys."""
 
-from typing import Any
-
 from pydantic import Field, ValidationInfo, field_validator
 
-from vllm_plugin_lowbit.checkpoint.gguf import places
-from vllm_plugin_lowbit.checkpoint.gguf.families.gemma3 import LAYER, shared_config
-from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Family, Place
+from vllm_plugin_lowbit.checkpoint.gguf.families.gemma3 import shared_config
+from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Family
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Count, Settings, Size
 
 
@@ -40,23 +37,6 @@ class Gemma4Settings(Settings):
             raise ValueError("the last layer must have full attention")
         return value
 
-    @classmethod
-    def _fields_from(cls, config: Any) -> dict[str, Any]:
-        layers = [config.per_layer_config[index] for index in range(config.num_hidden_layers)]
-        return super()._fields_from(config) | {
-            "is_sliding": [kind == "sliding_attention" for kind in config.layer_types],
-            "inners": [config.intermediate_size] * len(layers),
-            "all_kv_heads": [layer.num_key_value_heads for layer in layers],
-            "key_size": layers[-1].head_dim,
-            "window_head_size": layers[0].head_dim,
-            "shared_layers": config.num_kv_shared_layers,
-            "per_layer": config.hidden_size_per_layer_input,
-        }
-
-    @property
-    def first_shared(self) -> int:
-        return self.layers - self.shared_layers
-
     @property
     def widens_shared(self) -> bool:
         return self.inners[-1] == 2 * self.inner
@@ -67,62 +47,15 @@ class Gemma4Settings(Settings):
         keys, values = (f"blk.{self.is_sliding.index(False)}.attn_{x}.weight" for x in "kv")
         return keys in self.shapes and values not in self.shapes
 
-    def of_layer(self, index: int) -> Settings:
-        """The sizes that the config will give it, so that any others fail the check of shapes."""
-        is_sliding = self.is_sliding[index]
-        is_wide = self.widens_shared and index >= self.first_shared
-        sizes = {
-            "key_size": self.window_head_size if is_sliding else self.head_size,
-            "stated_kv_heads": self.all_kv_heads[self.is_sliding.index(is_sliding)],
-            "inner": self.inner * (2 if is_wide else 1),
-        }
-        return self.model_copy(update=sizes)
 
-
-BARE = ("", "")
-SCALAR = {"layer_output_scale": Place("layer_scalar", lambda s: (1,), endings=(".weight", ""))}
-EXPERTS = places.experts("", "router.proj") | {
-    "ffn_gate_inp.scale": Place("router.scale", lambda s: (s.hidden,), endings=BARE),
-    "ffn_down_exps.scale": Place("router.per_expert_scale", lambda s: (s.experts,), endings=BARE),
-    "pre_ffw_norm_2": places.norm("pre_feedforward_layernorm_2"),
-    "post_ffw_norm_1": places.norm("post_feedforward_layernorm_1"),
-    "post_ffw_norm_2": places.norm("post_feedforward_layernorm_2"),
-}
-
-
-def _layer(s: Gemma4Settings, index: int) -> dict[str, Place]:
-    parts = LAYER | SCALAR | (EXPERTS if s.experts else {})
-    if s.per_layer:
-        parts |= {
-            "inp_gate": Place("per_layer_input_gate", lambda _: (s.per_layer, s.hidden)),
-            "proj": Place("per_layer_projection", lambda _: (s.hidden, s.per_layer)),
-            "post_norm": places.norm("post_per_layer_input_norm"),
-        }
-    if index >= s.first_shared:
-        for part in ("attn_k", "attn_v", "attn_k_norm"):
-            parts[part] = parts[part]._replace(is_needed=False)
-    elif s.keys_are_values and not s.is_sliding[index]:
-        del parts["attn_v"]
-    own = s.of_layer(index)
-    return {part: _sized_by(own, place) for part, place in parts.items()}
-
-
-def _sized_by(settings: Settings, place: Place) -> Place:
-    return place._replace(shape=lambda _: place.shape(settings))
-
-
-def _outside_layers(s: Gemma4Settings) -> dict[str, Place]:
-    width = s.layers * s.per_layer
-    parts = {
-        "per_layer_token_embd": Place("embed_tokens_per_layer", lambda _: (s.vocabulary, width)),
-        "per_layer_model_proj": Place("per_layer_model_projection", lambda _: (width, s.hidden)),
-        "per_layer_proj_norm": Place("per_layer_projection_norm", lambda _: (s.per_layer,)),
-    }
-    return parts if width else {}
+def _spare(s: Gemma4Settings) -> list[str]:
+    """A layer that uses another's keys and values may still have matrices for its own."""
+    sharing = range(max(s.layers - s.shared_layers, 0), s.layers)
+    return [f"blk.{layer}.attn_{part}." for layer in sharing for part in ("k", "v", "k_norm")]
 
 
 def _config(s: Gemma4Settings, common: Config) -> Config:
-    full = {"head_dim": s.head_size, "num_key_value_heads": s.of_layer(s.layers - 1).kv_heads}
+    full = {"head_dim": s.head_size, "num_key_value_heads": s.all_kv_heads[-1]}
     return shared_config(s, common) | {
         "head_dim": s.window_head_size,
         "per_layer_config": {i: full for i, sliding in enumerate(s.is_sliding) if not sliding},
@@ -140,11 +73,4 @@ def _config(s: Gemma4Settings, common: Config) -> Config:
     }
 
 
-FAMILY = Family(
-    "gemma4_text",
-    _layer,
-    _config,
-    outside_layers=_outside_layers,
-    settings=Gemma4Settings,
-    biases=places.ATTENTION_BIASES,
-)
+FAMILY = Family("gemma4_text", _config, settings=Gemma4Settings, spare=_spare)

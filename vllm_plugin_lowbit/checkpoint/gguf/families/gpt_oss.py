@@ -4,12 +4,8 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from vllm_plugin_lowbit.checkpoint.gguf import places
-from vllm_plugin_lowbit.checkpoint.gguf.places import Biases, Config, Family, Place
+from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Family
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings, Size
-
-EXPERTS = places.experts("mlp.", "router")
-SINKS = {"attn_sinks": Place("self_attn.sinks", lambda s: (s.heads,), endings=(".weight", ""))}
 
 
 class GptOssSettings(Settings):
@@ -29,18 +25,10 @@ class GptOssSettings(Settings):
 def _config(s: Settings, common: Config) -> Config:
     return {
         "intermediate_size": s.expert_inner or s.inner,
-        "num_local_experts": s.experts,
-        "num_experts_per_tok": s.chosen_experts,
         "sliding_window": s.window,
         "layer_types": s.layer_types,
         "attention_bias": True,
     }
 
 
-FAMILY = Family(
-    "gpt_oss",
-    places.RENAMED_NORM | EXPERTS | SINKS,
-    _config,
-    biases=(Biases(None, (*places.QKV, *places.OUTPUT, *EXPERTS)),),
-    settings=GptOssSettings,
-)
+FAMILY = Family("gpt_oss", _config, settings=GptOssSettings, named_as="gpt-oss")

@@ -1,91 +1,25 @@
 """Qwen3.5 in GGUF: three layers in four have linear attention, whose value heads are reordered."""
 
+from typing import Any
+
 import torch
 
-from vllm_plugin_lowbit.checkpoint.gguf import places
-from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Family, Order, Place
+from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Family, Order
 from vllm_plugin_lowbit.checkpoint.gguf.settings import Settings
 
 
-def _key_channels(s: Settings) -> int:
-    return 2 * s.linear_key_heads * s.linear_key_size
-
-
-def _channels(s: Settings) -> int:
-    return _key_channels(s) + s.linear_values
-
-
-def _head_order(s: Settings) -> torch.Tensor:
+def _by_value_head(config: Any, count: int) -> torch.Tensor:
     """llama.cpp stores the first value head of every key head, then the second, and so on."""
-    return torch.arange(s.linear_value_heads).view(-1, s.linear_key_heads).T.flatten()
+    heads = torch.arange(config.linear_num_value_heads).view(-1, config.linear_num_key_heads)
+    return torch.arange(count).view(heads.numel(), -1)[heads.T.flatten()].flatten()
 
 
-def _value_order(s: Settings) -> torch.Tensor:
-    return torch.arange(s.linear_values).view(s.linear_value_heads, -1)[_head_order(s)].flatten()
+def _after_the_keys(config: Any, count: int) -> torch.Tensor:
+    keys = 2 * config.linear_num_key_heads * config.linear_key_head_dim
+    return torch.cat([torch.arange(keys), keys + _by_value_head(config, count - keys)])
 
 
-def _channel_order(s: Settings) -> torch.Tensor:
-    return torch.cat([torch.arange(_key_channels(s)), _key_channels(s) + _value_order(s)])
-
-
-def _by_head(s: Settings) -> tuple[int, ...]:
-    return s.linear_value_heads, s.hidden
-
-
-NORMS = {part: place for part, place in places.RENAMED_NORM.items() if part.endswith("norm")}
-FULL = (
-    places.RENAMED_NORM
-    | places.HEAD_NORMS
-    | {"attn_q": Place("self_attn.q_proj", lambda s: (2 * s.heads * s.head_size, s.hidden))}
-)
-LINEAR = NORMS | {
-    "attn_qkv": Place(
-        "linear_attn.in_proj_qkv", lambda s: (_channels(s), s.hidden), rows=_channel_order
-    ),
-    "attn_gate": Place(
-        "linear_attn.in_proj_z", lambda s: (s.linear_values, s.hidden), rows=_value_order
-    ),
-    "ssm_alpha": Place("linear_attn.in_proj_a", _by_head, rows=_head_order),
-    "ssm_beta": Place("linear_attn.in_proj_b", _by_head, rows=_head_order),
-    "ssm_out": Place(
-        "linear_attn.out_proj", lambda s: (s.hidden, s.linear_values), columns=_value_order
-    ),
-    "ssm_conv1d": Place(
-        "linear_attn.conv1d",
-        lambda s: (_channels(s), s.linear_taps),
-        rows=_channel_order,
-        restore=lambda filters: filters[:, None],
-    ),
-    "ssm_norm": Place(  # The one norm that is stored as it is used.
-        "linear_attn.norm",
-        lambda s: (s.linear_values // s.linear_value_heads,),
-        restore=torch.clone,
-    ),
-    "ssm_a": Place(
-        "linear_attn.A_log",
-        lambda s: (s.linear_value_heads,),
-        rows=_head_order,
-        restore=lambda rates: rates.neg().log(),
-        endings=("", ""),
-    ),
-    "ssm_dt": Place(
-        "linear_attn.dt_bias",
-        lambda s: (s.linear_value_heads,),
-        rows=_head_order,
-        endings=(".bias", ""),
-    ),
-}
-EXPERTS = places.experts("mlp.") | {
-    "ffn_gate_inp_shexp": Place(
-        "mlp.shared_expert_gate", lambda s: (s.hidden,), restore=torch.atleast_2d
-    ),
-    "ffn_gate_shexp": Place("mlp.shared_expert.gate_proj", lambda s: (s.shared_inner, s.hidden)),
-    "ffn_up_shexp": Place("mlp.shared_expert.up_proj", lambda s: (s.shared_inner, s.hidden)),
-    "ffn_down_shexp": Place("mlp.shared_expert.down_proj", lambda s: (s.hidden, s.shared_inner)),
-}
-
-
-def _dense(s: Settings, common: Config) -> Config:
+def _config(s: Settings, common: Config) -> Config:
     sections = {"mrope_section": s.rope_sections[:3], "mrope_interleaved": True}
     return {
         "layer_types": [
@@ -97,56 +31,66 @@ def _dense(s: Settings, common: Config) -> Config:
         "linear_num_value_heads": s.linear_value_heads,
         "linear_value_head_dim": s.linear_values // s.linear_value_heads,
         "mamba_ssm_dtype": "float32",
-        # Left out, the factor would be a quarter.
-        "rope_parameters": {"partial_rotary_factor": 1.0} | common["rope_parameters"] | sections,
+        "rope_parameters": common["rope_parameters"] | sections,
     }
 
 
-def _with_experts(s: Settings, common: Config) -> Config:
-    return _dense(s, common) | {
-        "num_experts": s.experts,
-        "num_experts_per_tok": s.chosen_experts,
-        "moe_intermediate_size": s.expert_inner,
-        "shared_expert_intermediate_size": s.shared_inner,
-    }
+ROWS = {
+    **dict.fromkeys(("attn_qkv", "ssm_conv1d"), _after_the_keys),
+    **dict.fromkeys(("attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"), _by_value_head),
+}
+DENSE = Family(
+    "qwen3_5_text",
+    _config,
+    rotates_part=True,
+    rows=ROWS,
+    columns={"ssm_out": _by_value_head},
+    norm_offset=1.0,
+)
+WITH_EXPERTS = DENSE._replace(model_type="qwen3_5_moe_text", named_as="qwen35moe")
 
 
-def layer_places(s: Settings, index: int) -> dict[str, Place]:
-    return (LINEAR if s.is_recurrent(index) else FULL) | (EXPERTS if s.experts else places.MLP)
+def _gates(which: int) -> Order:
+    """For each key head, `ssm_ba` has b for its value heads, and then a."""
 
-
-DENSE = Family("qwen3_5_text", layer_places, _dense, norm_offset=1.0, rotates_part=True)
-WITH_EXPERTS = DENSE._replace(model_type="qwen3_5_moe_text", config=_with_experts)
-
-
-def _gate_rows(which: int) -> Order:
-    """For each key head, the file has b for its value heads, and then a."""
-
-    def rows(s: Settings) -> torch.Tensor:
-        every = torch.arange(2 * s.linear_value_heads).view(s.linear_key_heads, 2, -1)
-        return every[:, which].flatten()
+    def rows(config: Any, count: int) -> torch.Tensor:
+        return torch.arange(count).view(config.linear_num_key_heads, 2, -1)[:, which].flatten()
 
     return rows
 
 
-def _next_layer(s: Settings, index: int) -> dict[str, Place]:
-    """llama.cpp takes Qwen3-Next apart into a Qwen3.5, whose value heads keep their order."""
-    found = {
-        part: place._replace(rows=None, columns=None)
-        for part, place in layer_places(s, index).items()
-    }
-    if s.is_recurrent(index):
-        for which, part in enumerate(("ssm_beta", "ssm_alpha")):
-            found[part] = found[part]._replace(taken_from=("ssm_ba", _gate_rows(which)))
-    return found
+def _inputs(wanted: slice) -> Order:
+    """For each key head, the `ssm_in` of early files has its q, k, v and z."""
+
+    def rows(config: Any, count: int) -> torch.Tensor:
+        heads, key = (
+            torch.arange(count).view(config.linear_num_key_heads, -1),
+            config.linear_key_head_dim,
+        )
+        values = heads.shape[1] // 2 - key
+        runs = heads.split([key, key, values, values], dim=1)
+        return torch.cat([run.flatten() for run in runs[wanted]])
+
+    return rows
 
 
 def _next_config(s: Settings, common: Config) -> Config:
-    config = WITH_EXPERTS.config(s, common)
+    config = _config(s, common)
     # Text has the same position along each of Qwen3.5's three axes, so any sections serve.
     pairs = (s.rotated or s.head_size) // 2
     config["rope_parameters"]["mrope_section"] = [(pairs + extra) // 3 for extra in (2, 1, 0)]
     return config
 
 
-NEXT = WITH_EXPERTS._replace(layer=_next_layer, config=_next_config)
+# Taken apart, Qwen3-Next is a Qwen3.5 whose value heads keep their order.
+NEXT = WITH_EXPERTS._replace(
+    config=_next_config,
+    rows={},
+    columns={},
+    taken_from={
+        "ssm_beta": ("ssm_ba", _gates(0)),
+        "ssm_alpha": ("ssm_ba", _gates(1)),
+        "attn_qkv": ("ssm_in", _inputs(slice(3))),
+        "attn_gate": ("ssm_in", _inputs(slice(3, 4))),
+    },
+)

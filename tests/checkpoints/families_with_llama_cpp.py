@@ -1,0 +1,81 @@
+"""Writes gguf-families.tar.xz, with what `with_llama_cpp.py` needs.
+
+python -m tests.checkpoints.families_with_llama_cpp LLAMA_CPP_SOURCE [MODEL_TYPE...]
+"""
+
+import importlib
+import sys
+import tarfile
+import tempfile
+import zlib
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+)
+
+from tests.checkpoints.with_llama_cpp import convert, make_exact_in_q4_0, quantize
+from tests.support.archived_families import ARCHIVE, ARCHIVED, SMALLEST, unpack
+from tests.support.models import edit_config, edit_tensors, randomize, sized
+
+BLOCKS = torch.randint(-7, 8, (64, 32), generator=torch.Generator().manual_seed(0)).float()
+BLOCKS[range(64), torch.arange(64) % 32] = -8  # Q4_0 takes a block's scale from this.
+BUILDERS = {"modernbert": AutoModel, "modernbert.scores": AutoModelForSequenceClassification}
+# The converter expects these as the published configs have them.
+AS_PUBLISHED = {"modernbert": {"global_attn_every_n_layers": 3, "layer_norm_eps": 1e-5}}
+
+
+def make_compressible(tensors, family):
+    """A matrix is drawn by its name from a few blocks, and all else has few digits."""
+    for name, tensor in tensors.items():
+        is_turned = family == "llama4_text" and tensor.dim() == 3
+        rows = tensor.mT if is_turned else tensor
+        if rows.dim() == 1 or rows.shape[-1] % 32:
+            tensor.mul_(32).round_().div_(32)
+            continue
+        random = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        chosen = torch.randint(len(BLOCKS), (rows.numel() // 32,), generator=random)
+        rows.copy_(BLOCKS[chosen].view(rows.shape) / 32)
+    latent = {name: each for name, each in tensors.items() if "kv_b_proj" in name}
+    make_exact_in_q4_0(latent, is_transposed=False)
+    tensors |= latent | {name: each.float() for name, each in tensors.items() if name not in latent}
+
+
+def write(llama, family, source, target):
+    torch.manual_seed(0)
+    builder, model_type = BUILDERS.get(family, AutoModelForCausalLM), family.partition(".")[0]
+    config = AutoConfig.for_model(model_type, **sized(**SMALLEST | ARCHIVED[family]))
+    randomize(builder.from_config(config)).save_pretrained(source)
+    edit_tensors(source, lambda tensors: make_compressible(tensors, family))
+    model = builder.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
+    tokens = torch.randint(3, config.vocab_size, (24,), generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        logits = model(tokens[None])[0][0]
+    save_file({"input_ids": tokens, "logits": logits}, target / f"{family}.safetensors")
+    edit_config(source, **AS_PUBLISHED.get(model_type, {}))
+    convert(source, source / "wide.gguf")
+    quantize(llama, source / "wide.gguf", target / f"{family}.gguf")
+
+
+def pack(folder):
+    with tarfile.open(ARCHIVE, "w:xz", preset=9, format=tarfile.USTAR_FORMAT) as archive:
+        for file in sorted(folder.iterdir(), key=lambda file: (file.suffix, file.name)):
+            entry = tarfile.TarInfo(file.name)
+            entry.size = file.stat().st_size
+            with file.open("rb") as content:
+                archive.addfile(entry, content)
+
+
+if __name__ == "__main__":
+    sys.path[:0] = [sys.argv[1], str(Path(sys.argv[1], "gguf-py"))]
+    with tempfile.TemporaryDirectory() as sources, tempfile.TemporaryDirectory() as folder:
+        target = unpack(Path(folder)) if sys.argv[2:] else Path(folder)
+        for family in sys.argv[2:] or ARCHIVED:
+            library = importlib.import_module("llama_cpp.llama_cpp")
+            write(library, family, Path(sources, family), target)
+        pack(target)
