@@ -144,4 +144,15 @@ inline Attention attention_settings(const PagedCache& cache, int64_t heads, doub
           as_array<float>(sinks, "sinks", ScalarType::Float, heads)};
 }
 
+inline Attention with_distance_biases(Attention attention, const OptionalTensor& biases) {
+  if (!biases) return attention;
+  require(biases->dim() == 2 && biases->size(0) == attention.heads && biases->size(1) % 2 == 1 &&
+              biases->size(1) <= kMaxSize && attention.scale > 0,
+          "distance_biases needs a row of odd length for each head, and a scale above 0");
+  attention.distance_biases =
+      as_array<float>(*biases, "distance_biases", ScalarType::Float, biases->numel());
+  attention.bias_reach = biases->size(1) / 2;
+  return attention;
+}
+
 }  // namespace lowbit

@@ -46,14 +46,16 @@ void paged_attention_op(Tensor out, Tensor query, Tensor cache, Tensor query_sta
 }
 
 void encoder_attention_op(Tensor out, Tensor query, Tensor keys, Tensor values, Tensor query_starts,
-                          double scale, int64_t window, double soft_cap) {
+                          double scale, int64_t window, double soft_cap,
+                          OptionalTensor distance_biases) {
   require(out.dim() == 3 && query.dim() == 3 && keys.dim() == 3 && values.dim() == 3 &&
               query.size(2) == keys.size(2) && out.size(2) == values.size(2),
           "expected tensors of [tokens, heads, head size], with queries as long as keys and "
           "outputs as long as values");
   const PagedCache pages = passing_cache(keys.size(1), keys.size(2), values.size(2));
   const int64_t tokens = query.size(0), heads = query.size(1);
-  Attention attention = attention_settings(pages, heads, scale, window, soft_cap, {}, {});
+  Attention attention = with_distance_biases(
+      attention_settings(pages, heads, scale, window, soft_cap, {}, {}), distance_biases);
   attention.query = lowbit::as_heads(query, "query", tokens, heads);
   attention.out = lowbit::as_heads(out, "out", tokens, heads);
   attend_to_all(attention, lowbit::as_heads(keys, "keys", tokens, pages.heads),
@@ -71,7 +73,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(lowbit, m) {
       "Tensor? alibi_slopes, Tensor? sinks, Tensor? last_visible=None) -> ()");
   m.def(
       "encoder_attention(Tensor(a!) out, Tensor query, Tensor keys, Tensor values, "
-      "Tensor query_starts, float scale, int window, float soft_cap) -> ()");
+      "Tensor query_starts, float scale, int window, float soft_cap, "
+      "Tensor? distance_biases=None) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(lowbit, CPU, m) {

@@ -54,9 +54,10 @@ void add_encoder_attention(Plan& plan, const Arguments& given) {
   const PagedCache cache =
       passing_cache(given.get("key_heads"), given.get("key_size"), given.get("value_size"));
   const int group = given.group_without_cache();
-  const Attention settings =
+  const Attention settings = with_distance_biases(
       attention_settings(cache, given.get("heads"), given.get<double>("scale"), given.get("window"),
-                         given.get<double>("soft_cap"), {}, {});
+                         given.get<double>("soft_cap"), {}, {}),
+      given.optional_tensor("distance_biases"));
   const Place query = given.place("query", settings.heads * cache.key_size);
   const Place keys = given.place("keys", cache.heads * cache.key_size);
   const Place values = given.place("values", cache.heads * cache.value_size);

@@ -84,6 +84,9 @@ struct Attention {
   const int32_t* last_visible = nullptr;  // [tokens]: an image's tokens also see its later ones.
   // For a latent cache: each sequence has one query, and the block table has a slot for each key.
   bool lists_slots = false;
+  // [heads][2 * bias_reach + 1], by a key's position less its query's. The ends serve all beyond.
+  const float* distance_biases = nullptr;
+  int32_t bias_reach = 0;
 
   int group() const { return heads / cache.heads; }
   // One row's sums over one segment: its values, then a line with its largest score and its total.

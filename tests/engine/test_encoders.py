@@ -61,7 +61,8 @@ def test_classification(tmp_path, family):
 
 @pytest.mark.parametrize("options", [{"tensor_parallel_size": 2}, {"enforce_eager": True}], ids=str)
 def test_an_encoder_on_two_ranks_or_without_a_plan(tmp_path, options):
-    expected = embeddings_of(write_encoder(tmp_path, "bert"), TEXTS, "CLS")
+    """MPNet is a BERT with a table of biases, of which each rank takes its heads'."""
+    expected = embeddings_of(write_encoder(tmp_path, "mpnet"), TEXTS, "CLS")
     found, _, _ = in_fork(pooled, tmp_path, TEXTS, **KEPT, **options)
     torch.testing.assert_close(torch.from_numpy(found), expected, atol=1e-5, rtol=0)
 

@@ -62,6 +62,11 @@ def test_another_embedder_and_its_gguf(tmp_path):
         assert_pools(source, texts, expected, LIMIT)
 
 
+def test_mpnet():
+    name, texts = "sentence-transformers/all-mpnet-base-v2", QUESTIONS + PASSAGES[:6]
+    assert assert_pools(name, texts, original(name, texts)[2], LIMIT) == [[]]
+
+
 def test_reranking_scoring_and_classifying(servers):
     def post(route, **fields):
         address = servers[1].base_url.join(route)

@@ -159,15 +159,18 @@ def paged_attention(out, query, cache, starts, lengths, table, scale, window, ca
         ]
 
 
-def encoder_attention(out, query, keys, values, starts, scale, window, cap):
+def encoder_attention(out, query, keys, values, starts, scale, window, cap, biases=None):
     assert out.shape[:2] == query.shape[:2]
     group, ends = query.shape[1] // keys.shape[1], starts.flatten().tolist()
     for own in map(slice, ends, ends[1:]):
         k, v = (each[own].double().repeat_interleave(group, 1) for each in (keys, values))
         scores = torch.einsum("qhd,khd->hqk", query[own].double(), k) * scale
+        distances = torch.arange(len(k)) - torch.arange(len(k))[:, None]
+        if biases is not None:
+            reach = biases.shape[1] // 2
+            scores += biases[:, distances.clamp(-reach, reach) + reach]
         scores = cap * (scores / cap).tanh() if cap else scores
-        distances = (torch.arange(len(k))[:, None] - torch.arange(len(k))).abs()
-        scores = scores.masked_fill(distances >= (window or len(k)), -torch.inf)
+        scores = scores.masked_fill(distances.abs() >= (window or len(k)), -torch.inf)
         out[own] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
 
 

@@ -22,6 +22,7 @@ ENCODERS = {
     "roberta": ROBERTA,
     "xlm-roberta": ROBERTA,
     "modernbert": PLAIN | {"local_attention": 12, "cls_token_id": 1, "sep_token_id": 2},
+    "mpnet": ROBERTA,
     "gemma3_text": WINDOWED | {"use_bidirectional_attention": True},
     "qwen3": {},
 }

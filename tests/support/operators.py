@@ -57,7 +57,7 @@ def sample_arguments():
         "write_cache": (batch.cache, keys, keys, torch.tensor([5, 17])),
         "encoder_attention": (
             *(torch.randn(23, heads, size) for heads, size in ((4, 9), (4, 20), (2, 20), (2, 9))),
-            *(torch.tensor([0, 20, 20, 23], dtype=torch.int32), 0.3, 5, 4.0),
+            *(torch.tensor([0, 20, 20, 23], dtype=torch.int32), 0.3, 5, 4.0, torch.randn(4, 7)),
         ),
         "paged_attention": (torch.zeros(8, 4, 64), query, batch.cache, *sequences, *options),
     }

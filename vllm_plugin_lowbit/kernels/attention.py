@@ -68,8 +68,13 @@ def encoder_attention(
     scale: float,
     window: int | None = None,
     soft_cap: float | None = None,
+    distance_biases: torch.Tensor | None = None,
 ) -> None:
-    """Fills `out`. Each token sees its whole sequence, or those less than `window` away."""
+    """Fills `out`. Each token sees its whole sequence, or those less than `window` away.
+
+    `distance_biases` is fp32 [heads, 2 * reach + 1], and is added to the scores before any cap. Its
+    middle is for a query's own key, and its ends also serve the keys that are further away.
+    """
     heads = map(with_unit_stride, (query, keys, values))
-    settings = scale, window or 0, soft_cap or 0.0
+    settings = scale, window or 0, soft_cap or 0.0, distance_biases
     torch.ops.lowbit.encoder_attention.default(out, *heads, query_starts, *settings)

@@ -173,9 +173,20 @@ class AttentionKernel {
     }
   }
 
+  // In the units of a dot product, so that `weigh` costs other models nothing more.
+  void add_distance_biases(const Row& row, int32_t span, float* products) const {
+    const int32_t reach = attention_.bias_reach;
+    const float* middle = attention_.distance_biases + row.head * (2 * int64_t{reach} + 1) + reach;
+    const float unit = 1 / (attention_.scale * kUnit);
+    for (int key = 0; key < kSpan; ++key) {
+      products[key] += unit * middle[std::clamp(span + key - row.position, -reach, reach)];
+    }
+  }
+
   // Turns a row's dot products into softmax weights, relative to its largest score so far.
   void weigh(Row& row, int32_t span, float* weights) const {
     const Attention& a = attention_;
+    if (a.distance_biases) add_distance_biases(row, span, weights);
     Floats scores[kSpan / kLanes];
     Floats peaks = splat(row.peak);
     LOWBIT_UNROLL for (int v = 0; v < kSpan / kLanes; ++v) {

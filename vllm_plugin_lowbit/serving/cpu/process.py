@@ -18,6 +18,7 @@ def prepare_process(config: VllmConfig) -> None:
     present = When.of(
         cpu=True,
         images=model.is_multimodal_model,
+        pooling=model.runner_type == "pooling",
         recurrent=model.is_hybrid,
         sparse=has_sparse_attention(model),
     )

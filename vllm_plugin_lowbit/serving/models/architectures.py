@@ -3,6 +3,8 @@
 from vllm.model_executor.models import ModelRegistry
 
 CLASSES = {
+    "MPNetModel": f"{__package__}.mpnet:MPNetEmbeddingModel",
+    "MPNetForMaskedLM": f"{__package__}.mpnet:MPNetEmbeddingModel",
     "PhimoeForCausalLM": "vllm.model_executor.models.phimoe:PhiMoEForCausalLM",  # Another spelling.
 }
 

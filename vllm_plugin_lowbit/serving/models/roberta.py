@@ -23,6 +23,6 @@ def keep_within_positions(model: ModelConfig) -> None:
     """RoBERTa counts from after its padding id. Only a tokenizer's own limit would tell vLLM so."""
     config = model.hf_config
     is_absolute = getattr(config, "position_embedding_type", "absolute") == "absolute"
-    if config.model_type in ("roberta", "xlm-roberta", "camembert") and is_absolute:
+    if config.model_type in ("roberta", "xlm-roberta", "camembert", "mpnet") and is_absolute:
         usable = config.max_position_embeddings - config.pad_token_id - 1
         model.max_model_len = min(model.max_model_len, usable)

@@ -50,6 +50,8 @@ class StartsBuilder(paged.SequencesBuilder):
 
 
 class LowbitEncoderAttention(paged.LowbitAttention):
+    distance_biases: torch.Tensor | None = None  # MPNet sets them, once it has loaded.
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.alibi_slopes is not None:
@@ -70,5 +72,6 @@ class LowbitEncoderAttention(paged.LowbitAttention):
         if (starts := TRIAL_STARTS.get(attn_metadata)) is None:  # A profiling run.
             return output.zero_()
         limits: Any = {"window": self.sliding_window, "soft_cap": self.logits_soft_cap}
+        limits["distance_biases"] = self.distance_biases
         encoder_attention(output, query, key, value, starts, scale=self.scale, **limits)
         return output
