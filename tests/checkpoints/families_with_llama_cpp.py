@@ -62,8 +62,8 @@ def write(llama, family, source, target):
     quantize(llama, source / "wide.gguf", target / f"{family}.gguf")
 
 
-def pack(folder):
-    with tarfile.open(ARCHIVE, "w:xz", preset=9, format=tarfile.USTAR_FORMAT) as archive:
+def pack(folder, target=ARCHIVE):
+    with tarfile.open(target, "w:xz", preset=9, format=tarfile.USTAR_FORMAT) as archive:
         for file in sorted(folder.iterdir(), key=lambda file: (file.suffix, file.name)):
             entry = tarfile.TarInfo(file.name)
             entry.size = file.stat().st_size

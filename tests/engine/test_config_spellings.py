@@ -117,6 +117,7 @@ UNSAID = dict.fromkeys(("topk_method", "scoring_func", "use_routing_bias", "rota
     ("family", "settings"),
     [("deepseek_v32", SPARSE), ("deepseek_v3", DEEPSEEK), ("minimax_m2", MINIMAX)],
 )
+@pytest.mark.slow
 def test_a_config_without_the_keys_that_transformers_has_in_its_code(tmp_path, family, settings):
     reference = write_model(tmp_path, family, **settings | UNSAID)
     assert_agrees(tmp_path, reference, "exact", {"weights": "keep"})

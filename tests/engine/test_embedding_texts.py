@@ -94,6 +94,7 @@ def test_a_long_text_or_another_width_is_refused_with_its_fix(served):
         assert re.search(fix, answer.json()["error"]["message"])
 
 
+@pytest.mark.slow
 def test_a_server_can_be_told_to_cut_every_text_and_to_shorten_vectors(tmp_path):
     model = write_embedder(tmp_path, "bert", {"pooling_mode_mean_tokens": True})
     flags = ["--additional-config", '{"lowbit": {"long_texts": "truncate"}}', "--dtype", "float32"]

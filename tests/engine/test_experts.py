@@ -36,6 +36,7 @@ def test_shared_experts_on_the_transformers_backend(tmp_path):
     assert_agrees(tmp_path, write_model(tmp_path, "qwen2_moe", AWQ, quantizes, **settings), "exact")
 
 
+@pytest.mark.slow
 def test_phi_moe_with_the_published_biases_and_with_transformers_defaults(tmp_path):
     for has_biases in (True, False):
         biases = dict.fromkeys(("attention_bias", "lm_head_bias"), has_biases)

@@ -54,6 +54,7 @@ def test_qwen3_vl_sees_an_image_and_then_text_in_its_step_plan(tmp_path):
         assert_close(logprobs, reference["logits"][:-1])
 
 
+@pytest.mark.slow
 def test_minimax_m2s_experts(tmp_path):
     def stack(tensors):
         for block in (f"model.layers.{layer}.block_sparse_moe" for layer in range(2)):

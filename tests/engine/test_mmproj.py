@@ -1,16 +1,23 @@
 """A GGUF with its tower in a second file."""
 
+import re
 import shutil
+from functools import partial
 from pathlib import Path
 
+import gguf
 import pytest
+import torch
 
 from tests.support import engine
+from tests.support.archived_families import archived, unpack
 from tests.support.engine import EXACT, in_fork, refusal
+from tests.support.gguf_files import save
 from tests.support.mmproj import write_pair
-from tests.support.vision_models import prompt_logprobs
+from tests.support.vision_models import IMAGE, PROMPT, TOWERS_ARCHIVE, prompt_logprobs
 from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
 from vllm_plugin_lowbit.checkpoint.gguf.vision.finding import find_beside, named_for
+from vllm_plugin_lowbit.checkpoint.gguf.vision.model import GgufWithTower
 
 
 @pytest.mark.parametrize(
@@ -24,6 +31,30 @@ def test_an_image_is_seen_as_by_the_original(tmp_path, family, variant):
     ((tokens, logprobs),), _ = in_fork(prompt_logprobs, tmp_path / "m.gguf", [prompt], **options)
     assert tokens == reference["input_ids"].tolist()
     engine.assert_close(logprobs, reference["logits"][:-1], worst=1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"])
+@pytest.mark.parametrize("mode", ["exact", pytest.param("default", marks=pytest.mark.slow)])
+def test_a_pair_from_llama_cpps_own_converter(tmp_path, family, mode):
+    file, reference = archived(unpack(tmp_path, TOWERS_ARCHIVE), family)
+    prompt = {"prompt": PROMPT, "multi_modal_data": {"image": IMAGE}}
+    options = engine.MODES[mode][0]
+    ((tokens, logprobs),), host_calls = in_fork(prompt_logprobs, file, [prompt], **options)
+    assert tokens == reference["input_ids"].tolist()
+    engine.assert_close(logprobs[-len(reference["logits"]) :], reference["logits"], mode)
+    assert host_calls == []
+
+
+def test_qwen2_vls_first_files_have_up_and_down_swapped_and_no_inner_size(tmp_path):
+    file, _ = archived(unpack(tmp_path, TOWERS_ARCHIVE), "qwen2_vl")
+    new, old = tmp_path / "mmproj-qwen2_vl.gguf", tmp_path / "old.gguf"
+    reader = gguf.GGUFReader(new)
+    keys = {name: field.contents() for name, field in reader.fields.items() if "clip." in name}
+    swap = partial(re.sub, "ffn_(up|down)", lambda x: "ffn_down" if x[1] == "up" else "ffn_up")
+    tensors = {swap(each.name): (each.data, each.tensor_type.name) for each in reader.tensors}
+    save(old, "clip", keys | {"clip.vision.feed_forward_length": 0}, tensors)
+    ours, theirs = (dict(GgufWithTower(GgufModel(file), each).tensors()) for each in (old, new))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 def test_another_models_tower_is_passed_over_or_refused(tmp_path):

@@ -4,14 +4,14 @@ import shutil
 
 import pytest
 
-from tests.support.archived_families import ARCHIVE
 from tests.support.engine import MODES, assert_agrees
 from tests.support.models import edit_config
 from tests.support.references import CHECKPOINTS, EXTRAS, NAMES, reference_checkpoint
 
 
 def test_the_repositorys_checkpoints_stay_under_ten_megabytes():
-    files = [ARCHIVE, *(file for name in NAMES for file in (CHECKPOINTS / name).rglob("*"))]
+    files = [file for name in NAMES for file in (CHECKPOINTS / name).rglob("*")]
+    files += CHECKPOINTS.glob("*.tar.xz")
     assert 0 < sum(file.stat().st_size for file in files if file.is_file()) < 10_000_000
 
 

@@ -63,8 +63,8 @@ ARCHIVED = {
 }
 
 
-def unpack(folder):
-    with tarfile.open(ARCHIVE) as archive:
+def unpack(folder, source=ARCHIVE):
+    with tarfile.open(source) as archive:
         archive.extractall(folder, filter="data")
     return folder
 

@@ -1,16 +1,14 @@
 """A tiny GGUF with its `mmproj`, and the model in transformers that the two stand for."""
 
 import gguf
-import numpy as np
 import torch
 import transformers
-from PIL import Image
 from tokenizers import pre_tokenizers
 
 from tests.support.gguf_files import encode, save, write_gguf
 from tests.support.models import randomize
 from tests.support.references import reference_checkpoint
-from tests.support.vision_models import GEMMA_3_MARKERS, GEMMA_MARKERS, QWEN_MARKERS
+from tests.support.vision_models import GEMMA_3_MARKERS, GEMMA_MARKERS, IMAGE, QWEN_MARKERS
 from vllm_plugin_lowbit import hf
 
 TOWER = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
@@ -159,9 +157,8 @@ def write_pair(folder, family, swaps=False):
             limit.uniform_(0.5, 1.5)
     write_tower(folder / "mmproj-m.gguf", model, projector, swaps)
     model.model.language_model, model.lm_head = text.model, text.lm_head
-    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(96, 128, 3), dtype="u1"))
     prompt = f"See {placeholder} What is it?"
-    inputs = processor(text=prompt, images=image, return_tensors="pt")
+    inputs = processor(text=prompt, images=IMAGE, return_tensors="pt")
     with torch.no_grad():
         reference = {"input_ids": inputs["input_ids"][0], "logits": model(**inputs).logits[0]}
-    return {"prompt": prompt, "multi_modal_data": {"image": image}}, reference
+    return {"prompt": prompt, "multi_modal_data": {"image": IMAGE}}, reference

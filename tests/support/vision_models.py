@@ -9,8 +9,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tests.support import engine
 from tests.support.families import GEMMA_4_EXPERTS, GEMMA_4_SHARING, LINEAR_ATTENTION
 from tests.support.models import randomize, sized
+from tests.support.references import CHECKPOINTS
 
 SIZES = {"vocab_size": 300, "max_position_embeddings": 4096}
+TOWERS_ARCHIVE = CHECKPOINTS / "gguf-towers.tar.xz"  # Its references are for this prompt and image.
+PROMPT = "See <|vision_start|><|image_pad|><|vision_end|> What is it?"
+IMAGE = Image.fromarray(np.random.default_rng(0).integers(256, size=(96, 128, 3), dtype="u1"))
 QWEN_MARKERS = {
     "image_token": "<|image_pad|>",
     "video_token": "<|video_pad|>",
@@ -105,9 +109,8 @@ def write_vision_model(folder, family):
     randomize(loader.from_config(config)).half().save_pretrained(folder)
     processor.save_pretrained(folder)
     model = loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(96, 128, 3), dtype="u1"))
     cases = []
-    for text, media in (("No picture this time.", None), (f"See {placeholder} What is it?", image)):
+    for text, media in (("No picture this time.", None), (f"See {placeholder} What is it?", IMAGE)):
         inputs = processor(text=text, images=media, return_tensors="pt")
         with torch.no_grad():
             logits = model(**inputs).logits[0]

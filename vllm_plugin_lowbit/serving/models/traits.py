@@ -9,11 +9,13 @@ GATED_ACTIVATIONS = ("swiglu", "swigluoai", "geglu")  # vLLM's code for some fam
 PLAIN_SHARED_EXPERTS = ("DeepseekV2MLP", "Glm4MoeMLP", "Glm4MoeLiteMLP")
 # A plan has all that these take of an image. Others use attributes that a text trial never sets.
 PLAIN_IMAGES = {"idefics3", "smolvlm", "gemma3", "gemma4", "qwen3_5", "qwen3_5_moe"}
-PLAIN_IMAGES |= {"qwen3_vl", "qwen3_vl_moe"}
+PLAIN_IMAGES |= {"qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"}
 # In these, patches meet only in attention, over one image or what `cu_seqlens` lists.
 TOWER_BLOCKS = (
     "Idefics2EncoderLayer",
     "SiglipEncoderLayer",
+    "Qwen2VisionBlock",
+    "Qwen2_5_VisionBlock",
     "Qwen3_VisionBlock",
     "Gemma4VisionEncoderLayer",
 )

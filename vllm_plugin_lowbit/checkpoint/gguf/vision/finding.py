@@ -64,5 +64,5 @@ def _fits(path: Path, model: GgufModel) -> bool:
         return False
     own, theirs = (_letters(each.metadata.get("general.name", "")) for each in (file, model.file))
     is_namesake = own in theirs or theirs in own or bool(_letters(path.name))
-    wanted = TOWERS[model.file.architecture].kind, model.settings.hidden
-    return is_namesake and (keys.kind, keys.outputs) == wanted
+    kinds = [tower.kind for tower in TOWERS[model.file.architecture]]
+    return is_namesake and keys.kind in kinds and keys.outputs == model.settings.hidden

@@ -11,7 +11,6 @@ from vllm_plugin_lowbit.checkpoint.gguf.vision.tower import Plain, Tower, with_b
 
 ROOT, PROJECTOR = "vision_tower.vision_model.", "multi_modal_projector."
 USUALLY_MERGED = 4
-SWAPPED = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
 
 
 class Gemma3Tower(Tower):
@@ -35,13 +34,7 @@ class Gemma3Tower(Tower):
     }
 
     def undo_conversion(self) -> None:
-        """The first files, which are still the most common, have up and down swapped."""
-        down = self.stored.get("v.blk.0.ffn_down.weight")
-        if down and down.shape[0] != self.keys.hidden:
-            self.stored = {
-                ".".join(SWAPPED.get(part, part) for part in name.split(".")): tensor
-                for name, tensor in self.stored.items()
-            }
+        self.undo_swap_of_up_and_down()
 
     def markers_in(self, vocabulary: set[str]) -> dict[str, str]:
         """Many files end before the soft token. Any other will do, since only its place counts."""

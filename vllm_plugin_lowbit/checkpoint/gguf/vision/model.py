@@ -8,31 +8,42 @@ from typing import Any
 from gguf import TokenType
 from transformers import PreTrainedTokenizerFast
 
+from vllm_plugin_lowbit.checkpoint.gguf.container import Container
 from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
 from vllm_plugin_lowbit.checkpoint.gguf.vision.gemma3 import Gemma3Tower
 from vllm_plugin_lowbit.checkpoint.gguf.vision.gemma4 import Gemma4Tower
-from vllm_plugin_lowbit.checkpoint.gguf.vision.qwen35 import Qwen35Tower
-from vllm_plugin_lowbit.checkpoint.gguf.vision.tower import Tower
+from vllm_plugin_lowbit.checkpoint.gguf.vision.qwen import Qwen2Tower, Qwen3Tower, Qwen25Tower
+from vllm_plugin_lowbit.checkpoint.gguf.vision.tower import Tower, TowerKeys
 from vllm_plugin_lowbit.checkpoint.gguf.vocabulary import Markers
 from vllm_plugin_lowbit.checkpoint.kinds import Store
 from vllm_plugin_lowbit.formats.base import Tensors
 
-# By the model's `general.architecture`.
-TOWERS: dict[str, type[Tower]] = {
-    "gemma3": Gemma3Tower,
-    "gemma4": Gemma4Tower,
-    "qwen35": Qwen35Tower,
-    "qwen35moe": Qwen35Tower,
+# Those that a model may have, by its `general.architecture`.
+TOWERS: dict[str, tuple[type[Tower], ...]] = {
+    "gemma3": (Gemma3Tower,),
+    "gemma4": (Gemma4Tower,),
+    "qwen2vl": (Qwen2Tower, Qwen25Tower),
+    **dict.fromkeys(("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"), (Qwen3Tower,)),
 }
+
+
+def _open_tower(mmproj: Path, text_file: Container) -> Tower:
+    if text_file.architecture not in TOWERS:
+        fix = f"lowbit reads an mmproj only for: {', '.join(TOWERS)}."
+        raise text_file.error(f"has the architecture {text_file.architecture!r}", fix)
+    file = Container(mmproj)
+    keys = TowerKeys.parse(file, "clip.")
+    by_kind = {tower.kind: tower for tower in TOWERS[text_file.architecture]}
+    if keys.kind not in by_kind:
+        fix = f"This model needs the projector {' or '.join(map(repr, by_kind))}."
+        raise file.error(f"has the projector {keys.kind!r:.100}", fix)
+    return by_kind[keys.kind](file, keys, text_file)
 
 
 class GgufWithTower(GgufModel):
     def __init__(self, text: GgufModel, mmproj: Path) -> None:
         vars(self).update(vars(text))  # Opening it again would parse its vocabulary again.
-        if self.file.architecture not in TOWERS:
-            fix = f"lowbit reads an mmproj only for: {', '.join(TOWERS)}."
-            raise self.file.error(f"has the architecture {self.file.architecture!r}", fix)
-        self._tower = tower = TOWERS[self.file.architecture](mmproj)
+        self._tower = tower = _open_tower(mmproj, self.file)
         if tower.keys.outputs != self.settings.hidden:
             problem = f"is for a model that is {tower.keys.outputs} wide"
             raise tower.file.error(

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -17,6 +16,7 @@ from vllm_plugin_lowbit.formats.gguf.blocks import FLOAT_TYPES
 from vllm_plugin_lowbit.formats.gguf.format import BLOCKS, TYPE
 
 SOUND = ("a.", "mm.a.")  # Gemma 4's file holds that tower too.
+SWAPPED = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
 IN_A_BLOCK = re.compile(r"v\.blk\.(?P<number>\d{1,4})\.(?P<part>\w+)\.(?P<ending>\w+)")
 
 
@@ -26,7 +26,7 @@ class TowerKeys(Keys):
     kind: str = Field(validation_alias=AliasChoices("vision.projector_type", "projector_type"))
     outputs: Size = Field(alias="vision.projection_dim")
     hidden: Size = Field(alias="vision.embedding_length")
-    inner: Size = Field(alias="vision.feed_forward_length")
+    inner: int = Field(ge=0, alias="vision.feed_forward_length")  # 0 in Qwen2-VL's first files.
     blocks: Size = Field(alias="vision.block_count")
     heads: Size = Field(alias="vision.attention.head_count")
     epsilon: Positive = Field(1e-6, alias="vision.attention.layer_norm_epsilon")
@@ -34,6 +34,8 @@ class TowerKeys(Keys):
     patch_size: Size = Field(alias="vision.patch_size")
     mean: list[float] = Field(alias="vision.image_mean")
     deviation: list[float] = Field(alias="vision.image_std")
+    window: Size = Field(112, alias="vision.window_size")  # In pixels.
+    window_period: Size | None = Field(None, alias="vision.n_wa_pattern")
     merged: Size | None = Field(  # So many patches along each side make one token.
         None,
         validation_alias=AliasChoices("vision.spatial_merge_size", "vision.projector.scale_factor"),
@@ -57,18 +59,24 @@ class Tower:
     plain: ClassVar[Mapping[str, Plain]]
     markers: ClassVar[Mapping[str, str]]  # The tokenizer's names for tokens around an image.
 
-    def __init__(self, path: Path) -> None:
-        self.file = Container(path)
-        self.keys = TowerKeys.parse(self.file, "clip.")
-        if self.keys.kind != self.kind:
-            fix = f"This model needs the projector {self.kind!r}."
-            raise self.file.error(f"has the projector {self.keys.kind!r:.100}", fix)
+    def __init__(self, file: Container, keys: TowerKeys, text_file: Container) -> None:
+        """`text_file` is the language model's, from which a family may need keys."""
+        self.file, self.keys = file, keys
         self.stored = {n: t for n, t in self.file.tensors.items() if not n.startswith(SOUND)}
         self.undo_conversion()
-        self._names = {stored: self._name_of(stored) for stored in self.stored}
+        self._names = {stored: self.name_of(stored) for stored in self.stored}
 
     def undo_conversion(self) -> None:
         """Edits `stored`, where names alone do not suffice."""
+
+    def undo_swap_of_up_and_down(self) -> None:
+        """Some families' first files, which are still the most common, have their names swapped."""
+        down = self.stored.get("v.blk.0.ffn_down.weight")
+        if down and down.shape[0] != self.keys.hidden:
+            self.stored = {
+                ".".join(SWAPPED.get(part, part) for part in name.split(".")): tensor
+                for name, tensor in self.stored.items()
+            }
 
     def config(self, text: Config, ids: Mapping[str, int]) -> Config:
         """Of the whole model, given the language model's and the id of each marker."""
@@ -86,7 +94,7 @@ class Tower:
     def name_in_block(self, layer: str, ending: str) -> str:
         return f"{layer}.{ending}"
 
-    def _name_of(self, stored: str) -> str:
+    def name_of(self, stored: str) -> str:
         stem, _, ending = stored.rpartition(".")
         if stored in self.plain:
             return self.plain[stored].name
