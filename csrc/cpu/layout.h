@@ -26,6 +26,8 @@
 //   if has_signs: a line of [row] words. A code's sign is in its nibble, at the bit of its octet.
 #pragma once
 
+#include <algorithm>
+
 #include "common.h"
 
 namespace lowbit {
@@ -135,7 +137,9 @@ struct Layout {
     return kPanelRows * (bytes_of(scale_type) + bytes_of(minimum_type) + has_zeros);
   }
   int outer_levels() const { return is_inner(scale_type) + is_inner(minimum_type); }
-  int slab_groups() const { return columns < kSlabColumns ? groups() : kSlabColumns / group_size; }
+  int slab_groups() const {  // Every task asks, and a division shows in those of small experts.
+    return (std::min<int64_t>(columns, kSlabColumns) + group_size - 1) >> __builtin_ctz(group_size);
+  }
   int outer_offset() const { return slab_groups() * group_bytes(); }
   int chunk_bytes() const {
     return codebook.entries ? codebook.chunk_bytes() : kChunkColumns * kPanelRows * code_bits() / 8;

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from tests.engine.test_adapters import assert_served_as_trained
 from tests.support.engine import assert_agrees, refusal
 from tests.support.families import HYBRIDS
 from tests.support.loading import assert_loads
@@ -100,6 +101,13 @@ def test_no_batch_chunk_cached_state_or_draft_changes_a_bit(tmp_path, name, bloc
     counted = assert_same(expected, tmp_path, rounds, known=expected[:4], **squeeze)
     assert counted["preempted"]
     assert counted["cached"]
+
+
+@SLOW
+def test_an_adapter_on_every_matrix(tmp_path):
+    (model := tmp_path / "model").mkdir()
+    reference = write_hybrid(model, "granite-hybrid", AWQ)
+    assert assert_served_as_trained(model, reference, tmp_path, ranks=[4])
 
 
 def test_what_cannot_run_is_refused_by_name(tmp_path):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
@@ -25,9 +26,10 @@ from vllm_plugin_lowbit.serving.cpu.attention.paged import SequencesBuilder
 class StatesBuilder(SequencesBuilder):
     def describe(self, batch: CommonAttentionMetadata) -> Sequences:
         """A sequence's state is in the block of its last token: the runner has copied it there."""
-        last = (batch.seq_lens.long() - 1).clamp(min=0) // self.kv_cache_spec.block_size
-        blocks = batch.block_table_tensor.gather(1, last[:, None])
-        return Sequences(batch.query_start_loc, batch.seq_lens, blocks)
+        lengths = batch.seq_lens.numpy()  # Each group of layers asks, and torch is slower to start.
+        last = np.maximum(lengths - 1, 0) // self.kv_cache_spec.block_size
+        blocks = batch.block_table_tensor.numpy()[np.arange(len(last)), last, None]
+        return Sequences(batch.query_start_loc, batch.seq_lens, torch.from_numpy(blocks))
 
 
 class StatesBackend(GDNAttentionBackend):
