@@ -74,6 +74,36 @@ DEEPSEEK_V2_LITE = {
     "rope.freq_base": 1e4,
     "rope.dimension_count": 64,
 }
+LFM_2_1B = {
+    "block_count": 16,
+    "context_length": 8192,
+    "embedding_length": 2048,
+    "feed_forward_length": 8192,
+    "attention.head_count": 32,
+    "attention.head_count_kv": [8 * (layer in (2, 5, 8, 10, 12, 14)) for layer in range(16)],
+    "attention.layer_norm_rms_epsilon": 1e-5,
+    "rope.freq_base": 1e6,
+    "shortconv.l_cache": 3,
+}
+GRANITE_4_H_1B = {
+    "block_count": 40,
+    "context_length": 8192,
+    "embedding_length": 1536,
+    "feed_forward_length": 4096,
+    "embedding_scale": 12.0,
+    "residual_scale": 0.22,
+    "logit_scale": 6.0,
+    "attention.scale": 1 / 128,
+    "attention.head_count": 12,
+    "attention.head_count_kv": [4 * (layer % 10 == 5) for layer in range(40)],
+    "attention.layer_norm_rms_epsilon": 1e-5,
+    "rope.scaling.finetuned": False,
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 128,
+    "ssm.group_count": 1,
+    "ssm.time_step_rank": 48,
+    "ssm.inner_size": 3072,
+}
 
 
 class Model(NamedTuple):
@@ -87,6 +117,10 @@ class Model(NamedTuple):
 
 MODELS = {
     "qwen3.5-2b-q4_0": Model("qwen35", QWEN_35_2B, 248320, {"embd": "Q6_K", "": "Q4_0"}),
+    "lfm2-1.2b-q4_0": Model("lfm2", LFM_2_1B, 65536, {"embd": "Q6_K", "": "Q4_0"}),
+    "granite-hybrid-q4_0": Model(
+        "granitehybrid", GRANITE_4_H_1B, 100352, {"embd": "Q6_K", "": "Q4_0"}
+    ),
     "llama-1b-q4_0": Model("llama", LLAMA_1B, 128256, {"embd": "Q6_K", "": "Q4_0"}),
     "llama-1b-q8_0": Model("llama", LLAMA_1B, 128256, {"": "Q8_0"}),
     "llama-1b-iq2_xs": Model(
