@@ -27,7 +27,21 @@ BLOCKS = torch.randint(-7, 8, (64, 32), generator=torch.Generator().manual_seed(
 BLOCKS[range(64), torch.arange(64) % 32] = -8  # Q4_0 takes a block's scale from this.
 BUILDERS = {"modernbert": AutoModel, "modernbert.scores": AutoModelForSequenceClassification}
 # The converter expects these as the published configs have them.
-AS_PUBLISHED = {"modernbert": {"global_attn_every_n_layers": 3, "layer_norm_eps": 1e-5}}
+MODERN = {"global_attn_every_n_layers": 3, "layer_norm_eps": 1e-5}
+MAMBA = {"layer_types": ["mamba", "attention", "mamba"]}
+NO_EXPERTS = dict.fromkeys(("num_experts_per_tok", "n_routed_experts", "n_group", "topk_group"))
+PATTERN = {"hybrid_override_pattern": "M-*M", "layers_block_type": None, "num_hidden_layers": 4}
+VERBATIM = {"model_type": "custom"}  # Or transformers would bring the keys up to date.
+AS_PUBLISHED = {
+    "granitemoehybrid": MAMBA | {"num_experts_per_tok": 0},
+    "granitemoehybrid.experts": MAMBA,
+    "modernbert": MODERN,
+    "modernbert.scores": MODERN,
+    "nemotron_h": NO_EXPERTS | PATTERN | VERBATIM,
+    "falcon": {"num_kv_heads": 1},
+    "gpt_neox": {"rotary_pct": 0.5} | VERBATIM,
+    "hunyuan_v1_moe": {"moe_intermediate_size": [32], "moe_topk": [2], "num_shared_expert": [1]},
+}
 
 
 def make_compressible(tensors, family):
@@ -56,8 +70,9 @@ def write(llama, family, source, target):
     tokens = torch.randint(3, config.vocab_size, (24,), generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         logits = model(tokens[None])[0][0]
+    logits = (logits.view(torch.int32) + 128 & -256).view(torch.float32)  # One byte less of each.
     save_file({"input_ids": tokens, "logits": logits}, target / f"{family}.safetensors")
-    edit_config(source, **AS_PUBLISHED.get(model_type, {}))
+    edit_config(source, **AS_PUBLISHED.get(family, {}))
     convert(source, source / "wide.gguf")
     quantize(llama, source / "wide.gguf", target / f"{family}.gguf")
 

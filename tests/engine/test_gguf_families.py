@@ -19,6 +19,7 @@ from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
 from vllm_plugin_lowbit.checkpoint.opening import open_adapter
 
 DECODERS = [family for family in ARCHIVED if not family.startswith("modernbert")]
+MENDED = ("ernie4_5_moe", "granitemoehybrid.experts")  # vLLM needs help with these.
 TRAINABLE = [family for family in DECODERS if family != "llama4_text"]
 
 
@@ -46,10 +47,16 @@ def test_every_key_is_understood_and_transformers_agrees(folder, family):
     assert GgufModel(file).unknown_keys == []
     if family in TRAINABLE:
         assert_loads(file, reference)
+    elif family in DECODERS:
+        with pytest.raises(NotImplementedError, match="Only vLLM runs this"):
+            assert_loads(file, reference)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=[pytest.mark.each_vllm] * (name in MENDED)) for name in DECODERS],
+)
 def test_the_engine_agrees(folder, family):
     assert_agrees(*archived(folder, family), "exact")
 
@@ -75,12 +82,16 @@ def products(adapter, model):
 def test_an_adapter_is_merged_and_converted(folder, tmp_path, family):
     model, reference = archived(folder, family)
     tokens, adapter = reference["input_ids"], tmp_path / "adapter"
-    adapted = write_adapter(model, adapter, tokens)
+    spared = ["out_proj"] if family.startswith("nemotron_h") else None  # PEFT refuses it there.
+    adapted = write_adapter(model, adapter, tokens, exclude_modules=spared)
     lowbit("export", model, tmp_path / "merged.gguf", "--adapter", adapter, "--weights", "keep")
     assert error(exact_logits(tmp_path / "merged.gguf", tokens), adapted) < 0.005
-    if "kv_lora_rank" not in ARCHIVED[family]:  # llama.cpp would not apply it.
-        lowbit("export", model, tmp_path / "a.gguf", "--adapter", adapter, "--adapter-only")
-        torch.testing.assert_close(products(tmp_path / "a.gguf", model), products(adapter, model))
+    export = ("export", model, tmp_path / "a.gguf", "--adapter", adapter, "--adapter-only")
+    if ARCHIVED[family].keys() & {"kv_lora_rank", "moe_latent_size"}:
+        assert "llama.cpp would ignore that" in lowbit(*export, status=1)
+        return
+    lowbit(*export)
+    torch.testing.assert_close(products(tmp_path / "a.gguf", model), products(adapter, model))
 
 
 def test_qwen3_next_from_before_its_inputs_were_split(tmp_path):
@@ -129,7 +140,7 @@ def test_a_variant_that_its_row_does_not_cover_is_refused(folder, tmp_path, fami
 @pytest.mark.parametrize(
     ("architecture", "tensor", "prospects"),
     [
-        ("gptneox", "attn_qkv", "should run, since transformers knows 'gpt_neox'"),
+        ("cohere2moe", "attn_q", "should run, since transformers knows 'cohere2_moe'"),
         ("rwkv7", "time_mix_key", "would not run on a CPU either, since it uses recurrent"),
         ("plamo3", "attn_qkv", "only if vLLM has code for it"),
     ],

@@ -25,7 +25,7 @@ def write_adapter(checkpoint, folder, tokens, **settings):
     """Returns the logits that the trainer's model gives with it."""
     base = hf.load_model(checkpoint, activations="float")
     for name, layer in base.named_modules():
-        if name.endswith(".gate"):  # Other trainers adapt routers too.
+        if name.endswith(".gate") and hasattr(layer, "weight"):  # Other trainers adapt routers too.
             layer.weight = torch.nn.Parameter(layer.weight)
     model = with_adapter(base, lora_alpha=2, **settings)
     model.save_pretrained(folder, save_embedding_layers=False)

@@ -90,6 +90,11 @@ class Matcher(ABC):
             is_stacked = "down_proj" in self._stored.tensors[name]
             if hasattr(layer, "has_gate") and (can_pack(layer) or not is_stacked):
                 self._match_experts(name, layer)
+            elif self._stored.tensors.get(f"{name}.0.down_proj"):
+                raise NotImplementedError(
+                    f"lowbit cannot fill transformers' {type(layer).__name__} with experts that "
+                    "are stored one by one. Only vLLM runs this checkpoint."
+                )
             else:
                 self._match_layer(name, layer)
             self._pages.release()

@@ -22,7 +22,15 @@ from vllm_plugin_lowbit.serving.layers.linear import LowbitLinearMethod
 from vllm_plugin_lowbit.serving.layers.logits import suppress_tokens
 from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings
 from vllm_plugin_lowbit.serving.loading.model_files import stored_sizes
-from vllm_plugin_lowbit.serving.models import deepseek, gpt_oss, llama4, mistral, phimoe, routing
+from vllm_plugin_lowbit.serving.models import (
+    deepseek,
+    gpt_oss,
+    granite,
+    llama4,
+    mistral,
+    phimoe,
+    routing,
+)
 
 
 def method_for(
@@ -62,6 +70,7 @@ def complete_model(model: torch.nn.Module, config: ModelConfig, settings: LoadSe
         adoption.adopt_latent_heads(model, settings)
         mistral.tabulate_temperature(model, config.max_model_len)
         routing.apply_corrections(model)
+    granite.complete_expert_names(model)
     gpt_oss.replace_loading(model, config.hf_config)
     llama4.complete_attention(model, config.max_model_len, settings.is_gpu)
 

@@ -270,6 +270,9 @@ SEAMS = {
         Seam("models.gpt_oss", "Loads gpt-oss as the other families are loaded",
              OnObjects(f"{MODELS}.gpt_oss:GptOssForCausalLM.load_weights"),
              until="vLLM's code for it calls the weight loaders"),
+        Seam("models.granite", "Finds the place of a Granite hybrid's quantized experts",
+             Flag(f"{MODELS}.granitemoehybrid:GraniteMoeHybridModel.get_expert_mapping"),
+             until="vLLM loads them as it does Granite's other experts"),
         Seam("models.routing", "Applies the correction of a router with a softmax",
              Flag("vllm.model_executor.layers.fused_moe.router.cpu_router:"
                   "CPURouter.use_grouped_topk"),

@@ -21,7 +21,7 @@ from vllm_plugin_lowbit.options import Weights
 from vllm_plugin_lowbit.tools import logger
 from vllm_plugin_lowbit.tools.adapter_fit import check_adapter
 
-ALWAYS_TIED = ("gemma2",)  # llama.cpp loads no head of their own.
+ALWAYS_TIED = ("gemma", "gemma2", "command-r", "cohere2")  # llama.cpp loads no head for them.
 
 
 class AdapterExport:

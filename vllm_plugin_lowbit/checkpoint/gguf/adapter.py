@@ -33,6 +33,7 @@ NEVER_APPLIED = {
         ("deepseek2", "deepseek32", "glm-dsa"),
         re.compile(r"blk\.\d+\.(attn_(?!output)|indexer)|output\."),
     ),
+    "nemotron_h_moe": re.compile(r"blk\.\d+\.ffn_latent"),
     "gemma4": re.compile(r"per_layer_(token_embd|model_proj)\."),
 }
 MERGE = "Leave out --adapter-only to merge it, or train it without that layer."

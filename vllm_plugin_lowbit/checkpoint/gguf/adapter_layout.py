@@ -72,10 +72,10 @@ class AdapterLayout:
     def of_config(cls, config: PreTrainedConfig, architecture: str | None = None) -> Self:
         """`architecture` is an adapter's, which must then suit the model."""
         text = config.get_text_config()
-        experts = next(filter(None, (getattr(text, key, 0) for key in EXPERT_COUNTS)), 0)
-        families = {
-            name: each for (name, sparse), each in FAMILIES.items() if sparse == bool(experts)
-        }
+        experts = any(getattr(text, key, 0) for key in EXPERT_COUNTS)
+        if text.model_type == "nemotron_h":  # It counts experts even if no layer has any.
+            experts = "moe" in text.layers_block_type
+        families = {name: each for (name, sparse), each in FAMILIES.items() if sparse == experts}
         known = (name for name, each in families.items() if each.model_type == text.model_type)
         own = ARCHITECTURES.get(text.model_type) or next(known, None)
         if own not in families or families[own].is_encoder:

@@ -24,10 +24,10 @@ BIAS_SWITCHES = {
 SHARED_KEYS: dict[str, Callable[[Settings], object]] = {
     "rms_norm_eps layer_norm_eps layer_norm_epsilon norm_eps norm_epsilon": lambda s: s.epsilon,
     "num_experts num_local_experts n_routed_experts moe_num_experts": lambda s: s.experts,
-    "num_experts_per_tok moe_k": lambda s: s.chosen_experts,
+    "num_experts_per_tok moe_k moe_topk": lambda s: s.chosen_experts,
     "moe_intermediate_size": lambda s: s.expert_inner or s.inner,
     "shared_expert_intermediate_size shared_intermediate_size": lambda s: s.shared_inner,
-    "n_shared_experts": lambda s: s.shared_experts,
+    "n_shared_experts num_shared_experts": lambda s: s.shared_experts,
     "first_k_dense_replace num_dense_layers moe_layer_start_index": lambda s: s.dense_layers,
     "interleave_moe_layer_step moe_layer_interval": lambda s: s.expert_interval,
     "n_group": lambda s: s.groups or 1,
@@ -67,7 +67,10 @@ def model_config(family: Family, settings: Settings, rope: Config) -> Config:
     }
     own = family.config(settings, common)
     model_type = own.get("model_type", family.model_type)
-    declared = set(dir(config_class(model_type))) - own.keys()
+    kind = config_class(model_type)
+    declared = set(dir(kind)) - own.keys()
+    if isinstance(getattr(kind, "head_dim", None), property):  # It follows from the others.
+        del common["head_dim"]
     for spellings, value in SHARED_KEYS.items():
         common |= {key: value(settings) for key in spellings.split() if key in declared}
     for key, parts in BIAS_SWITCHES.items():

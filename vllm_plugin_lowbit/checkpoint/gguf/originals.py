@@ -14,7 +14,8 @@ NOT_ON_A_CPU = {
     "diffusion": re.compile(r"^diffusion\."),
 }
 # transformers' names, where they differ from llama.cpp's by more than punctuation.
-MODEL_TYPES = {"starcoder": "gpt_bigcode", "chatglm": "glm", "hunyuan-moe": "hunyuan_v1_moe"}
+MODEL_TYPES = {"chatglm": "glm"}
+NOT_IN_VLLM = ("mpt",)  # Nor can it run transformers' code for them.
 
 
 def prospects(file: Container) -> str:
@@ -22,6 +23,8 @@ def prospects(file: Container) -> str:
     for feature, pattern in NOT_ON_A_CPU.items():
         if any(map(pattern.search, names)):
             return f"Its original would not run on a CPU either, since it uses {feature}."
+    if file.architecture in NOT_IN_VLLM:
+        return "Its original would not run either, since vLLM has no code for it."
     known = {_letters(name): name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
     if original := known.get(_letters(MODEL_TYPES.get(file.architecture, file.architecture))):
         return (

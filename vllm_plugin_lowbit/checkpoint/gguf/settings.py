@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, field_validator
+from pydantic import AliasChoices, Field, ValidationInfo, field_validator
 
 from vllm_plugin_lowbit.checkpoint.gguf.container import Keys
 
@@ -15,6 +15,14 @@ NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 def either(key: str, other: str, default: object = ...) -> Any:
     """A field whose key has another spelling, such as Ollama's."""
     return Field(default, validation_alias=AliasChoices(key, other))
+
+
+def for_each_layer(value: object, info: ValidationInfo) -> object:
+    """For a key that has either a list, or one value for all layers."""
+    layers = info.data.get("blocks", 0)
+    if isinstance(value, list) and len(value) != layers:
+        raise ValueError(f"there are {layers} layers")
+    return value if isinstance(value, list) else [value] * layers
 
 
 class Settings(Keys):
@@ -38,6 +46,7 @@ class Settings(Keys):
     embedding_scale: NotNegative = 0
     residual_scale: NotNegative = 0
     logit_scale: NotNegative = 0
+    is_parallel: bool = Field(False, alias="use_parallel_residual")  # Attention beside the MLP.
     pooling: int = Field(0, alias="pooling_type")
 
     experts: Count = Field(0, alias="expert_count")

@@ -13,6 +13,7 @@ WHOLE_WORDS = (*LIKE_LLAMA_3, "minicpm5", "glm4", "glm5", "kimi-k2")
 NORMALIZED = ("qwen2", "deepseek-r1-qwen", "qwen35", "modern-bert", "seed-coder")
 
 GPT_2 = "gpt-2"  # It stands for the pattern that the tokenizers library has built in.
+GPT_2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 LINE_END, DIGIT, THREE_DIGITS = r"[\r\n]", r"\p{N}", r"\p{N}{1,3}"
 ASIAN = r"[\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}]+"
 # Letters that have case, less those that DeepSeek's own list leaves out.
@@ -22,6 +23,8 @@ CASED = (
 )
 PUNCTUATION = r"[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3000}-\x{3002}]"
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+RUNS = (512, 256, 128, 64, 32, 16, 8, 4, "1,2")
+SPACES_BY_HALVES = "".join(rf"\s{{{count}}}(?!\S)|" for count in RUNS) + r"\s"
 DEEPSEEK_WORDS = (
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
     + SPACES
@@ -31,6 +34,11 @@ SEED_WORDS = (
     rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{DIGIT}| ?[^\s\p{{L}}\p{{N}}]+|"
 )
 SEED_WORDS += SPACES
+# Several words in a row may be one token.
+EXAONE_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+|\p{N}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n/]?|\s*[\r\n]|\s+(?!\S)|\s+"
+)
 # Kimi splits as GPT-4o does, but keeps Chinese characters apart from all other letters.
 UPPER, LOWER = (
     rf"[{own}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for own in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
@@ -59,6 +67,10 @@ PATTERNS: dict[str, tuple[str, ...]] = {
         (DIGIT, GPT_2),
     ),
     **dict.fromkeys(("roberta-bpe", "modern-bert", "exaone4"), (GPT_2,)),
+    "falcon": (r"[\p{P}$+<=>^~|`]+", GPT_2_WORDS, r"[0-9]{3}"),
+    "jais-2": (KNOWN["llama3"].replace(r"\s+(?!\S)|\s+", SPACES_BY_HALVES),),
+    "mellum2": (DIGIT, GPT_2),
+    "exaone-moe": (EXAONE_WORDS,),
     "seed-coder": (SEED_WORDS,),
     "tiny_aya": (r"\d{1,3}(?=(?:\d{3})*\b)", KNOWN["gpt-4o"]),
     **dict.fromkeys(("stablelm2", "hunyuan", "solar-open"), (KNOWN["qwen2"],)),

@@ -15,6 +15,7 @@ HARMLESS_IN_A_MODEL = (
     r"feed_forward_length",
     r"dense_\d_feat_(in|out)",
     r"expert_.*feed_forward_length",
+    r"expert_shared_count",
     r"attention\.head_dim",
     r"attention\.value_length.*",
     # Only text is served.

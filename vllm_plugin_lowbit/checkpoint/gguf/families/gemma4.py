@@ -1,10 +1,10 @@
 """Gemma 4 in GGUF: layers differ in their heads, their width, and whether they have keys."""
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, field_validator
 
 from vllm_plugin_lowbit.checkpoint.gguf.families.gemma3 import shared_config
 from vllm_plugin_lowbit.checkpoint.gguf.places import Config, Family
-from vllm_plugin_lowbit.checkpoint.gguf.settings import Count, Settings, Size
+from vllm_plugin_lowbit.checkpoint.gguf.settings import Count, Settings, Size, for_each_layer
 
 
 class Gemma4Settings(Settings):
@@ -22,13 +22,7 @@ class Gemma4Settings(Settings):
     def _one_count(cls, value: object) -> object:
         return value[0] if isinstance(value, list) and value else value
 
-    @field_validator("is_sliding", "inners", "all_kv_heads", mode="before")
-    @classmethod
-    def _for_each_layer(cls, value: object, info: ValidationInfo) -> object:
-        layers = info.data.get("blocks", 0)
-        if isinstance(value, list) and len(value) != layers:
-            raise ValueError(f"there are {layers} layers")
-        return value if isinstance(value, list) else [value] * layers
+    _lists = field_validator("is_sliding", "inners", "all_kv_heads", mode="before")(for_each_layer)
 
     @field_validator("is_sliding")
     @classmethod

@@ -1,7 +1,8 @@
 """The families with ordinary attention whose configs need a few keys of their own."""
 
-from typing import Literal
+from typing import Any, Literal
 
+import torch
 from pydantic import Field
 
 from vllm_plugin_lowbit.checkpoint.gguf.model_config import ATTENTION, MLP
@@ -47,19 +48,58 @@ def _phi_3(s: Settings, common: Config) -> Config:
 PHI_3 = Family("phi3", _phi_3, rotates_part=True)
 
 
-def _olmo_2(s: Settings, common: Config) -> Config:
-    """With a window it is OLMo 3, whose layers with one do not scale their RoPE."""
-    if not s.window:
-        return {}
+def unscaled_windows(s: Settings, common: Config) -> Config:
+    """The layers that have a window do not scale their RoPE."""
     base = s.window_rope_base if "window_rope_base" in s.model_fields_set else s.rope_base
     rope = {
         "full_attention": common["rope_parameters"],
         "sliding_attention": {"rope_type": "default", "rope_theta": base},
     }
-    return some_windows(s, common) | {"model_type": "olmo3", "rope_parameters": rope}
+    return some_windows(s, common) | {"rope_parameters": rope}
+
+
+def _olmo_2(s: Settings, common: Config) -> Config:
+    return unscaled_windows(s, common) | {"model_type": "olmo3"} if s.window else {}
 
 
 OLMO_2 = Family("olmo2", _olmo_2, EVERY_FOURTH)
+MELLUM = Family("mellum", unscaled_windows, EVERY_FOURTH, named_as="qwen3moe")
+
+
+def _parallel(s: Settings, common: Config) -> Config:
+    return {"use_parallel_residual": s.is_parallel}
+
+
+def _by_key_head(config: Any, rows: int) -> torch.Tensor:
+    """The file has all the queries first, then the keys, and then the values."""
+    size = config.hidden_size // config.num_attention_heads
+    keys = (rows - config.hidden_size) // 2
+    runs = torch.arange(rows).split([config.hidden_size, keys, keys])
+    return torch.cat([run.view(keys // size, -1) for run in runs], dim=1).flatten()
+
+
+def _falcon(s: Settings, common: Config) -> Config:
+    return {
+        "ffn_hidden_size": s.inner,
+        "num_kv_heads": s.kv_heads,
+        "new_decoder_architecture": s.kv_heads > 1 or s.has("attn_norm_2"),
+        "num_ln_in_parallel_attn": 2 if s.has("attn_norm_2") else 1,
+    }
+
+
+def _starcoder(s: Settings, common: Config) -> Config:
+    return {"n_inner": s.inner, "multi_query": s.kv_heads == 1, "rope_parameters": None}
+
+
+def _stable_lm(s: Settings, common: Config) -> Config:
+    """The converter says that it is parallel if the original says nothing."""
+    return {"use_parallel_residual": s.is_parallel and not s.has("ffn_norm")}
+
+
+NEOX = Family("gpt_neox", _parallel, rotates_part=True, rows={"attn_qkv": _by_key_head})
+FALCON = Family("falcon", _falcon, rows={"attn_qkv": _by_key_head})
+STARCODER = Family("gpt_bigcode", _starcoder)
+STABLE_LM = Family("stablelm", _stable_lm, rotates_part=True)
 
 
 def _exaone_4(s: Settings, common: Config) -> Config:
@@ -116,6 +156,24 @@ def _minimax(s: SigmoidSettings, common: Config) -> Config:
 GLM_4_MOE = Family("glm4_moe", sigmoid, UNNORMALIZED, SigmoidSettings, rotates_part=True)
 MINIMAX = Family(
     "minimax_m2", _minimax, settings=SigmoidSettings, rotates_part=True, renames=LIKE_MIXTRAL
+)
+
+
+def _dots(s: SigmoidSettings, common: Config) -> Config:
+    return sigmoid(s, common) | {"sliding_window": None}
+
+
+def _exaone_with_experts(s: SigmoidSettings, common: Config) -> Config:
+    return sigmoid(s, common) | some_windows(s, common)
+
+
+DOTS = Family("dots1", _dots, UNNORMALIZED, SigmoidSettings)
+EXAONE_MOE = Family(
+    "exaone_moe",
+    _exaone_with_experts,
+    EVERY_FOURTH | UNNORMALIZED,
+    SigmoidSettings,
+    renames={"gate.e_score": "e_score"},
 )
 
 
