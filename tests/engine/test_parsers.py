@@ -1,6 +1,7 @@
 """Tools and reasoning through the official clients, from a server with no flag for them."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import anthropic
@@ -9,6 +10,7 @@ import pytest
 
 from tests.support.dialects import ANSWER, DIALECTS, THOUGHT, follow_scripts, write_speaker
 from tests.support.engine import in_fork
+from tests.support.references import SHARED
 from tests.support.tiny_server import tiny_server
 
 CITY = {
@@ -21,7 +23,7 @@ WEATHER = {"name": "weather", "description": "Looks outside."}
 TOOLS = [{"type": "function", "function": WEATHER | {"parameters": CITY}}]
 QUESTION = {"role": "user", "content": "Is it cold in Oslo?"}
 USUAL = {"model": "tiny", "max_tokens": 200}
-QUICK = ("Qwen3", "Qwen3.5")
+QUICK = ("Qwen3",)
 
 
 @pytest.fixture(
@@ -32,16 +34,15 @@ def speaker(request, tmp_path_factory):
     dialect, folder = DIALECTS[request.param], tmp_path_factory.mktemp("model")
     script = write_speaker(folder, dialect)
 
-    def saying(text, **others):
-        scripts = {
-            key: script(dialect.thinking + x) for key, x in {"script": text, **others}.items()
-        }
-        extra = {"vllm_xargs": scripts, "temperature": 0}
-        return USUAL | {"extra_body": extra | {"chat_template_kwargs": dialect.template_settings}}
+    def saying(text, thinking=dialect.thinking, **others):
+        scripts = {key: script(thinking + x) for key, x in {"script": text, **others}.items()}
+        return USUAL | {"extra_body": {"vllm_xargs": scripts, "temperature": 0}}
 
     with tiny_server(folder, prepare=follow_scripts) as server:
         thought = THOUGHT if dialect.thinking else ""
-        yield SimpleNamespace(server=server, dialect=dialect, saying=saying, thought=thought)
+        yield SimpleNamespace(
+            server=server, dialect=dialect, saying=saying, thought=thought, script=script
+        )
 
 
 def openai_message(client, streams, **request):
@@ -59,9 +60,12 @@ def anthropic_message(client, streams, **request):
 
 
 def test_the_log_names_the_parsers(speaker):
-    log, (tools, reasoning) = speaker.server.log.read_text(), speaker.dialect.parsers
-    assert f"Tools      read by vLLM's parser {tools}\n" in log
-    assert f"Reasoning  read by vLLM's parser {reasoning}\n" in log or not reasoning
+    log = speaker.server.log.read_text()
+    for row, name in zip(("Tools    ", "Reasoning"), speaker.dialect.parsers, strict=True):
+        reader = {None: "none", "lowbit": "read by lowbit"}.get(
+            name, f"read by vLLM's parser {name}"
+        )
+        assert f"{row}  {reader}" in log
     assert [line for line in log.splitlines() if "WARNING" in line and "eager" not in line] == []
 
 
@@ -84,6 +88,10 @@ def test_a_round_with_the_openai_client(speaker, streams):
     second = openai_message(client, streams, messages=chat, tools=TOOLS, **saying)
     assert (second.finish_reason, second.message.content) == ("stop", ANSWER)
     assert (getattr(second.message, "reasoning", None) or "") == speaker.thought
+    if speaker.dialect.parsers[0] != "openai":
+        prompt = speaker.server.http.post("/tokenize", json={"messages": chat}).json()["tokens"]
+        as_written = speaker.script(speaker.dialect.call.replace("a1b2c3d4e", call.id))
+        assert str(as_written)[1:-1] in str(prompt)
 
 
 @pytest.mark.parametrize("streams", [False, True], ids=["whole", "streamed"])
@@ -109,14 +117,59 @@ def test_a_round_with_the_anthropic_client(speaker, streams):
 
 
 @pytest.mark.parametrize(
-    "choice", ["required", {"type": "function", "function": {"name": "weather"}}], ids=str
+    "choice", ["auto", "required", {"type": "function", "function": {"name": "weather"}}], ids=str
 )
-def test_a_forced_call_fits_its_schema(speaker, choice):
+def test_a_call_fits_its_schema(speaker, choice):
     wrong = speaker.saying(speaker.dialect.call, wish=speaker.dialect.call.replace("Oslo", "Osle"))
     request = {"messages": [QUESTION], "tools": TOOLS, "parallel_tool_calls": False}
     answer = openai_message(speaker.server.client(), False, tool_choice=choice, **request, **wrong)
     arguments = json.loads(answer.message.tool_calls[0].function.arguments)
     assert arguments in ({"city": "Oslo"}, {"city": "Rome"})
+
+
+def test_arguments_keep_their_types_and_their_freedom(speaker):
+    place = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
+    fields = {
+        "behind a reference": ({"$ref": "#/$defs/Place"}, {"x": 1}),
+        "of any fields": ({"type": "object", "description": "Free"}, {"x": []}),
+        "of any items": ({"type": "array", "description": "Free"}, [1]),
+        "with a pattern that xgrammar refuses": (
+            {"type": "string", "pattern": r"^(O)\1?s"},
+            "Oslo",
+        ),
+    }
+    for kind, (schema, value) in fields.items():
+        parameters = CITY | {"properties": {"city": schema}, "$defs": {"Place": place}}
+        tools = [{"type": "function", "function": WEATHER | {"parameters": parameters}}]
+        written = (
+            json.dumps(value)
+            if '<|"|>' not in speaker.dialect.call
+            else str(value).replace("'", "")
+        )
+        call = re.sub(r'(<\|"\|>|")?Oslo(<\|"\|>|")?', written, speaker.dialect.call)
+        saying = speaker.saying(speaker.dialect.call if value == "Oslo" else call)
+        said = openai_message(
+            speaker.server.client(), False, messages=[QUESTION], tools=tools, **saying
+        )
+        assert json.loads(said.message.tool_calls[0].function.arguments) == {"city": value}, kind
+
+
+@pytest.mark.parametrize("streams", [False, True], ids=["whole", "streamed"])
+def test_json_is_the_content_of_a_later_turn_with_or_without_reasoning(speaker, streams):
+    dialect = speaker.dialect
+    chat = [QUESTION, {"role": "assistant", "content": ANSWER, "reasoning": THOUGHT}, QUESTION]
+    request = {"messages": chat, "response_format": {"type": "json_object"}}
+    is_harmony = dialect.parsers[0] == "openai"
+    around = "<|channel|>final <|constrain|>json<|message|>%s<|return|>" if is_harmony else "%s"
+    text, wish = around % "{}", around % "{]"
+    may_skip = (
+        dialect.markers and dialect.thinking.startswith(dialect.markers[0]) and not is_harmony
+    )
+    for thinking in (dialect.thinking, *[""] * bool(may_skip)):
+        saying = speaker.saying(text, thinking, wish=wish)
+        message = openai_message(speaker.server.client(), streams, **request, **saying).message
+        assert message.content == "{}"
+        assert (getattr(message, "reasoning", None) or "") == (THOUGHT if thinking else "")
 
 
 def test_a_plain_completion_keeps_to_its_grammar(speaker):
@@ -126,33 +179,33 @@ def test_a_plain_completion_keeps_to_its_grammar(speaker):
 
 
 QWEN = DIALECTS["Qwen3.5"]
-THINKS_IF_ASKED = QWEN._replace(prompt="<think>{% if not enable_thinking %}</think>{% endif %}")
-NEVER_THINKS = DIALECTS["Qwen3"]._replace(prompt="")
+
+
+def parsed(folder, *words):
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    return make_arg_parser(FlexibleArgumentParser()).parse_args(["--model", str(folder), *words])
 
 
 def settled(folder, *words):
     from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.entrypoints.common.cli_args import make_arg_parser
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    flags = make_arg_parser(FlexibleArgumentParser()).parse_args(["--model", str(folder), *words])
+    flags = parsed(folder, *words)
     config = AsyncEngineArgs.from_cli_args(flags).create_engine_config()
     tools = flags.tool_call_parser if flags.enable_auto_tool_choice else None
-    reasoning = config.structured_outputs_config.reasoning_parser or None
-    return tools, reasoning, flags.default_chat_template_kwargs or None, config.shutdown_timeout
+    return tools, flags.structured_outputs_config.reasoning_parser or None, config.shutdown_timeout
 
 
 @pytest.mark.parametrize(
-    ("dialect", "flags", "expected"),
+    ("flags", "expected"),
     [
-        (THINKS_IF_ASKED, "", ("qwen3_coder", "qwen3", {"enable_thinking": False}, 80)),
-        (NEVER_THINKS, "--shutdown-timeout 0", ("hermes", None, None, 0)),
-        (QWEN, "--tool-call-parser hermes --reasoning-parser none", ("hermes", None, None, 80)),
-        (QWEN, "--no-enable-auto-tool-choice", (None, "qwen3", None, 80)),
+        ("--tool-call-parser hermes --reasoning-parser none", ("hermes", None, 80)),
+        ("--no-enable-auto-tool-choice --shutdown-timeout 0", (None, "qwen3", 0)),
     ],
 )
-def test_an_answer_is_not_taken_for_reasoning_and_flags_win(tmp_path, dialect, flags, expected):
-    write_speaker(tmp_path, dialect)
+def test_flags_win(tmp_path, flags, expected):
+    write_speaker(tmp_path, QWEN)
     assert in_fork(settled, tmp_path, *flags.split()) == expected
 
 
@@ -160,11 +213,11 @@ def test_an_answer_is_not_taken_for_reasoning_and_flags_win(tmp_path, dialect, f
     ("template", "cause"),
     [
         ("{# tools #}{{ messages[0].content }}", "template ignores tools"),
-        ("{{ tools | tojson }}{{ messages[0].content }}", "--tool-call-parser"),
+        ("{{ tools | tojson }}{{ messages[-1].content }}", "--tool-call-parser"),
     ],
 )
 def test_tools_that_cannot_work_are_refused(tmp_path, template, cause):
-    write_speaker(tmp_path, QWEN, template)
+    write_speaker(tmp_path, DIALECTS["Llama 3"], template)
     with tiny_server(tmp_path) as server:
         client, chat = server.client(), {"messages": [QUESTION], "tools": TOOLS, **USUAL}
         for choice in ("auto", "required"):
@@ -177,3 +230,33 @@ def test_tools_that_cannot_work_are_refused(tmp_path, template, cause):
         answer = server.http.post("/v1/messages", json=chat | {"tools": tools})
         assert (answer.status_code, cause in answer.text) == (400, True)
         assert client.chat.completions.create(**chat, tool_choice="none").choices
+
+
+def obstacles(folder, templates):
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    from vllm_plugin_lowbit.serving.ownership import notes_on
+
+    found = {}
+    for file in templates:
+        # LFM2's template never writes the marker that its vocabulary has.
+        write_speaker(
+            folder / file.stem,
+            DIALECTS["LFM2" if "LFM" in file.name else "Llama 3"],
+            file.read_text(),
+        )
+        model = AsyncEngineArgs.from_cli_args(parsed(folder / file.stem)).create_model_config()
+        found[file.stem] = notes_on(model).obstacle_to_tools
+    return found
+
+
+@pytest.mark.slow
+def test_published_templates_pass_the_trial(tmp_path):
+    """It tries those beside the clone, if there are any, and one of ours in any case."""
+    (ours := tmp_path / "ours.jinja").write_text(QWEN.template)
+    found = in_fork(obstacles, tmp_path, [ours, *sorted(SHARED.glob("templates/*.jinja"))])
+    refused = {name: why for name, why in found.items() if why and "ignores tools" not in why}
+    assert found["ours"] is None
+    assert len(refused) <= 2, (
+        refused
+    )  # Two are written for llama.cpp's Jinja, and fail in Python's.

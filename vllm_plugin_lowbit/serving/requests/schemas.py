@@ -1,4 +1,4 @@
-"""Structured outputs that the grammar libraries cannot be trusted to refuse.
+"""Schemas' references, and the structured outputs that grammar libraries cannot safely refuse.
 
 Their native parsers recurse, so a deep enough input overflows the stack and ends the process.
 """
@@ -16,6 +16,7 @@ from vllm.sampling_params import StructuredOutputsParams
 MAX_SCHEMA_DEPTH = 2000
 MAX_OPEN_GROUPS = 1000
 MAX_RULES = 10_000  # A chain of rules takes memory by the square of its length.
+MAX_INLINE_REFERENCES = 1000  # References to references can double a schema at every level.
 
 
 def check_structured_outputs(wanted: StructuredOutputsParams) -> None:
@@ -30,7 +31,7 @@ def check_structured_outputs(wanted: StructuredOutputsParams) -> None:
             except (RecursionError, ValueError) as error:
                 raise refusal(f"It cannot be read as JSON: {error}") from error
         if isinstance(document, dict):
-            _check_document(document)
+            check_document(document)
 
 
 def refusal(problem: str) -> VLLMValidationError:
@@ -40,7 +41,36 @@ def refusal(problem: str) -> VLLMValidationError:
     )
 
 
-def _check_document(document: dict[str, Any]) -> None:
+def with_references_inline(schema: dict[str, Any]) -> dict[str, Any]:
+    """The same schema with fewer `$ref`. Those stay that lead back into themselves."""
+    budget, are_left = MAX_INLINE_REFERENCES, False
+
+    def inline(node: Any, within: tuple[int, ...]) -> Any:
+        nonlocal budget, are_left
+        if isinstance(node, list):
+            return [inline(item, within) for item in node]
+        if not isinstance(node, dict):
+            return node
+        target = _target(node, schema)
+        if isinstance(target, dict) and id(target) not in within and budget > 0:
+            budget -= 1
+            beside = {key: value for key, value in node.items() if key != "$ref"}
+            return inline(target | beside, (*within, id(target)))
+        are_left |= isinstance(node.get("$ref"), str)
+        return {key: inline(value, within) for key, value in node.items()}
+
+    check_document(schema)
+    definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    try:
+        inlined = inline(
+            {key: schema[key] for key in schema if key not in definitions}, (id(schema),)
+        )
+    except RecursionError:
+        return schema
+    return inlined | definitions if are_left else inlined
+
+
+def check_document(document: dict[str, Any]) -> None:
     """Walks it as a parser would, into each reference the first time that it is met."""
     seen: set[int] = set()
     path = [iter([(document, document)])]

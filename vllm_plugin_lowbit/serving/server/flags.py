@@ -105,6 +105,6 @@ def complete_for_model(arguments: EngineArgs, model: ModelConfig) -> None:
     """The parser of reasoning must be set between the model's config and the engine's."""
     flags = getattr(arguments, FLAGS, None)
     if flags and model.runner_type == "generate" and not model.skip_tokenizer_init:
-        from vllm_plugin_lowbit.serving.server.parsers import set_parsers
+        from vllm_plugin_lowbit.serving.chat.parsers import set_parsers
 
         set_parsers(flags, arguments, model)

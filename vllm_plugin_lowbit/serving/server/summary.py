@@ -42,7 +42,7 @@ async def announce(app: FastAPI, listener: socket.socket) -> None:
         defaults = {"temperature": 1} | config.model_config.get_diff_sampling_param()
         rows["Sampling"] = ", ".join(f"{name} {value}" for name, value in defaults.items())
         rows["Tools"] = _tools(config, flags)
-        rows["Reasoning"] = _parser(config.structured_outputs_config.reasoning_parser)
+        rows["Reasoning"] = _parser(flags.structured_outputs_config.reasoning_parser)
     if installation.is_untested_vllm():
         rows["Untested"] = f"vLLM {installation.version_of('vllm')}, so answers may be wrong"
     rows |= _doors(config, flags)
@@ -84,6 +84,8 @@ def _doors(config: VllmConfig, flags: Namespace) -> dict[str, str]:
 
 
 def _parser(name: str | None) -> str:
+    if name == installation.NAME:
+        return "read by lowbit, as the chat template writes it"
     return f"read by vLLM's parser {name}" if name else "none"
 
 
