@@ -8,7 +8,14 @@ import anthropic
 import openai
 import pytest
 
-from tests.support.dialects import ANSWER, DIALECTS, THOUGHT, follow_scripts, write_speaker
+from tests.support.dialects import (
+    ANSWER,
+    ARGUMENTS,
+    DIALECTS,
+    THOUGHT,
+    follow_scripts,
+    write_speaker,
+)
 from tests.support.engine import in_fork
 from tests.support.references import SHARED
 from tests.support.tiny_server import tiny_server
@@ -178,6 +185,38 @@ def test_a_plain_completion_keeps_to_its_grammar(speaker):
     assert answer.json()["choices"][0]["text"] == "yes"
 
 
+@pytest.mark.slow
+def test_arguments_come_sorted_if_the_template_sorts_them(tmp_path):
+    script = write_speaker(tmp_path, gemma := DIALECTS["Gemma 4"])
+    fields = CITY["properties"] | {"at": {"type": "integer"}}
+    tools = [
+        {"type": "function", "function": WEATHER | {"parameters": CITY | {"properties": fields}}}
+    ]
+    saying = {"vllm_xargs": {"script": script(gemma.call.replace("{city", "{at:9,city"))}}
+    with tiny_server(tmp_path, prepare=follow_scripts) as server:
+        request = {"messages": [QUESTION], "tools": tools, "extra_body": saying, **USUAL}
+        (call,) = openai_message(server.client(), False, **request).message.tool_calls
+    assert json.loads(call.function.arguments) == {"at": 9, "city": "Oslo"}
+
+
+@pytest.mark.slow
+def test_a_template_that_drops_a_turns_work_gets_it_written_in(tmp_path):
+    template = (
+        "{{ tools | tojson }}<think>{% for m in messages %}"
+        "<|{{ 'user' if m.role == 'tool' else m.role }}|>{{ m.content or '' }}<eos>{% endfor %}"
+        "{# <tool_call> #}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+    write_speaker(tmp_path, smol := DIALECTS["SmolLM3"], template)
+    made = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": ARGUMENTS}}
+    chat = [QUESTION, {"role": "assistant", "reasoning": THOUGHT, "tool_calls": [made]}]
+    chat += [{"role": "tool", "tool_call_id": "a", "content": "Snow"}]
+    with tiny_server(tmp_path) as server:
+        tokens = server.http.post("/tokenize", json={"messages": chat}).json()["tokens"]
+        prompt = server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+    result = "<|user|><tool_response>\nSnow\n</tool_response>"
+    assert f"<think>\n{THOUGHT}\n</think>\n{smol.call}<eos>{result}" in prompt
+
+
 QWEN = DIALECTS["Qwen3.5"]
 
 
@@ -257,6 +296,5 @@ def test_published_templates_pass_the_trial(tmp_path):
     found = in_fork(obstacles, tmp_path, [ours, *sorted(SHARED.glob("templates/*.jinja"))])
     refused = {name: why for name, why in found.items() if why and "ignores tools" not in why}
     assert found["ours"] is None
-    assert len(refused) <= 2, (
-        refused
-    )  # Two are written for llama.cpp's Jinja, and fail in Python's.
+    # Two are written for llama.cpp's Jinja, and fail in Python's.
+    assert len(refused) <= 2, refused

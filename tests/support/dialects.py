@@ -75,12 +75,13 @@ class Dialect(NamedTuple):
 
 
 def pairs(pair, between=""):
-    """Strings go bare and other values as JSON, or between Gemma's quotes if `pair` has them."""
+    """Strings go bare and other values as JSON, or sorted and between Gemma's quotes."""
     quote = '<|"|>' if '<|"|>' in pair else ""
     value = f"{{% if v is string %}}{quote}{{{{ v }}}}{quote}{{% else %}}{{{{ v }}}}{{% endif +%}}"
     body = pair.replace("city", "{{ k }}").replace(f"{quote}Oslo{quote}", value)
     loop = f"{body}{{% if not loop.last %}}{between}{{% endif %}}"
-    return pair, f"{{% for k, v in c.function.arguments.items() %}}{loop}{{% endfor %}}"
+    items = "c.function.arguments" + (" | dictsort" if quote else ".items()")
+    return pair, f"{{% for k, v in {items} %}}{loop}{{% endfor %}}"
 
 
 def deepseek(name):

@@ -37,11 +37,12 @@ class CallForm:
     style: str  # That of the arguments.
     between: str | None  # None if a turn has only one call.
     closing: str
+    sorts_keys: bool = False  # Then the model has learned to write arguments in that order.
 
     @classmethod
     def of(cls, sample: str) -> "CallForm | None":
         """`sample` has the first of `CALLS`, or both, and nothing else."""
-        gaps, heads, styles = [], [], []
+        gaps, heads, styles, sorts = [], [], [], False
         for call in [call for call in CALLS if call.name in sample]:
             gap, name, sample = sample.partition(call.name)
             if not name or (found := find_arguments(sample, call.arguments)) is None:
@@ -49,12 +50,13 @@ class CallForm:
             gaps.append(_generalized(gap))
             heads.append(NAME + _generalized(sample[: found.start].replace(call.name, NAME)))
             styles.append(found.style)
-            sample = sample[found.end :]
+            sample, sorts = sample[found.end :], sorts or found.was_sorted
         names_follow = any(call.name in text for call in CALLS for text in (*gaps, sample))
         if len(set(zip(heads, styles, strict=True))) != 1 or names_follow:
             return None
         between = gaps[1] if len(gaps) > 1 else None
-        return cls(gaps[0].lstrip(), heads[0], styles[0], between, _generalized(sample).rstrip())
+        closing = _generalized(sample).rstrip()
+        return cls(gaps[0].lstrip(), heads[0], styles[0], between, closing, sorts)
 
     def openings(self) -> list[str]:
         """With no marker to go by, Llama often starts a call as its tools were declared."""

@@ -55,6 +55,7 @@ class Dialect:
     calls: CallForm | None = None
     samples: tuple[str, ...] = ()  # One call as the model writes it, and then two if it can.
     drops_calls: bool = False  # Whether the template leaves the calls of past turns out.
+    drops_reasoning: bool = False  # And the reasoning that led to them.
     hides_results: bool = False  # Whether it writes a tool's result as if the user had said it.
     prompt_opens_call: bool = False  # Then a first call starts with its head.
 
@@ -136,7 +137,9 @@ def _with_known_form(template: Template, dialect: Dialect) -> Dialect:
         template.render([ASK, assistant(ANSWER), {"role": role, "content": RESULT}])
         for role in ("user", "tool")
     )
-    dialect = replace(dialect, drops_calls=True, hides_results=said == returned)
+    reasoned = template.render([ASK, assistant(ids=IDS[:1], thought=THOUGHT)]) or ""
+    dialect = replace(dialect, drops_calls=True, drops_reasoning=THOUGHT not in reasoned)
+    dialect = replace(dialect, hides_results=said == returned)
     if not forms:
         return dialect
     samples = (forms[0].write(CALLS[:1]), forms[0].write(CALLS))

@@ -37,6 +37,8 @@ def calls_format(
     """`schemas` has those of the tools that may be called, by name."""
     form = dialect.calls
     assert form is not None
+    if form.sorts_keys:
+        schemas = json.loads(json.dumps(schemas), object_pairs_hook=_as_jinja_sorts)
     heads = {name: form.head.replace(NAME, name) for name in schemas}
     arguments = {name: arguments_format(schemas[name], form.style) for name in schemas}
     call = either([sequence(_written(heads[name]), arguments[name]) for name in schemas])
@@ -60,6 +62,10 @@ def calls_format(
     if dialect.prompt_opens_call:
         return either([only_calls, sequence(text(dialect.before_answer), free)])
     return free
+
+
+def _as_jinja_sorts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    return dict(sorted(pairs, key=lambda pair: pair[0].lower()))
 
 
 def _marker_of_calls(form: CallForm, dialect: Dialect) -> str | None:

@@ -19,9 +19,8 @@ def with_past_calls(messages: list[Any], dialect: Dialect) -> list[Any]:
             text = (dialect.calls or HERMES).write(calls, first_number=len(names))
             for made, call in zip(message["tool_calls"], calls, strict=True):
                 names[made.get("id")] = call.name
-            message = _with_text_around(
-                message, "", f"\n{text}" if message.get("content") else text
-            )
+            after = f"\n{text}" if message.get("content") else text
+            message = _with_text_around(message, _dropped_reasoning(message, dialect), after)
             del message["tool_calls"]
         elif isinstance(message, dict) and message.get("tool_call_id", "") in names:
             message = {"name": names[message["tool_call_id"]]} | message
@@ -29,6 +28,14 @@ def with_past_calls(messages: list[Any], dialect: Dialect) -> list[Any]:
                 message = _with_text_around(message, "<tool_response>\n", "\n</tool_response>")
         rewritten.append(message)
     return rewritten
+
+
+def _dropped_reasoning(message: Message, dialect: Dialect) -> str:
+    """Without it, the model would think the question over again, and repeat its call."""
+    thought = message.get("reasoning") or message.get("reasoning_content")
+    if not (dialect.thinking and dialect.drops_reasoning and isinstance(thought, str)):
+        return ""
+    return f"{dialect.thinking.opening}\n{thought}\n{dialect.thinking.closing}\n"
 
 
 def _has_calls(message: Any) -> bool:

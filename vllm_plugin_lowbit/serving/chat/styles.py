@@ -21,6 +21,7 @@ class Found(NamedTuple):
     style: str
     start: int
     end: int
+    was_sorted: bool
 
 
 def arguments_format(schema: dict[str, Any], style: Any) -> tags.Format:
@@ -61,7 +62,7 @@ def find_arguments(sample: str, arguments: dict[str, Any]) -> Found | None:
             matcher = matcher_of(arguments_format(schema | {"required": list(order)}, style))
             for start in range(first_key + 1):
                 if not sample[start].isspace() and (end := _shortest(matcher, sample, start)):
-                    return Found(style, start, end)
+                    return Found(style, start, end, order != tuple(fields))
     return None
 
 
