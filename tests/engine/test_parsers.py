@@ -136,10 +136,12 @@ def test_a_call_fits_its_schema(speaker, choice):
 
 def test_arguments_keep_their_types_and_their_freedom(speaker):
     place = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
+    numbers = {"type": "array", "items": {"type": "integer"}}
     fields = {
         "behind a reference": ({"$ref": "#/$defs/Place"}, {"x": 1}),
-        "of any fields": ({"type": "object", "description": "Free"}, {"x": []}),
+        "of any fields": ({"type": "object", "description": "Free"}, {"x": [2.5]}),
         "of any items": ({"type": "array", "description": "Free"}, [1]),
+        "that may be null": ({"anyOf": [numbers, {"type": "null"}]}, [-3]),
         "with a pattern that xgrammar refuses": (
             {"type": "string", "pattern": r"^(O)\1?s"},
             "Oslo",
@@ -155,10 +157,10 @@ def test_arguments_keep_their_types_and_their_freedom(speaker):
         )
         call = re.sub(r'(<\|"\|>|")?Oslo(<\|"\|>|")?', written, speaker.dialect.call)
         saying = speaker.saying(speaker.dialect.call if value == "Oslo" else call)
-        said = openai_message(
-            speaker.server.client(), False, messages=[QUESTION], tools=tools, **saying
-        )
-        assert json.loads(said.message.tool_calls[0].function.arguments) == {"city": value}, kind
+        for streams in (False, True):
+            request = {"messages": [QUESTION], "tools": tools, **saying}
+            (made,) = openai_message(speaker.server.client(), streams, **request).message.tool_calls
+            assert json.loads(made.function.arguments) == {"city": value}, kind
 
 
 @pytest.mark.parametrize("streams", [False, True], ids=["whole", "streamed"])
