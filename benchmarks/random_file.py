@@ -174,7 +174,9 @@ def tensors(model: Model) -> dict[str, tuple[np.ndarray, str]]:
             # As in a trained model, a layer must add less than it finds. Otherwise rounding
             # errors snowball, and all tokens grow alike and go to the same experts.
             value = {"output_norm": 1, "ssm_a": -0.05}.get(part, 0.05)
-            made[name] = np.full(shape, value, "f4").squeeze(), "F32"
+            values = np.full(shape, value, "f4").squeeze()
+            is_column = part in ("ssm_a", "ssm_d") and model.architecture == "granitehybrid"
+            made[name] = values[:, None] if is_column else values, "F32"
     return made
 
 

@@ -61,7 +61,9 @@ class Peer:
             )
 
     def _run(self, program: str, flags: str) -> str:
-        if (done := self._start(program, flags)).returncode:
+        if (done := self._start(program, flags)).returncode and "-pps" in flags:
+            return self._run(program, flags.replace("-pps", ""))  # It fails on a recurrent state.
+        if done.returncode:
             raise SystemExit(f"{done.args[0]} failed:\n{done.stderr[-2000:]}")
         # ik_llama.cpp prints its table among its logs.
         return done.stdout if program == "llama-bench" else done.stdout + done.stderr
