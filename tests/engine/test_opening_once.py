@@ -4,8 +4,9 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
-from tests.support.engine import in_fork
+from tests.support.engine import in_fork, start
 from tests.support.gguf_files import write_gguf
 from tests.support.models import write_model
 
@@ -41,3 +42,15 @@ def test_a_folder_whose_head_is_tied(tmp_path):
 def test_a_gguf(tmp_path):
     write_gguf(file := tmp_path / "m.gguf")
     assert in_fork(count_openings_then_damage, file, file) == (1, False)
+
+
+def devices_of_transformers_layers(model):
+    devices = set()
+    torch.nn.Linear.reset_parameters = lambda self: devices.add(self.weight.device.type)
+    start(model)
+    return devices
+
+
+def test_the_model_that_gives_a_ggufs_shapes_takes_no_memory(tmp_path):
+    write_gguf(file := tmp_path / "model.gguf")
+    assert in_fork(devices_of_transformers_layers, file) == {"meta"}

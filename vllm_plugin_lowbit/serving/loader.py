@@ -62,13 +62,17 @@ class StrictLoader(FileLoader):
     def get_all_weights(
         self, model_config: ModelConfig, model: torch.nn.Module
     ) -> Generator[tuple[str, torch.Tensor], None, None]:
+        """A file is opened at once. Under the ledger, `torch.device("meta")` would not hold."""
         tensors: Tensors = super().get_all_weights(model_config, model)
         if model_config.runner_type != "draft":
             tensors = _without_unneeded(tensors, model, model_config)
         if self._format is not None:
             tensors = self._format.standardized(tensors, model_config.hf_config)
             tensors = llama4.prepared(tensors, model)
-        for name, tensor in self._watch(tensors):
+        return self._named(self._watch(tensors))
+
+    def _named(self, tensors: Tensors) -> Generator[tuple[str, torch.Tensor], None, None]:
+        for name, tensor in tensors:
             remember_name(tensor, name)
             self._loading = name
             yield name, tensor
@@ -168,10 +172,17 @@ def _check_finite(parameters: dict[str, torch.nn.Parameter]) -> None:
             StoredMatrix(layer, 0, 0).finite(suffix, values)
 
 
-def lowbit_summary(worker: WorkerBase) -> tuple[str, int, bool]:
-    """For the server: its formats and kernels, its matrices' bytes, and whether it speculates."""
+def lowbit_summary(worker: WorkerBase) -> tuple[str, int, str | None]:
+    """For the server: its formats and kernels, its matrices' bytes, and where drafts come from."""
     from vllm_plugin_lowbit.serving.methods import packed_bytes, summarize
 
     config, model = worker.vllm_config, worker.get_model()
+    lowbit, size, sources = lowbit_config(config), packed_bytes(model), ["the text so far"]
+    if layers := getattr(worker.model_runner, "layers", None):
+        size += packed_bytes(layers.network)
+        sources.append(str(lowbit.draft_layers))
+    elif lowbit.draft:
+        sources.append(str(lowbit.options.draft))
     speculates = getattr(worker.model_runner, "verifies_drafts", False)
-    return summarize(model, lowbit_config(config).format, config), packed_bytes(model), speculates
+    drafts = f"speculation is on, from {' and from '.join(sources)}" if speculates else None
+    return summarize(model, lowbit.format, config), size, drafts

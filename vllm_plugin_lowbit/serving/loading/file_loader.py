@@ -14,6 +14,7 @@ from vllm.model_executor.model_loader import get_model_loader_cls
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.weight_utils import enable_tqdm
 
+from vllm_plugin_lowbit.checkpoint.kinds import LoneFile
 from vllm_plugin_lowbit.checkpoint.weight_files import joined, open_weight_file
 from vllm_plugin_lowbit.installation import NAME
 from vllm_plugin_lowbit.serving.loading import model_files
@@ -75,17 +76,17 @@ class FileLoader(DefaultModelLoader):
         self, model_config: ModelConfig, model: torch.nn.Module
     ) -> Generator[tuple[str, torch.Tensor], None, None]:
         if files := self._files.get(model_config.model):
-            return self._tensors_of(list(map(Path, files)), model_config)
+            checkpoint = model_files.lone_file(*map(Path, files))
+            return self._tensors_of(checkpoint, Path(files[0]).name, model_config)
         return super().get_all_weights(model_config, model)
 
     def _tensors_of(
-        self, files: list[Path], model_config: ModelConfig
+        self, checkpoint: LoneFile, file_name: str, model_config: ModelConfig
     ) -> Generator[tuple[str, torch.Tensor], None, None]:
         self.counter_before_loading_weights = time.perf_counter()
-        checkpoint = model_files.lone_file(*files)
         is_tied = getattr(model_config.hf_config, "tie_word_embeddings", False)
         with tqdm(
-            desc=f"Converting {files[0].name}",
+            desc=f"Converting {file_name}",
             total=checkpoint.stored_bytes,
             unit="B",
             unit_scale=True,
