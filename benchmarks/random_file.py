@@ -13,6 +13,7 @@ import gguf
 import numpy as np
 
 from tests.support.gguf_files import random_blocks, save
+from vllm_plugin_lowbit.checkpoint.gguf.draft_layers import mtp_layout
 from vllm_plugin_lowbit.checkpoint.gguf.families import FAMILIES
 from vllm_plugin_lowbit.checkpoint.gguf.layout import Layout
 from vllm_plugin_lowbit.checkpoint.gguf.model_config import model_config
@@ -20,7 +21,8 @@ from vllm_plugin_lowbit.checkpoint.gguf.placement import is_matrix
 from vllm_plugin_lowbit.checkpoint.gguf.places import HEAD
 
 QWEN_35_2B = {
-    "block_count": 24,
+    "block_count": 25,
+    "nextn_predict_layers": 1,
     "context_length": 8192,
     "embedding_length": 2048,
     "feed_forward_length": 6144,
@@ -161,8 +163,10 @@ def tensors(model: Model) -> dict[str, tuple[np.ndarray, str]]:
         rows = random.integers(4096, size=math.prod(shape[:-1]))
         return blocks(kind, 4096, shape[-1])[rows].reshape(*shape[:-1], -1), kind
 
-    made = {}
-    for place in (*layout.places, *halves):
+    places, made = [*layout.places, *halves], {}
+    if "nextn_predict_layers" in model.keys:
+        places += mtp_layout(model.architecture, family, config).places
+    for place in places:
         name, part, shape = place.stored, place.part, place.shape
         if part == "attn_kv_b" or (name == HEAD and "^output" not in model.types):
             continue

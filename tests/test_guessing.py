@@ -62,7 +62,27 @@ def test_costs_follow_a_slower_machine_at_sizes_that_no_longer_run():
     assert cost.seconds(8)[0] == pytest.approx(0.22, rel=0.15)
 
 
-def speedup(texts, seconds):
+class Drafter:
+    """It is right at a given rate, and takes a tenth of a step for each guess."""
+
+    source, spent = "test", 0
+
+    def __init__(self, text, rate):
+        self._text, self._rate, self._draw = text, rate, random.Random(0)
+
+    def has_room(self, requests, length):
+        return True
+
+    def offer(self, request):
+        return self._ask, 0.1, 0
+
+    def _ask(self, tokens):
+        self.spent += 0.1
+        is_right = self._draw.random() < self._rate and len(tokens) < len(self._text)
+        return self._text[len(tokens)] if is_right else 0, 0.8
+
+
+def speedup(texts, seconds, drafter=None):
     """Over steps without drafts, where each text's first half is its prompt."""
     from vllm import SamplingParams
     from vllm.v1.request import Request
@@ -70,7 +90,7 @@ def speedup(texts, seconds):
     from vllm_plugin_lowbit.serving.cpu.speculation.speculator import Speculator
 
     speculator, spent, half = Speculator(10**6, StepCost()), 0, len(texts[0]) // 2
-    settings = SamplingParams(temperature=0, max_tokens=half)
+    speculator.model, settings = drafter, SamplingParams(temperature=0, max_tokens=half)
     rests = {Request(str(n), t[:half], settings, None): t[half:] for n, t in enumerate(texts)}
     while running := [request for request in rests if rests[request]]:
         drafts = {}
@@ -84,7 +104,7 @@ def speedup(texts, seconds):
                     break
         speculator.cost.observe(tokens, seconds(tokens))
         spent += seconds(tokens)
-    return half * seconds(len(texts)) / spent
+    return half * seconds(len(texts)) / (spent + (drafter.spent if drafter else 0))
 
 
 def memory_bound(tokens):
@@ -93,6 +113,12 @@ def memory_bound(tokens):
 
 def test_a_copy_is_drafted_boldly():
     assert speedup([list(range(300)) * 2], memory_bound) > 4
+
+
+@pytest.mark.parametrize(("rate", "least"), [(0.75, 1.7), (0, 0.98)])
+def test_a_drafter_is_asked_as_far_as_it_pays(rate, least):
+    text = list(range(1, 4001))
+    assert speedup([text], memory_bound, Drafter(text, rate)) > least
 
 
 def test_a_batch_that_has_rested_takes_up_drafts_again():

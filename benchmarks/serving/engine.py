@@ -17,6 +17,11 @@ from vllm.lora.request import LoRARequest
 from benchmarks.serving.workloads import SPARE_STEPS, Workload, decode_rate
 
 
+def _settings(workload: Workload) -> SamplingParams:
+    steps = workload.steps and workload.steps + SPARE_STEPS
+    return SamplingParams(temperature=0, ignore_eos=True, max_tokens=1 + steps)
+
+
 class Engine:
     name = "lowbit"
 
@@ -25,7 +30,7 @@ class Engine:
     ) -> None:
         flags |= {"additional_config": {"lowbit": {"speculation": speculation}}}
         llm = LLM(str(model), quantization="lowbit", enable_lora=bool(adapter), **flags)
-        self._engine = llm.llm_engine
+        self._llm, self._engine = llm, llm.llm_engine
         self._adapter = LoRARequest("adapter", 1, adapter) if adapter else None
         self._numbers = itertools.count()
         self.measure(Workload("warm-up", 32, steps=4))
@@ -33,9 +38,14 @@ class Engine:
     def close(self) -> None:
         self._engine.engine_core.shutdown()
 
+    def completed(self, workload: Workload) -> list[int]:
+        """The first prompt of a workload that decodes, and its answer."""
+        prompt = workload.prompts()[0]
+        (output,) = self._llm.generate(tokens_input(prompt), _settings(workload), use_tqdm=False)
+        return [*prompt, *output.outputs[0].token_ids]
+
     def measure(self, workload: Workload) -> float:
-        steps = workload.steps and workload.steps + SPARE_STEPS
-        settings = SamplingParams(temperature=0, ignore_eos=True, max_tokens=1 + steps)
+        steps, settings = workload.steps, _settings(workload)
         # A timed prompt must be new, or the prefix cache would answer.
         prompts = workload.prompts(0 if steps else next(self._numbers))
         start = time.perf_counter()

@@ -15,8 +15,9 @@ from tests.support.engine import EXACT, in_fork, refusal
 from tests.support.gguf_files import save
 from tests.support.mmproj import write_pair
 from tests.support.vision_models import IMAGE, PROMPT, TOWERS_ARCHIVE, prompt_logprobs
+from vllm_plugin_lowbit.checkpoint.gguf.companions import named_for
 from vllm_plugin_lowbit.checkpoint.gguf.model import GgufModel
-from vllm_plugin_lowbit.checkpoint.gguf.vision.finding import find_beside, named_for
+from vllm_plugin_lowbit.checkpoint.gguf.vision.finding import find_beside, is_mmproj
 from vllm_plugin_lowbit.checkpoint.gguf.vision.model import GgufWithTower
 
 
@@ -106,4 +107,4 @@ def test_a_tower_that_cannot_be_read_leaves_the_text(tmp_path):
     ],
 )
 def test_the_names_that_repositories_use(files, chosen):
-    assert next(iter(named_for("gemma-3-4b-it-Q4_K_M.gguf", files)), None) == chosen
+    assert next(iter(named_for("gemma-3-4b-it-Q4_K_M.gguf", is_mmproj, files)), None) == chosen

@@ -7,7 +7,8 @@ from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import httpx
 
 from vllm_plugin_lowbit.checkpoint.gguf import hub
-from vllm_plugin_lowbit.checkpoint.gguf.vision.finding import named_for
+from vllm_plugin_lowbit.checkpoint.gguf.companions import named_for
+from vllm_plugin_lowbit.checkpoint.gguf.vision.finding import is_mmproj
 from vllm_plugin_lowbit.checkpoint.opening import find_lone_file
 from vllm_plugin_lowbit.formats import CheckpointError
 
@@ -48,7 +49,9 @@ def test_without_the_hub_its_cache_serves(monkeypatch, tmp_path, failure):
     for name in ("Tiny-Q8_0.gguf", *COMPANIONS):
         (snapshot / name).write_text(name)
     assert find_lone_file("owner/repo:q8_0", cache=tmp_path) == snapshot / "Tiny-Q8_0.gguf"
-    tower = hub.download_first(partial(named_for, "Tiny.gguf"), "owner/repo", None, None, tmp_path)
+    tower = hub.download_first(
+        partial(named_for, "Tiny.gguf", is_mmproj), "owner/repo", None, None, tmp_path
+    )
     assert tower == snapshot / "mmproj-Tiny-Q8_0.gguf"
     with pytest.raises(CheckpointError, match=r"no GGUF of owner/repo .*'Q4_0'.*no network"):
         find_lone_file("owner/repo:Q4_0", cache=tmp_path)

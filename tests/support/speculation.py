@@ -1,6 +1,7 @@
 """Runs the same requests with speculation off and on. Every bit of the answers must agree."""
 
 import random
+from collections import Counter
 
 from tests.support import engine
 
@@ -44,7 +45,12 @@ def counters(llm):
         "accepted": "spec_decode_num_accepted_tokens",
     }
     names |= {"preempted": "num_preemptions", "cached": "prefix_cache_hits"}
-    return {short: values.get(f"vllm:{name}", 0) for short, name in names.items()}
+    counted = Counter({short: values.get(f"vllm:{name}", 0) for short, name in names.items()})
+    for metric in llm.get_metrics():
+        if metric.name.startswith("vllm:spec") and (source := metric.labels.get("source")):
+            kind = "accepted" if "accepted" in metric.name else "drafted"
+            counted[f"{kind} by {source}"] = metric.value
+    return counted
 
 
 def guess_from(known):

@@ -24,6 +24,7 @@ LARGE_BYTES = 1 << 20
 COMPANIONS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*")
 MODULES = "modules.json"  # What sentence-transformers runs after the model, each in a folder.
 TEMPLATES = "additional_chat_templates/*.jinja"
+ASSISTANT = "assistant/*"  # Gemma 4's, which drafts for the model.
 # These describe the source's weights, or how they were made.
 LEFT_BEHIND = (
     *("config.json", "*.index.json", *SEPARATE_CONFIGS, "quantization_config.json"),
@@ -35,7 +36,9 @@ class FolderWriter:
     def __init__(self, path: Path, source: ModelFolder) -> None:
         self._source = source
         # Now, so that a fault in these shows before the weights have been written.
-        self._companions = source.fetch(*COMPANIONS, TEMPLATES, *_files_of_modules(source))
+        self._companions = source.fetch(
+            *COMPANIONS, TEMPLATES, ASSISTANT, *_files_of_modules(source)
+        )
         path.mkdir()
         self._path, self._bytes = path, 0
         self._waiting: dict[str, torch.Tensor] = {}

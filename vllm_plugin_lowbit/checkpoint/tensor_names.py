@@ -16,11 +16,14 @@ NOT_NEEDED = re.compile(
 
 def unneeded_tensors(config: PreTrainedConfig) -> re.Pattern[str]:
     """Those that are dropped before a model sees them: rotary tables, and layers for drafting."""
+    tables = r"rotary_(pos_)?emb\.(inv_freq|cos_cached|sin_cached)$"
+    return re.compile(f"{tables}|{mtp_tensors(config).pattern}")
+
+
+def mtp_tensors(config: PreTrainedConfig, only_first: bool = False) -> re.Pattern[str]:
     text = config.get_text_config()
-    drafting = range(getattr(text, "num_nextn_predict_layers", None) or 0)
-    patterns = [
-        r"rotary_(pos_)?emb\.(inv_freq|cos_cached|sin_cached)$",
-        r"^(model\.)?mtp(\.|_layers\.)",
-        *(rf"(^|model\.)layers\.{text.num_hidden_layers + extra}\." for extra in drafting),
-    ]
+    extras = range(getattr(text, "num_nextn_predict_layers", None) or 0)
+    apart = r"\.(?!layers\.[1-9])" if only_first else r"(\.|_layers\.)"
+    numbers = [text.num_hidden_layers + extra for extra in (extras[:1] if only_first else extras)]
+    patterns = [rf"^(model\.)?mtp{apart}", *(rf"(^|model\.)layers\.{n}\." for n in numbers)]
     return re.compile("|".join(patterns))

@@ -86,7 +86,10 @@ def _total_lines(report: Report) -> list[str]:
     if (total := report["total_bytes"]) is None:
         return []
     verdict = "" if total < report["free_bytes"] else " That is more than is free."
-    return [f"Total: about {size_text(total)} for a server, and then the cache in use.{verdict}"]
+    lines = [f"Total: about {size_text(total)} for a server, and then the cache in use.{verdict}"]
+    if drafting := report["draft_layer_bytes"]:
+        lines.insert(0, f"Draft layers: about {size_text(drafting)}, unless speculation is off.")
+    return lines
 
 
 def print_inspection(report: Report) -> None:

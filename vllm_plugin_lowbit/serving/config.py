@@ -13,6 +13,7 @@ from vllm.model_executor.layers.quantization.base_config import (
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.models.utils import WeightsMapper
 
+from vllm_plugin_lowbit.checkpoint.draft_layers import DraftLayers
 from vllm_plugin_lowbit.formats import Format, Unquantized, format_from_config
 from vllm_plugin_lowbit.installation import NAME
 from vllm_plugin_lowbit.options import Options
@@ -34,6 +35,10 @@ class LowbitConfig(QuantizationConfig):
         self.format = format_ or Unquantized()
         self.options = options or Options()
         self.draft: VllmConfig | None = None  # That of the model which the option names.
+        self.draft_layers: DraftLayers | None = None
+        self.needs_drafts = False  # Whether the user has asked for either of those.
+        self.usual_tokens: list[int] = []  # Those that are common whatever their ids.
+        self.only_guesses = False  # Then its weights change no answer, and all floats are rounded.
         self.is_served = False  # Whether anyone may be watching an answer as it grows.
         self.preparation: object = None  # See `setup/engine_config.py`.
         self.uses_cache_scales = False
@@ -92,7 +97,7 @@ class LowbitConfig(QuantizationConfig):
         from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings
         from vllm_plugin_lowbit.serving.methods import method_for
 
-        settings = LoadSettings(self.format, self.options)
+        settings = LoadSettings(self.format, self.options, rounds_all=self.only_guesses)
         method = method_for(layer, prefix, settings, self.packed_modules_mapping)
         if method is None and self.format.has_fp8_cache_scales and scales_its_cache(layer):
             self.uses_cache_scales = True

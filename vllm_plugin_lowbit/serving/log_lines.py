@@ -44,6 +44,8 @@ NO_QUERY_SCALE = tuple(
     Line("vllm.model_executor.layers.quantization.kv_cache", start)
     for start in ("Checkpoint does not provide a q scaling factor", "Using uncalibrated q_scale")
 )
+# Most hybrids' kinds of layer do not divide evenly, and a user can do nothing about it.
+PADDING_LAYERS = Line("vllm.v1.core.kv_cache_planning", "Add %d padding layers")
 # A placeholder takes any dtype.
 OTHER_DTYPE = Line("vllm.model_executor.models.utils", "Attempted to load weight %s with dtype")
 # The prefix cache is keyed by an adapter's weights, so it is never stale.

@@ -3,16 +3,13 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_plugin_lowbit.installation import NAME
 from vllm_plugin_lowbit.options import Options
-
-if TYPE_CHECKING:
-    from vllm_plugin_lowbit.serving.chat.dialect import Dialect
 
 
 def is_our_platform() -> bool:
@@ -56,7 +53,7 @@ class ModelNotes:
     default_prompt: str | None = None
     truncates_texts: bool = False  # Though a request for embeddings or scores does not ask for it.
     has_one_width: bool = False  # Whether its embeddings may not be cut shorter.
-    dialect: "Dialect | None" = None
+    dialect: Any = None  # As `chat/dialect.py` learns it.
     obstacle_to_tools: str | None = None
     has_named_tool_parser: bool = False
     text_fields: tuple[str, ...] = ()  # Those of a past turn that its template takes only as text.

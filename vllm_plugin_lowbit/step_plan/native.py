@@ -51,6 +51,10 @@ class Plan:
             return self._run_tail(tokens, groups)
         return self._run_tail_for(wanted, tokens, groups)
 
+    def fill_caches(self, inputs: Sequence[Tensor], groups: Groups) -> None:
+        """Does only as much as later tokens need of these."""
+        self._run_body(inputs, groups)
+
     def run_for_check(
         self, inputs: Sequence[Tensor], groups: Groups, wanted: Tensor, probes: Tensor
     ) -> tuple[list[Tensor], list[Tensor]]:

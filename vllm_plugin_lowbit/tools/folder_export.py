@@ -1,7 +1,7 @@
 """The export that gives a folder of compressed-tensors."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -12,10 +12,13 @@ from transformers.pytorch_utils import Conv1D
 
 from vllm_plugin_lowbit.checkpoint.adapters.checks import ROWS_AT_A_TIME, Adapter
 from vllm_plugin_lowbit.checkpoint.adapters.factors import Factors, plain_name
+from vllm_plugin_lowbit.checkpoint.draft_layers import mtp_files
 from vllm_plugin_lowbit.checkpoint.folder import ModelFolder
 from vllm_plugin_lowbit.checkpoint.folder_writer import FolderWriter
 from vllm_plugin_lowbit.checkpoint.kinds import Contents
-from vllm_plugin_lowbit.checkpoint.tensor_names import CACHE_SCALE
+from vllm_plugin_lowbit.checkpoint.one_layer import within_layer
+from vllm_plugin_lowbit.checkpoint.tensor_names import CACHE_SCALE, mtp_tensors
+from vllm_plugin_lowbit.checkpoint.weight_files import read_tensors
 from vllm_plugin_lowbit.formats import Unquantized
 from vllm_plugin_lowbit.formats.compressed_writing import ConfigWriter, Encoded, encode
 from vllm_plugin_lowbit.formats.merged_rounding import merged_runs
@@ -51,6 +54,7 @@ class FolderExport(Matcher):
         self._config, self._written = ConfigWriter(), Counter[str]()
         self._widened: set[str] = set()
         self._has_stray_experts = False
+        self._shapes: dict[str, tuple[int, ...]] = {}  # By a matrix's name within its layer.
         self._divisor = math.gcd(*self._rounded_widths())
 
     def _rounded_widths(self) -> Iterator[int]:
@@ -80,6 +84,7 @@ class FolderExport(Matcher):
         was_tied = bool(self._sources)
         self.run()
         self._add_cache_scales()
+        self._add_mtp_layers()
         unties = was_tied and not self.model.all_tied_weights_keys
         self._writer.finish(self._config.config(self._format.cache_scheme), unties)
         if self._widened:
@@ -100,6 +105,31 @@ class FolderExport(Matcher):
             for suffix, scale in tensors.items():
                 if found := CACHE_SCALE.fullmatch(self._stored.tensor_name(layer, suffix)):
                     self._writer.add(f"{found['attention']}.{found['suffix']}", scale.clone())
+
+    def _add_mtp_layers(self) -> None:
+        """Their values stay as they are. A quantized matrix has its shape in the model's layers."""
+        config, by_layer = self.model.config, defaultdict[str, dict[str, torch.Tensor]](dict)
+        for file in mtp_files(self._source, config):
+            for name, tensor in read_tensors(file).items():
+                if mtp_tensors(config).search(name):
+                    layer, _, suffix = name.rpartition(".")
+                    by_layer[layer][suffix] = tensor
+        width = config.get_text_config().hidden_size
+        shapes = self._shapes | dict.fromkeys(("fc", "eh_proj"), (width, 2 * width))
+        for layer, tensors in by_layer.items():
+            if all(tensor.dtype in FLOAT_DTYPES for tensor in tensors.values()):
+                if any(tensor.dim() > 1 for tensor in tensors.values()):
+                    self._config.add({layer}, None)
+            elif shape := shapes.get(within_layer(layer)):
+                stored = {suffix: tensors.pop(suffix) for suffix in tensors.keys() - {"bias"}}
+                weight = self._format.read(StoredMatrix(layer, shape[0], shape[1], stored))
+                self._config.add({layer}, encoded := self._encoded(weight, "keep", False))
+                self._add(layer, weight, encoded)
+            else:
+                logger.warning(f"{layer} is left out, since the model has no matrix of its kind.")
+                continue
+            for suffix, tensor in tensors.items():
+                self._writer.add(f"{layer}.{suffix}", tensor.clone())
 
     def take_tensor(self, name: str, layer: Module, suffix: str, values: torch.Tensor) -> None:
         if suffix == "weight" and plain_name(name) in self._factors:  # A router.
@@ -164,6 +194,7 @@ class FolderExport(Matcher):
         for suffix, tensor in (encoded.tensors if encoded else {"weight": weight.codes}).items():
             self._writer.add(f"{stored_name}.{suffix}", tensor)
         self._written[weight.scheme] += 1
+        self._shapes[within_layer(stored_name)] = weight.codes.shape
 
     def _merged(
         self, name: str, weight: QuantizedWeight, factors: Factors, rounding: Weights

@@ -8,16 +8,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
+from transformers import PreTrainedConfig
 
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.checkpoint.kinds import Contents
+from vllm_plugin_lowbit.checkpoint.draft_layers import layers_with
+from vllm_plugin_lowbit.checkpoint.kinds import Checkpoint, Contents
 from vllm_plugin_lowbit.checkpoint.opening import open_checkpoint
 from vllm_plugin_lowbit.checkpoint.text_files import TOKENIZER_FILES, check_text_files
+from vllm_plugin_lowbit.formats import CheckpointError
 from vllm_plugin_lowbit.formats.rounding import rounded
 from vllm_plugin_lowbit.hf.matching import Expert, Matcher
 from vllm_plugin_lowbit.kernels.backends import device_or_default, free_bytes
 from vllm_plugin_lowbit.options import Weights
-from vllm_plugin_lowbit.tools import geometry
+from vllm_plugin_lowbit.tools import geometry, logger
 from vllm_plugin_lowbit.weight import QuantizedWeight
 
 OTHERS = "all others"
@@ -26,13 +29,16 @@ OTHERS = "all others"
 def inspect(model: str, weights: Weights) -> dict[str, Any]:
     device = device_or_default()
     free = free_bytes(device)
-    contents = open_checkpoint(model).read()
+    checkpoint = open_checkpoint(model)
+    contents = checkpoint.read()
     check_text_files(Path(contents.config.name_or_path or model), TOKENIZER_FILES)
     survey, config = Survey(contents, device, weights), contents.config.get_text_config()
     state_bytes = geometry.state_bytes_a_sequence(config)
     survey.run()
     groups = sorted(survey.groups.values(), key=lambda group: -group.bytes)
     total = sum(group.bytes for group in groups)
+    drafting = _draft_bytes(checkpoint, contents.config) if device.type == "cpu" else 0
+    beside = drafting + geometry.server_bytes(config)
     return {
         "model_type": contents.config.model_type,
         "format": contents.format.quant_method,
@@ -43,13 +49,23 @@ def inspect(model: str, weights: Weights) -> dict[str, Any]:
             for group in groups
         ],
         "weight_bytes": total,
-        "total_bytes": total + geometry.server_bytes(config) if device.type == "cpu" else None,
+        "draft_layer_bytes": drafting,
+        "total_bytes": total + beside if device.type == "cpu" else None,
         "cache_bytes_per_1000_tokens": 1000 * geometry.cache_bytes_a_token(config),
         "state_bytes_per_sequence": state_bytes,
         "free_bytes": free,
         "fits": total < free,
         "tensor_parallel_sizes": geometry.tensor_parallel_sizes(config),
     }
+
+
+def _draft_bytes(checkpoint: Checkpoint, config: PreTrainedConfig) -> int:
+    try:
+        layers = layers_with(checkpoint, config)
+    except CheckpointError as error:
+        logger.warning(f"A server would go without the model's draft layers. {error}")
+        return 0
+    return layers.held_bytes(config) if layers else 0
 
 
 class Cost(NamedTuple):

@@ -29,7 +29,7 @@ class Settings(Keys):
     """Each alias follows the architecture's name and a dot."""
 
     blocks: Size = Field(alias="block_count")
-    drafting_blocks: Count = Field(0, alias="nextn_predict_layers")  # The last. They are not used.
+    drafting_blocks: Count = Field(0, alias="nextn_predict_layers")  # The last ones.
     context: Size = Field(alias="context_length")
     hidden: Size = Field(alias="embedding_length")
     inner: Count = Field(0, alias="feed_forward_length")

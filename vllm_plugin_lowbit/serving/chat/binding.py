@@ -11,6 +11,7 @@ from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 from xgrammar import StructuralTag
 
 from vllm_plugin_lowbit.serving.chat.dialect import Dialect, Thinking
+from vllm_plugin_lowbit.serving.chat.gemma_values import keep_types
 from vllm_plugin_lowbit.serving.chat.grammar import ANY_OBJECT, calls_format, compilable
 from vllm_plugin_lowbit.serving.chat.readers import (
     CallReader,
@@ -40,6 +41,11 @@ def register_tools(name: str, dialect: Dialect, binds_free_calls: bool = True) -
         structural_tag_model = SEVERAL_CALLS if has_grammar else base.structural_tag_model
         if binds_free_calls:
             default_tool_strict_level = ToolStrictLevel.PARAMETER
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            if name == "gemma4":
+                keep_types(self)
 
         def adjust_request(self, request: Any) -> Any:
             if dialect.samples and request.tools and request.tool_choice != "none":

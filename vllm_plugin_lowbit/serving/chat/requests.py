@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
@@ -23,6 +24,7 @@ from vllm_plugin_lowbit.serving.requests.schemas import (
     refusal,
     with_references_inline,
 )
+from vllm_plugin_lowbit.serving.requests.truncation import with_turns_that_fit
 
 FREE_CHOICES = (None, "none", "auto")
 
@@ -49,7 +51,11 @@ def _check_tools(renderer: OnlineRenderer, request: Any) -> None:
 
 
 @if_ours
-async def preprocess_chat(
+async def preprocess_chat(stock: Callable, self: OnlineRenderer, *args: Any, **kwargs: Any) -> Any:
+    return await with_turns_that_fit(partial(_preprocess, stock), self, *args, **kwargs)
+
+
+async def _preprocess(
     stock: Callable, self: OnlineRenderer, request: Any, messages: list, *args: Any, **kwargs: Any
 ) -> Any:
     dialect, parser = notes_on(self.model_config).dialect, kwargs.get("parser")

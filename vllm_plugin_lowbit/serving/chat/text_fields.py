@@ -11,6 +11,7 @@ from typing import Any
 from vllm.config import ModelConfig
 
 from vllm_plugin_lowbit.serving.ownership import notes_on
+from vllm_plugin_lowbit.serving.requests.template_deadline import render_in_time
 
 CONTENT, ARGUMENTS = "content", "arguments"
 CHOICES = ((), (CONTENT,), (ARGUMENTS,), (CONTENT, ARGUMENTS))
@@ -21,7 +22,7 @@ def safe_apply_chat_template(
 ) -> Any:
     if fields := notes_on(model_config).text_fields:
         conversation = [_with_text(turn, fields) for turn in conversation]
-    return stock(model_config, tokenizer, conversation, **kwargs)
+    return render_in_time(stock, model_config, tokenizer, conversation, **kwargs)
 
 
 def _with_text(turn: dict[str, Any], fields: tuple[str, ...]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ SCHEDULER = "vllm_plugin_lowbit.serving.cpu.scheduling.scheduler.LowbitScheduler
 
 for line in (log_lines.NO_INDUCTOR, log_lines.NO_CUDA, *log_lines.NO_TRITON):
     line.drop()
-for line in log_lines.NO_QUERY_SCALE:
+for line in (*log_lines.NO_QUERY_SCALE, log_lines.PADDING_LAYERS):
     line.drop()
 quick_start.before_imports()
 

@@ -13,12 +13,14 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch
+from vllm.v1.worker.cpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from vllm_plugin_lowbit.kernels.cpu.memory import allocate
 from vllm_plugin_lowbit.serving.config import lowbit_config
 from vllm_plugin_lowbit.serving.cpu.attention.caches import Cache, Step, caches_of
+from vllm_plugin_lowbit.serving.cpu.attention.recurrent import HybridState
 from vllm_plugin_lowbit.serving.cpu.planning.planned_encoder import PlannedEncoder, encoder_layers
 from vllm_plugin_lowbit.serving.cpu.planning.planned_forward import PlannedForward
 from vllm_plugin_lowbit.serving.cpu.pooling import pool_one_by_one
@@ -26,6 +28,8 @@ from vllm_plugin_lowbit.serving.cpu.sampling.logprobs import LowbitPromptLogprob
 from vllm_plugin_lowbit.serving.cpu.sampling.sampler import LowbitSampler
 from vllm_plugin_lowbit.serving.cpu.shared_experts import fuse_shared_experts
 from vllm_plugin_lowbit.serving.cpu.speculation import verification
+from vllm_plugin_lowbit.serving.cpu.speculation.layer_loading import load_layers, planned_layers
+from vllm_plugin_lowbit.serving.cpu.speculation.layer_runner import LayerRunner
 from vllm_plugin_lowbit.serving.cpu.speculation.limit import most_drafts, obstacle_to_speculation
 from vllm_plugin_lowbit.serving.log_lines import logger
 from vllm_plugin_lowbit.serving.server.brief_log import is_brief
@@ -35,6 +39,7 @@ from vllm_plugin_lowbit.step_plan import PLAN_FAILURES, UnplannableError
 class LowbitRunner(StandaloneCPUModelRunner):
     planned: PlannedForward | None = None
     verifies_drafts = False
+    layers: LayerRunner | None = None  # Those that draft.
     _batch: InputBatch | None = None  # From its preparation until the model is called.
     _caches: dict[str, Cache]
     _attention_steps: Any = None  # What each layer was given in the last step.
@@ -43,6 +48,8 @@ class LowbitRunner(StandaloneCPUModelRunner):
         super().load_model(*args, **kwargs)
         if type(self.sampler) is CPUSampler:
             self.sampler = LowbitSampler(self.sampler)
+        if type(self.model_state) is MambaHybridModelState:
+            self.model_state = HybridState(self.model_state)
         if self.prompt_logprobs_worker is not None:
             self.prompt_logprobs_worker = LowbitPromptLogprobs(
                 self.max_num_reqs, self.device, self.model_config.logprobs_mode
@@ -53,6 +60,7 @@ class LowbitRunner(StandaloneCPUModelRunner):
             self._prepare_towers()
         fuse_shared_experts(self.model)
         self._caches = caches_of(self.vllm_config)
+        self.layers = load_layers(self)
 
     def _prepare_towers(self) -> None:
         from vllm_plugin_lowbit.serving.cpu import towers
@@ -101,11 +109,13 @@ class LowbitRunner(StandaloneCPUModelRunner):
             return
         host_calls = self.planned.plan.host_calls if self.planned else None
         if obstacle := obstacle_to_speculation(self.vllm_config, host_calls):
-            if lowbit_config(self.vllm_config).draft:
+            if lowbit_config(self.vllm_config).needs_drafts:
                 raise ValueError(f"lowbit cannot use the draft model, because {obstacle}.")
             logger.info("lowbit: speculation is off, because %s.", obstacle)
+            self.layers = None
         else:
             self.verifies_drafts = True
+            self.layers = planned_layers(self.layers, self.vllm_config)
         if self.structured_outputs_worker is not None:
             self.structured_outputs_worker.mask_stride = most + 1
 
@@ -155,7 +165,16 @@ class LowbitRunner(StandaloneCPUModelRunner):
         if self.verifies_drafts and state and output:
             counts = verification.draft_counts(state.input_batch).tolist()
             output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req = counts
+            if self.layers and state.hidden_states is not None:
+                with torch.inference_mode():
+                    sampled = output.sampled_token_ids
+                    self.layers.note_step(state.input_batch, state.hidden_states, sampled)
         return output
+
+    def _remove_request(self, req_id: str) -> bool:
+        if self.layers:
+            self.layers.forget(req_id)
+        return super()._remove_request(req_id)
 
     def _forward(self, **arguments: Any) -> torch.Tensor | IntermediateTensors:
         assert self.planned is not None
@@ -175,13 +194,15 @@ class LowbitRunner(StandaloneCPUModelRunner):
         return cache is None or any(cache.mm_features.get(request) for request in batch.req_ids)
 
     def _reads_every_token(self, batch: InputBatch) -> bool:
+        if self.layers and self.layers.network.has_own_cache:
+            return True
         scorer = self.prompt_logprobs_worker  # None where a later rank or a pooler takes them.
         return scorer is None or bool(
             scorer.token_id_scores or scorer.uses_prompt_logprobs[batch.idx_mapping_np].any()
         )
 
     def shutdown(self) -> None:
-        self.planned, self._caches = None, {}
+        self.planned, self.layers, self._caches = None, None, {}
         super().shutdown()
 
 

@@ -59,6 +59,14 @@ class LowbitWorker(CPUWorker):
         host.release_freed_memory()  # Recording the plan took far more than the plan keeps.
         return super().compile_or_warm_up_model()
 
+    def has_draft_layers(self) -> bool:
+        return self.model_runner.layers is not None
+
+    @torch.inference_mode()
+    def guess_with_layers(self, *question: Any) -> tuple[int, float] | None:
+        layers = self.model_runner.layers
+        return layers.guess(*question) if layers else None
+
     def shutdown(self) -> None:
         """Frees the weights now. Left to the collector, their cycles would take it several runs."""
         # vLLM keeps these by the model's `id`, which the next model may get.

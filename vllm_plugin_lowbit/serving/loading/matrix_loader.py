@@ -10,7 +10,7 @@ from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.platforms import current_platform
 
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.formats import Format, StoredMatrix
+from vllm_plugin_lowbit.formats import Format, StoredMatrix, Unquantized
 from vllm_plugin_lowbit.formats.base import Floats
 from vllm_plugin_lowbit.formats.fields import unpacked
 from vllm_plugin_lowbit.formats.incoming import IncomingMatrix
@@ -30,6 +30,7 @@ class LoadSettings:
     options: Options
     engine: VllmConfig = field(default_factory=get_current_vllm_config)
     on_host: bool = False  # Though the engine has a GPU.
+    rounds_all: bool = False  # Also the floats of a quantized checkpoint.
 
     @property
     def device(self) -> torch.device:
@@ -99,9 +100,11 @@ class MatrixLoader(Generic[Part]):
         options = self._settings.options
         if self._settings.is_gpu and is_in_tower(self._cut.layer):
             return "keep"  # For so many patches, a GPU would only turn them back into floats.
-        if not self._cut.is_vocabulary:
-            return self._format.rounding_of(self._cut.layer, options.weights)
-        return options.head if self._cut.is_head and stored.codes.dtype in FLOAT_DTYPES else "keep"
+        is_float = stored.codes.dtype in FLOAT_DTYPES
+        if self._cut.is_vocabulary:
+            return options.head if self._cut.is_head and is_float else "keep"
+        rules = Unquantized() if self._settings.rounds_all and is_float else self._format
+        return rules.rounding_of(self._cut.layer, options.weights)
 
     def finish(self) -> None:
         """Names a tensor that is missing. Under `--load-format dummy`, makes the matrices up."""

@@ -24,9 +24,7 @@ TEMPLATE_FILE = "<template>"  # What Jinja calls the code that it compiles from 
 _stopping = threading.Event()
 
 
-def safe_apply_chat_template(
-    stock: Callable, model_config: ModelConfig, *args: Any, **kwargs: Any
-) -> Any:
+def render_in_time(stock: Callable, model_config: ModelConfig, *args: Any, **kwargs: Any) -> Any:
     if not is_ours(model_config):
         return stock(model_config, *args, **kwargs)
     # Half of vLLM's limit, so that a request that waits behind this one is still served.

@@ -12,7 +12,7 @@ from vllm.renderers import TokenizeParams
 from vllm.renderers.inputs.preprocess import extract_prompt_len
 from vllm.renderers.online_renderer import OnlineRenderer
 
-from vllm_plugin_lowbit.serving.ownership import if_ours, is_ours
+from vllm_plugin_lowbit.serving.ownership import is_ours
 
 TO_FIT = -1
 ANSWER_TOKENS = 1024  # For a request that sets no limit, or a quarter of a short context.
@@ -28,8 +28,7 @@ def build_tok_params(stock: Callable, self: Any, model_config: ModelConfig) -> T
     return replace(params, truncate_prompt_tokens=context - answer)
 
 
-@if_ours
-async def preprocess_chat(
+async def with_turns_that_fit(
     stock: Callable, self: OnlineRenderer, request: Any, messages: list, *args: Any, **kwargs: Any
 ) -> Any:
     asks = getattr(request, "truncate_prompt_tokens", None) == TO_FIT

@@ -12,7 +12,6 @@ from vllm.config import VllmConfig
 
 from vllm_plugin_lowbit import installation
 from vllm_plugin_lowbit.host import release_freed_memory, size_text
-from vllm_plugin_lowbit.serving.config import lowbit_config
 from vllm_plugin_lowbit.serving.log_lines import logger
 from vllm_plugin_lowbit.serving.ownership import notes_on
 from vllm_plugin_lowbit.serving.server.access import listens_on_loopback
@@ -36,8 +35,8 @@ async def announce(app: FastAPI, listener: socket.socket) -> None:
         "Context": _context(config),
         "Memory": f"{size_text(weights)} of matrices; {size_text(_held_bytes())} of RAM in all",
     }
-    if all(speculates for _, _, speculates in ranks):
-        rows["Drafts"] = _drafts(config)
+    if all(drafts for _, _, drafts in ranks):
+        rows["Drafts"] = ranks[0][2]
     if config.model_config.runner_type == "generate":
         defaults = {"temperature": 1} | config.model_config.get_diff_sampling_param()
         rows["Sampling"] = ", ".join(f"{name} {value}" for name, value in defaults.items())
@@ -52,11 +51,6 @@ async def announce(app: FastAPI, listener: socket.socket) -> None:
     seconds = time.time() - psutil.Process().create_time()
     lines = (f"  {name:<10} {printable(text)}" for name, text in rows.items())
     logger.info("lowbit: ready after %.0f s.\n%s", seconds, "\n".join(lines))
-
-
-def _drafts(config: VllmConfig) -> str:
-    draft = lowbit_config(config).options.draft
-    return f"speculation is on, from the text so far{f' and from {draft}' if draft else ''}"
 
 
 def _context(config: VllmConfig) -> str:

@@ -1,25 +1,31 @@
-"""Where a CPU's drafts come from: vLLM's flags for that, and a draft model that must fit."""
+"""Where a CPU's drafts come from: vLLM's flags for that, and a draft model or layers."""
 
-from typing import Literal
+import string
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 from vllm.config import ModelConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.tokenizers import cached_tokenizer_from_config
 
+from vllm_plugin_lowbit.checkpoint.draft_layers import named_layers
 from vllm_plugin_lowbit.installation import NAME
-from vllm_plugin_lowbit.options import Options
+from vllm_plugin_lowbit.serving.config import lowbit_config
 from vllm_plugin_lowbit.serving.cpu.speculation import LIMIT_KEY, MOST_DRAFTS
+from vllm_plugin_lowbit.serving.cpu.speculation.limit import most_drafts, obstacle_to_speculation
 from vllm_plugin_lowbit.serving.ownership import is_our_platform
+from vllm_plugin_lowbit.serving.setup.draft_layers import if_they_fit, layers_with_model
 
 # Models of one family differ in a few special tokens, and in how they pad their vocabularies.
 MOST_DIFFERENT = 0.01
+LAYERS_KEY = "lowbit_draft_layers"  # In `additional_config`. True requires them, false bars them.
+Mtp = Annotated[str, Field(pattern=r"^(\w+_)?mtp$")]  # vLLM has a name for each family too.
 
 
 class SpeculativeConfigOnACpu(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    method: Literal["ngram", "ngram_gpu", "suffix", "draft_model"] | None = None
+    method: Literal["ngram", "ngram_gpu", "suffix", "draft_model"] | Mtp | None = None
     model: str | None = None
     num_speculative_tokens: int = Field(default=MOST_DRAFTS, gt=0)
     # Lookup learns which lengths of match to trust, and a draft model is never split.
@@ -44,9 +50,14 @@ def take_speculative_flags(arguments: EngineArgs) -> None:
         return
     asked = SpeculativeConfigOnACpu(**given)
     draft = None if asked.model in ("ngram", "[ngram]") else asked.model
-    if asked.method and bool(draft) != (asked.method == "draft_model"):
-        raise ValueError("--speculative-config takes a model with draft_model, and with no other.")
+    is_mtp = (asked.method or "").endswith("mtp")
+    if asked.method and not is_mtp and bool(draft) != (asked.method == "draft_model"):
+        raise ValueError("--speculative-config needs a model for draft_model, and none for lookup.")
     extra = dict(arguments.additional_config) | {LIMIT_KEY: asked.num_speculative_tokens}
+    if asked.method or asked.model:
+        extra[LAYERS_KEY] = is_mtp
+    if is_mtp and draft == arguments.model:
+        draft = None
     if draft and isinstance(options := extra.get(NAME, {}), dict):
         if options.get("draft", draft) != draft:
             raise ValueError("--speculative-config and the option 'draft' name different models.")
@@ -54,15 +65,49 @@ def take_speculative_flags(arguments: EngineArgs) -> None:
     arguments.additional_config = extra
 
 
-def draft_config(arguments: EngineArgs, served: ModelConfig, options: Options) -> VllmConfig | None:
-    if options.draft is None:
-        return None
-    if not is_our_platform():
+def choose_drafts(arguments: EngineArgs, config: VllmConfig, free: int) -> None:
+    """Completes lowbit's config. `free` is the memory that the model leaves."""
+    lowbit, extra = lowbit_config(config), config.additional_config
+    name = lowbit.options.draft
+    wants_layers = extra.get(LAYERS_KEY) if isinstance(extra, dict) else None
+    lowbit.needs_drafts = bool(name or wants_layers)
+    if name and not is_our_platform():
         raise ValueError("lowbit's option 'draft' is for a CPU. Use vLLM's --speculative-config.")
-    if options.speculation == "off":
+    if lowbit.needs_drafts and lowbit.options.speculation == "off":
         raise ValueError("lowbit has a draft model, but its option 'speculation' is 'off'.")
+    layers = named_layers(name) if name else None
+    if name and not layers:
+        lowbit.draft = _draft_config(arguments, config.model_config, name)
+    elif not name and wants_layers is not False and _may_speculate(config):
+        layers = layers_with_model(config, arguments)
+        if wants_layers and not layers:
+            raise ValueError("--speculative-config asks for MTP, but the model has no such layer.")
+    if layers and _may_speculate(config):
+        lowbit.draft_layers = if_they_fit(layers, config, free)
+    if lowbit.draft or lowbit.draft_layers:
+        lowbit.usual_tokens = _usual_tokens(config.model_config)
+
+
+def _may_speculate(config: VllmConfig) -> bool:
+    """As far as is known before there is a plan. Made-up weights come without layers."""
+    has_plan = not config.model_config.enforce_eager
+    has_plan &= config.parallel_config.data_parallel_size == 1
+    has_obstacle = obstacle_to_speculation(config, () if has_plan else None)
+    is_dummy = config.load_config.load_format == "dummy"
+    return bool(most_drafts(config)) and not (has_obstacle or is_dummy)
+
+
+def _usual_tokens(model: ModelConfig) -> list[int]:
+    """Markers come last in most vocabularies, and single letters in SentencePiece's."""
+    if not (tokenizer := cached_tokenizer_from_config(model)):
+        return []
+    letters = (tokenizer.encode(letter, add_special_tokens=False) for letter in string.printable)
+    return [*tokenizer.get_added_vocab().values(), *(token for ids in letters for token in ids)]
+
+
+def _draft_config(arguments: EngineArgs, served: ModelConfig, name: str) -> VllmConfig:
     config = EngineArgs(
-        options.draft,
+        name,
         quantization=NAME,
         dtype="bfloat16",
         kv_cache_dtype="bfloat16",
@@ -75,13 +120,13 @@ def draft_config(arguments: EngineArgs, served: ModelConfig, options: Options) -
         use_tqdm_on_load=arguments.use_tqdm_on_load,
         seed=served.seed,
         # A draft changes no answer, so all of it is rounded.
-        additional_config={NAME: {"head": "int8"}},
+        additional_config={NAME: {"head": "int8"}, LAYERS_KEY: False},
     ).create_engine_config()
     if config.model_config.runner_type != "generate":
-        raise ValueError(f"The draft model {options.draft} generates no text.")
+        raise ValueError(f"The draft model {name} generates no text.")
     if problem := _mismatch(served, config.model_config):
         raise ValueError(
-            f"The draft model {options.draft} has another vocabulary than "
+            f"The draft model {name} has another vocabulary than "
             f"{served.served_model_name}: {problem}. Choose a smaller model of the same family."
         )
     return config

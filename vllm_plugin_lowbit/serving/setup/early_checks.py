@@ -129,10 +129,10 @@ def _check_offloading(config: VllmConfig, options: Options) -> None:
         )
 
 
-def check_room(config: VllmConfig, format_: Format, options: Options) -> None:
-    """The estimate errs on the low side, so that no model that fits is refused."""
+def check_room(config: VllmConfig, format_: Format, options: Options) -> int:
+    """Returns the bytes left. It errs towards room, so that no model that fits is refused."""
     if current_platform.is_cuda() and options.experts != "cpu":
-        return  # A GPU's allocator fails cleanly, where the system would kill this process.
+        return 0  # A GPU's allocator fails cleanly, where the system would kill this process.
     parallel = config.parallel_config
     ranks = parallel.world_size * (
         parallel.data_parallel_size if parallel.enable_expert_parallel else 1
@@ -154,6 +154,7 @@ def check_room(config: VllmConfig, format_: Format, options: Options) -> None:
             f"plan's buffers {host.size_text(plan)}, but {host.size_text(free)} is free. Lower "
             "--max-num-batched-tokens, or use a smaller model or fewer bits."
         )
+    return free - needed - plan
 
 
 def _plan_bytes(config: VllmConfig) -> int:

@@ -1,5 +1,6 @@
 """What lowbit does before and after vLLM makes an engine's config from its arguments."""
 
+import copy
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ from vllm_plugin_lowbit.serving.ownership import (
 )
 from vllm_plugin_lowbit.serving.seams import Process, When, install
 from vllm_plugin_lowbit.serving.server import flags, loopback, start_failures, temporary_files
-from vllm_plugin_lowbit.serving.setup.draft_config import draft_config, take_speculative_flags
+from vllm_plugin_lowbit.serving.setup.draft_config import choose_drafts, take_speculative_flags
 from vllm_plugin_lowbit.serving.setup.early_checks import check_files, check_model, check_room
 from vllm_plugin_lowbit.serving.setup.lone_file import redirect_lone_file
 from vllm_plugin_lowbit.serving.setup.rope_overrides import complete_rope_overrides
@@ -41,6 +42,7 @@ def create_engine_config(
     *args: Any,
     **kwargs: Any,
 ) -> VllmConfig:
+    given = copy.copy(self)
     if will_be_ours(self.quantization):
         if usage_context == UsageContext.OPENAI_API_SERVER:
             start_failures.print_refusals_briefly()
@@ -53,7 +55,7 @@ def create_engine_config(
             self.enforce_eager = True  # A CUDA graph would replay without the host's part.
     config = stock(self, usage_context, *args, **kwargs)
     if isinstance(config.quant_config, LowbitConfig):
-        _complete(self, config, config.quant_config)
+        _complete(given, config, config.quant_config)
         _prepare_processes(config, is_server=isinstance(self, AsyncEngineArgs))
     else:
         loopback.use_variables({})  # It gets vLLM's ways, even after an engine of ours.
@@ -72,9 +74,9 @@ def _complete(arguments: EngineArgs, config: VllmConfig, lowbit: LowbitConfig) -
     lowbit.options = options_in(config.additional_config, lowbit.options)
     use_strict_loader(config.load_config)
     check_model(config, lowbit.options)
-    if config.load_config.load_format != "dummy":
-        check_room(config, lowbit.format, lowbit.options)
-    lowbit.draft = draft_config(arguments, model, lowbit.options)
+    is_dummy = config.load_config.load_format == "dummy"
+    free = 0 if is_dummy else check_room(config, lowbit.format, lowbit.options)
+    choose_drafts(arguments, config, free)
 
 
 def create_model_config(stock: Callable, self: EngineArgs) -> ModelConfig:

@@ -102,7 +102,7 @@ def _if_readable(file: Path, mmproj: Path | None) -> Path | None:
 
 
 def _find_mmproj(file: Path, arguments: EngineArgs) -> Path | None:
-    from vllm_plugin_lowbit.checkpoint.gguf import hub
+    from vllm_plugin_lowbit.checkpoint.gguf import companions, hub
     from vllm_plugin_lowbit.checkpoint.gguf.vision import finding, model
 
     gguf: Any = lone_file(file)
@@ -110,7 +110,8 @@ def _find_mmproj(file: Path, arguments: EngineArgs) -> Path | None:
         return None
     if not Path(arguments.model).exists() and (name := HUB_NAME.fullmatch(arguments.model)):
         place = name["repository"], arguments.revision, arguments.hf_token, arguments.download_dir
-        if fetched := hub.download_first(lambda all_: finding.named_for(file.name, all_), *place):
+        choose = partial(companions.named_for, file.name, finding.is_mmproj)
+        if fetched := hub.download_first(choose, *place):
             return fetched
     found, doubt = finding.find_beside(gguf)
     if doubt:

@@ -16,6 +16,8 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend
+from vllm.v1.worker.cpu.input_batch import InputBatch
+from vllm.v1.worker.cpu.model_states.mamba_hybrid import MambaHybridModelState
 
 from vllm_plugin_lowbit.kernels.attention import Sequences
 from vllm_plugin_lowbit.kernels.recurrence import Recurrence
@@ -30,6 +32,20 @@ class StatesBuilder(SequencesBuilder):
         last = np.maximum(lengths - 1, 0) // self.kv_cache_spec.block_size
         blocks = batch.block_table_tensor.numpy()[np.arange(len(last)), last, None]
         return Sequences(batch.query_start_loc, batch.seq_lens, torch.from_numpy(blocks))
+
+
+class HybridState(MambaHybridModelState):
+    def __init__(self, built: MambaHybridModelState) -> None:
+        """Takes over the state of the one that vLLM's runner has set up."""
+        vars(self).update(vars(built))
+
+    def preprocess_state(self, input_batch: InputBatch, *args: Any, **kwargs: Any) -> None:
+        """It moves states to new blocks, and is slow to find that none has to move."""
+        if self.prefix_caching and (size := self.cache_config.mamba_block_size):
+            blocks = (input_batch.seq_lens.numpy() - 1) // size
+            if np.array_equal(blocks, self._mamba_state_idx.numpy()[input_batch.idx_mapping_np]):
+                return
+        super().preprocess_state(input_batch, *args, **kwargs)
 
 
 class StatesBackend(GDNAttentionBackend):

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -12,8 +13,10 @@ from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_plugin_lowbit.serving.config import LowbitConfig
 from vllm_plugin_lowbit.serving.cpu.scheduling.fair_scheduler import FairScheduler
+from vllm_plugin_lowbit.serving.cpu.speculation import MOST_DEPTH, metrics
 from vllm_plugin_lowbit.serving.cpu.speculation.draft_model import DraftModel
 from vllm_plugin_lowbit.serving.cpu.speculation.draft_network import DraftNetwork
+from vllm_plugin_lowbit.serving.cpu.speculation.layer_drafts import LayerDrafts
 from vllm_plugin_lowbit.serving.cpu.speculation.limit import most_drafts, with_draft_limit
 from vllm_plugin_lowbit.serving.cpu.speculation.speculator import Speculator
 from vllm_plugin_lowbit.serving.seams import Process, install
@@ -23,20 +26,30 @@ class LowbitScheduler(FairScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         install(Process.SCHEDULER)
         super().__init__(*args, **kwargs)
-        config, model = self.vllm_config, None
+        config = self.vllm_config
         self._most_drafts = most_drafts(config)
         self.structured_output_manager.vllm_config = with_draft_limit(config)
         vocabulary = config.model_config.get_vocab_size()
-        if isinstance(config.quant_config, LowbitConfig) and (draft := config.quant_config.draft):
-            model = DraftModel(DraftNetwork(draft, self.max_model_len, vocabulary))
-        self.speculator = Speculator(vocabulary, self.decode_cost, model)
+        self.speculator = Speculator(vocabulary, self.decode_cost)
+        if isinstance(lowbit := config.quant_config, LowbitConfig) and lowbit.draft:
+            network = DraftNetwork(
+                lowbit.draft, self.max_model_len, vocabulary, lowbit.usual_tokens
+            )
+            self.speculator.model = DraftModel(network)
         self._seeds = random.Random(config.model_config.seed)
         self._runner_verifies = False
+
+    def meet_workers(self, call_workers: Callable) -> None:
+        layers = getattr(self.vllm_config.quant_config, "draft_layers", None)
+        if layers and all(call_workers("has_draft_layers")):
+            self.speculator.model = LayerDrafts(call_workers)
+            if not layers.is_assistant:
+                self.num_lookahead_tokens = MOST_DEPTH  # Room for the keys of its guesses.
 
     def add_request(self, request: Request) -> None:
         params = request.sampling_params
         if self.speculator.model and params and params.seed is None:
-            # The draft model needs the sampler's noise, so the sampler may not choose it.
+            # What drafts needs the sampler's noise, so the sampler may not choose it.
             request.sampling_params = copy.copy(params)
             request.sampling_params.seed = self._seeds.getrandbits(63)
         super().add_request(request)
@@ -74,7 +87,22 @@ class LowbitScheduler(FairScheduler):
     ) -> dict[int, EngineCoreOutputs]:
         # Only the runner knows whether its model can speculate. If so, it counts drafts.
         self._runner_verifies |= model_runner_output.num_drafted_tokens_per_req is not None
-        return super().update_from_output(scheduler_output, model_runner_output)
+        counts = self._count_by_source(scheduler_output, model_runner_output)
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        stats = (output.scheduler_stats for output in outputs.values())
+        if counts and (first := next(filter(None, stats), None)):
+            metrics.send(first, counts)
+        return outputs
+
+    def _count_by_source(self, step: SchedulerOutput, output: ModelRunnerOutput) -> metrics.Counts:
+        counts: metrics.Counts = {}
+        for name, drafts in step.scheduled_spec_decode_tokens.items():
+            kept = len(output.sampled_token_ids[output.req_ids.index(name)]) - 1
+            for place, source in enumerate(self.speculator.sources.get(name, ())[: len(drafts)]):
+                figures = counts.setdefault(source, [0, 0])
+                figures[0] += 1
+                figures[1] += place < kept
+        return counts
 
     def make_spec_decoding_stats(
         self, spec_decoding_stats: SpecDecodingStats | None, *args: Any, **kwargs: Any

@@ -11,10 +11,9 @@ from itertools import takewhile
 from operator import eq
 
 import torch
-from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
-from vllm.v1.worker.cpu.gumbel import gumbel_sample
 
+from vllm_plugin_lowbit.serving.cpu.speculation.draft_head import Rows, Sampling
 from vllm_plugin_lowbit.serving.cpu.speculation.draft_network import (
     MOST_TOKENS,
     SLOTS,
@@ -29,15 +28,19 @@ class Slot:
     """One sequence of the cache. It outlives its request, for a conversation's next turn."""
 
     number: int
+    own_rows: Rows  # Of the head.
     tokens: list[int] = field(default_factory=list)
     owner: Request | None = None
     agreed: int = 0  # So many of its first tokens are known to be the owner's.
 
 
 class DraftModel:
+    source = "draft_model"
+
     def __init__(self, network: DraftNetwork) -> None:
         self._network, self._cost = network, StepCost()
-        self._slots = [Slot(number) for number in range(SLOTS)]  # The last was used last.
+        # The last was used last.
+        self._slots = [Slot(number, network.head.no_rows()) for number in range(SLOTS)]
 
     def has_room(self, requests: int, length: int) -> bool:
         return requests <= SLOTS and length <= self._network.context
@@ -64,6 +67,7 @@ class DraftModel:
                 suited, key=lambda each: shared[each.number], default=(free or self._slots)[0]
             )
             slot.owner, slot.agreed = request, shared[slot.number]
+            slot.own_rows = self._network.head.no_rows()
             del slot.tokens[slot.agreed :]
         self._slots.sort(key=lambda each: each is slot)
         return slot
@@ -76,30 +80,19 @@ class DraftModel:
     @torch.inference_mode()
     def _ask(self, slot: Slot, request: Request, tokens: Sequence[int]) -> tuple[int, float]:
         """`tokens` are the request's, and then any drafts."""
+        head, sampling = self._network.head, Sampling.of(request.sampling_params)
+        if slot.own_rows.tokens_seen < request.num_tokens:
+            head.follow(slot.own_rows, request.all_token_ids)
         known = slot.agreed
         known += self._reusable(slot.tokens[known:], tokens[known:-1])
         while known < len(tokens):
             start, stop = time.perf_counter(), min(known + MOST_TOKENS, len(tokens))
             stop = stop if stop == len(tokens) else min(stop, request.num_tokens)
             drafts = max(0, stop - request.num_tokens) if self._network.is_recurrent else 0
-            logits = self._network.run(slot.number, known, tokens[known:stop], drafts)
+            hidden = self._network.run(slot.number, known, tokens[known:stop], drafts)
             slot.tokens[known:] = tokens[known : stop - drafts]
-            assert request.sampling_params is not None
-            choice = _choose(logits, request.sampling_params, stop - 1)
+            choice = head.choose(hidden, slot.own_rows, sampling, stop - 1)
             self._cost.observe(stop - known, time.perf_counter() - start)
             known = stop
         slot.agreed = min(len(slot.tokens), request.num_tokens)
         return choice
-
-
-def _choose(logits: torch.Tensor, params: SamplingParams, position: int) -> tuple[int, float]:
-    """With the noise that the served model's sampler will draw, so the two often pick alike."""
-    logits /= params.temperature or 1
-    if params.temperature and (params.top_k > 0 or params.top_p < 1):
-        most = min(params.top_k, logits.shape[1]) if params.top_k > 0 else logits.shape[1]
-        top_k, top_p = torch.tensor([most], dtype=torch.int32), torch.tensor([params.top_p]).float()
-        torch.ops.lowbit.keep_top_.default(logits, top_k, top_p)
-    settings = 0, float(params.temperature), params.seed or 0, position
-    row, temperature, seed, place = (torch.tensor([each]) for each in settings)
-    token = int(gumbel_sample(logits, row, temperature, seed, place, False, False))
-    return token, float(logits.softmax(1)[0, token].nan_to_num())

@@ -19,9 +19,11 @@ from vllm_plugin_lowbit.kernels.attention import Sequences
 from vllm_plugin_lowbit.kernels.cpu.memory import allocate
 from vllm_plugin_lowbit.serving.cpu.attention.caches import Step, caches_of
 from vllm_plugin_lowbit.serving.cpu.process import prepare_process
+from vllm_plugin_lowbit.serving.cpu.speculation import MOST_ASKED
+from vllm_plugin_lowbit.serving.cpu.speculation.draft_head import DraftHead
 from vllm_plugin_lowbit.step_plan import CacheGroup, Trial, UnplannableError, make_plan
 
-SLOTS = 4  # With more requests than this, a step is too full for drafts to pay.
+SLOTS = MOST_ASKED
 MOST_TOKENS = 128  # In one pass.
 BLOCK = 32
 MEMORY_SHARE = 0.125  # Of what is free. A page counts only once it is used.
@@ -29,11 +31,14 @@ SHARES_WITH = "kv_sharing_target_layer_name"
 
 
 class DraftNetwork:
-    def __init__(self, config: VllmConfig, longest: int, vocabulary: int) -> None:
-        """`longest` and `vocabulary` are the served model's."""
+    def __init__(
+        self, config: VllmConfig, longest: int, vocabulary: int, usual_tokens: Sequence[int]
+    ) -> None:
+        """All but `config` are the served model's."""
         self._config = config
         self._vocabulary = min(vocabulary, config.model_config.get_vocab_size())
         self._model: Any = _load(config)
+        self.head = DraftHead(self._model, vocabulary, usual_tokens)
         self._caches = caches_of(config)
         self.is_recurrent = any(cache.is_recurrent for cache in self._caches.values())
         self._tables = self._make_cache(min(longest, config.model_config.max_model_len))
@@ -48,7 +53,7 @@ class DraftNetwork:
             ) from None
 
     def run(self, slot: int, start: int, tokens: Sequence[int], drafts: int) -> torch.Tensor:
-        """The next token's logits. The last `drafts` leave no trace in a recurrent state."""
+        """The last hidden state. The last `drafts` leave no trace in a recurrent state."""
         step = Step(prompt_lengths=np.ones(1, dtype=int), drafts=np.array([drafts]))
         for cache in self._caches.values():
             cache.begin_step(step)
@@ -56,7 +61,7 @@ class DraftNetwork:
         inputs, groups = self._step(slot, start, [each % self._vocabulary for each in tokens])
         last = torch.tensor([len(tokens) - 1]) if len(tokens) > 1 else None
         (hidden,) = self._plan.run(inputs, groups, last)
-        return self._model.compute_logits(hidden[-1:])[:, : self._vocabulary]
+        return hidden[-1:]
 
     def _make_cache(self, longest: int) -> torch.Tensor:
         """Returns each slot's row of the block table."""

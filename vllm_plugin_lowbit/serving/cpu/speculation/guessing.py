@@ -1,4 +1,4 @@
-"""One request's guesses, from lookup and from a draft model, and how well each has fared."""
+"""One request's guesses, from lookup and from a model that drafts, and how each has fared."""
 
 import math
 from collections import defaultdict
@@ -11,10 +11,13 @@ HOPELESS = 0.03  # The chance below which a draft is not worth even its sampling
 USUAL_MODEL_CHANCE = 0.6
 # How fast a request's own figure follows the model's guesses, and returns while it is not asked.
 FOLLOWING, RETURNING = 0.05, 0.01
+# Likewise the figure that it returns to, which all share. So a useless model is seldom asked.
+ALL_FOLLOWING, ALL_RETURNING, USUAL_SHIFT = 0.03, 0.0005, "shift of the usual chance"
+MODEL = "model"
 CONFIDENCE_GRADES = 8
 
-# Takes the tokens so far, and gives the next one with its probability.
-AskModel = Callable[[Sequence[int]], tuple[int, float]]
+# Takes the tokens so far, and gives the next one with its probability, if it can.
+AskModel = Callable[[Sequence[int]], tuple[int, float] | None]
 # How far one guess moves the log-odds of its kind for all requests, and of its family for its own.
 SHARED_RATE, OWN_RATE = 0.03, 0.15
 
@@ -46,6 +49,7 @@ class Odds:
 class Draft(NamedTuple):
     token: int
     chance: float  # That it is kept, for which all before it must be right too.
+    is_modelled: bool
 
 
 class Prices(NamedTuple):
@@ -62,23 +66,31 @@ class Guesser:
         self, tokens: Sequence[int], is_greedy: bool, shared: defaultdict[Hashable, float]
     ) -> None:
         self._lookup, self._odds, self._is_greedy = Lookup(tokens), Odds(shared), is_greedy
-        self._model_chance = USUAL_MODEL_CHANCE
+        self._shared = shared
+        self._model_chance = self._usual_chance
         self._awaited: list[tuple[int, Guess | None]] = []  # Each draft, and the model's guess.
 
     @property
     def length(self) -> int:
         return len(self._lookup.tokens)
 
+    @property
+    def _usual_chance(self) -> float:
+        return USUAL_MODEL_CHANCE + self._shared[USUAL_SHIFT]
+
     def follow(self, tokens: Sequence[int]) -> None:
         """Takes the request's new tokens. A guess teaches as much whether or not it was sent."""
         for token, (draft, guess) in zip(tokens, self._awaited, strict=False):
             if guess:
                 self._odds.learn(guess, token)
-                self._model_chance += FOLLOWING * ((guess.token == token) - self._model_chance)
+                was_right = guess.token == token
+                self._model_chance += FOLLOWING * (was_right - self._model_chance)
+                self._shared[USUAL_SHIFT] += ALL_FOLLOWING * (was_right - self._usual_chance)
             if draft != token:
                 break
         has_missed_steps, self._awaited = len(tokens) > len(self._awaited) + 2, []
-        self._model_chance += RETURNING * (USUAL_MODEL_CHANCE - self._model_chance)
+        self._shared[USUAL_SHIFT] *= 1 - ALL_RETURNING
+        self._model_chance += RETURNING * (self._usual_chance - self._model_chance)
         if has_missed_steps:
             self._lookup.extend(tokens[:-1])
             tokens = tokens[-1:]
@@ -103,8 +115,8 @@ class Guesser:
             alone = max(0.0, gain * own - longer)
             has_asked = any(earlier for _, earlier in self._awaited)
             cost = prices.asking + (0 if has_asked else prices.catching_up)
-            if ask and gain * model_chance - longer - alone > cost:
-                modelled = self._modelled(*ask(tokens), guess)
+            if ask and gain * model_chance - longer - alone > cost and (answer := ask(tokens)):
+                modelled = self._modelled(*answer, guess)
                 spent += prices.asking
                 if not guess or self._odds.of(modelled) > own:
                     guess, own = modelled, self._odds.of(modelled)
@@ -114,7 +126,7 @@ class Guesser:
             chance *= own
             if chance < HOPELESS or guess.token in ends or guess.token >= vocabulary:
                 break
-            drafts.append(Draft(guess.token, chance))
+            drafts.append(Draft(guess.token, chance, guess.family == MODEL))
             expected += chance
             tokens.append(guess.token)
             match = self._lookup.after(match)
@@ -135,4 +147,4 @@ class Guesser:
             chance = self._odds.of(looked_up)
             support = 0.5 + 2 * chance if looked_up.token == token else -2 * chance
         grade = int(probability * CONFIDENCE_GRADES), round(support), self._is_greedy
-        return Guess(token, "model", grade, 3.6 * probability - 1.3 + support)
+        return Guess(token, MODEL, grade, 3.6 * probability - 1.3 + support)

@@ -1,11 +1,9 @@
 """Whether a model may speculate, and the most drafts that a request may have in a step."""
 
 import copy
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from vllm.config import SpeculativeConfig, VllmConfig
-from vllm.v1.metrics.loggers import PrometheusStatLogger
 
 from vllm_plugin_lowbit.serving.config import LowbitConfig
 from vllm_plugin_lowbit.serving.cpu.speculation import LIMIT_KEY, MOST_DRAFTS
@@ -31,13 +29,6 @@ def with_draft_limit(config: VllmConfig) -> VllmConfig:
         config = copy.copy(config)
         config.speculative_config = SpeculativeConfig(method="ngram", num_speculative_tokens=limit)
     return config
-
-
-def start_metrics(
-    stock: Callable, self: PrometheusStatLogger, vllm_config: VllmConfig, *args: Any, **kwargs: Any
-) -> None:
-    stock(self, with_draft_limit(vllm_config), *args, **kwargs)
-    self.vllm_config = vllm_config
 
 
 def obstacle_to_speculation(config: VllmConfig, host_calls: Sequence[str] | None) -> str | None:

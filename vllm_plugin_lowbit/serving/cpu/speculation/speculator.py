@@ -10,6 +10,7 @@ from vllm.v1.request import Request
 from vllm_plugin_lowbit.serving.cpu.attention.caches import MOST_IN_A_STEP
 from vllm_plugin_lowbit.serving.cpu.speculation.draft_model import DraftModel
 from vllm_plugin_lowbit.serving.cpu.speculation.guessing import Draft, Guesser, Prices
+from vllm_plugin_lowbit.serving.cpu.speculation.layer_drafts import LayerDrafts
 from vllm_plugin_lowbit.serving.cpu.speculation.step_cost import StepCost
 
 HORIZON = 64  # The steps over which a draft model may earn back its reading of a prompt.
@@ -19,8 +20,10 @@ WORTHWHILE, LOOKS_IN_A_STEP = 1.02, 3
 
 
 class Speculator:
-    def __init__(self, vocabulary: int, cost: StepCost, model: DraftModel | None = None) -> None:
-        self.cost, self.model = cost, model
+    def __init__(self, vocabulary: int, cost: StepCost) -> None:
+        self.cost = cost
+        self.model: DraftModel | LayerDrafts | None = None
+        self.sources: dict[str, list[str]] = {}  # Of the last drafts, by their request's id.
         self._vocabulary = vocabulary
         self._guessers: dict[str, Guesser] = {}
         self._shared_odds: defaultdict[Hashable, float] = defaultdict(float)
@@ -34,6 +37,7 @@ class Speculator:
 
     def forget(self, request: Request) -> None:
         self._guessers.pop(request.request_id, None)
+        self.sources.pop(request.request_id, None)
 
     def propose(
         self, limits: Mapping[Request, int], tokens: int, room: int
@@ -58,7 +62,12 @@ class Speculator:
         chosen: dict[Request, list[int]] = defaultdict(list)
         for _, request in owners[: rates.index(max(rates))]:
             chosen[request].append(drafts[request][len(chosen[request])].token)
+        for request in chosen:
+            self.sources[request.request_id] = list(map(self._source_of, drafts[request]))
         return chosen
+
+    def _source_of(self, draft: Draft) -> str:
+        return self.model.source if self.model and draft.is_modelled else "lookup"
 
     def _drafts(self, request: Request, prices: Prices, requests: int) -> list[Draft]:
         params, tokens = request.sampling_params, request.all_token_ids
