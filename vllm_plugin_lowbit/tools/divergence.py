@@ -12,8 +12,12 @@ RUN = 32  # Neighbouring tokens are alike, so they are drawn together.
 
 def scores_of(logits: torch.Tensor, expected: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """For each token: both models' losses, the KL divergence, and whether their choices agree."""
-    parts = (each.split(ROWS_IN_DOUBLES) for each in (logits, expected, targets))
-    return torch.cat(list(map(_scores_of_rows, *parts)))
+    # Small results that were kept between the copies would keep their holes from joining.
+    scores = torch.empty(len(logits), SCORES, dtype=torch.float64)
+    parts = (each.split(ROWS_IN_DOUBLES) for each in (scores, logits, expected, targets))
+    for out, *rows in zip(*parts, strict=True):
+        out.copy_(_scores_of_rows(*rows))
+    return scores
 
 
 def _scores_of_rows(
