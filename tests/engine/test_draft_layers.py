@@ -2,6 +2,7 @@
 
 import shutil
 
+import gguf
 import pytest
 import torch
 import transformers
@@ -20,7 +21,9 @@ from tests.support.draft_layers import (
 )
 from tests.support.engine import in_fork, refusal
 from tests.support.families import GEMMA_4_EXPERTS, GEMMA_4_SHARING
+from tests.support.gguf_files import save
 from tests.support.models import AWQ, BLOCK_FP8, edit_config, edit_tensors, sized, write_model
+from tests.support.references import CHECKPOINTS
 from tests.support.speculation import assert_same, prompts, without_drafts
 from tests.support.tiny_server import forked_server
 from tests.support.vision_models import IMAGE, PROMPT, write_vision_model
@@ -58,7 +61,7 @@ def test_mtp_agrees_with_the_reference(tmp_path, family, format_, file, options)
     assert_guesses_as(write_with_mtp(tmp_path, family, format_, file), tmp_path, **options)
 
 
-@pytest.mark.parametrize("beside", [None, "MTP/tiny-F32.gguf"])
+@pytest.mark.parametrize("beside", [None, "mtp-tiny-Q8_0.gguf"])
 def test_mtp_in_gguf(tmp_path, beside):
     file = tmp_path / "tiny-Q8_0.gguf"
     assert_guesses_as(write_gguf_with_mtp(file, beside and tmp_path / beside), file)
@@ -69,6 +72,35 @@ def test_an_assistant_beside_its_model(tmp_path):
     model = tmp_path / "gemma"
     reference = write_with_assistant(model, tmp_path / "gemma-assistant", GEMMA_4_SHARING)
     assert_guesses_as(reference, model)
+
+
+def test_an_assistant_in_gguf(tmp_path):
+    model, own, file = tmp_path / "gemma", tmp_path / "helper", tmp_path / "helper.gguf"
+    reference = write_with_assistant(model, own, GEMMA_4_SHARING)
+    draft_layers.write_assistant_as_gguf(own, file)
+    assert_guesses_as(reference, model, lowbit={"draft": str(file)})
+
+
+def test_latent_attention_in_a_named_gguf(tmp_path):
+    """The layer is the last of a file from llama.cpp's converter, under the next number."""
+    model = CHECKPOINTS / "gguf-deepseek-v3" / "model.gguf"
+    layer = {
+        tensor.name.replace("blk.1.", "blk.2."): (tensor.data, tensor.tensor_type.name)
+        for tensor in gguf.GGUFReader(model).tensors
+        if tensor.name.startswith("blk.1.")
+    }
+    outer = {"eh_proj": torch.randn(32, 64), "enorm": torch.ones(32), "hnorm": torch.ones(32)}
+    layer |= {f"blk.2.nextn.{name}.weight": (x.numpy(), "F32") for name, x in outer.items()}
+    save(file := tmp_path / "layer.gguf", "deepseek2", {}, layer)
+    rounds = [ROUNDS[0]]
+    counted = assert_same(without_drafts(model, rounds), model, rounds, lowbit={"draft": str(file)})
+    assert counted["drafted by draft_layers"]
+
+
+def test_a_layer_that_gives_no_numbers_changes_nothing(tmp_path):
+    write_with_mtp(tmp_path, "deepseek_v32")
+    edit_tensors(tmp_path, lambda own: own["model.layers.2.hnorm.weight"].fill_(torch.nan))
+    assert_same(without_drafts(tmp_path, [FEW]), tmp_path, [FEW])
 
 
 def test_a_named_assistant_on_two_ranks(tmp_path):
@@ -85,6 +117,7 @@ def test_no_bit_changes_in_mixed_batches_or_under_preemption(tmp_path, family):
         write_with_mtp(tmp_path, family)
     options = SQUEEZED | {"max_model_len": 128, "max_num_seqs": 4, "dtype": "bfloat16"}
     options |= {"num_gpu_blocks_override": {"deepseek_v3": 14}.get(family, 20)}
+    options |= {"kv_cache_dtype": "fp8"} if family == "deepseek_v3" else {}
     rounds = [REQUESTS, FEW]
     counted = assert_same(without_drafts(tmp_path, rounds, **options), tmp_path, rounds, **options)
     assert counted["preempted"]
@@ -95,6 +128,7 @@ def test_with_adapters(tmp_path):
     write_with_mtp(model := tmp_path / "model", "qwen3_5_text")
     write_adapter(model, tmp_path, torch.arange(5))
     options = {"enable_lora": True, "adapters": [request_for(tmp_path), None] * 2}
+    options["enable_prefix_caching"] = False  # States then lie in blocks of another kind.
     counted = assert_same(without_drafts(model, [FEW], **options), model, [FEW], **options)
     assert counted["drafted by draft_layers"]
 

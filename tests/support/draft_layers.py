@@ -160,6 +160,23 @@ def write_with_assistant(folder, own_folder, settings):
     return Assistant(served, own)
 
 
+def write_assistant_as_gguf(folder, path):
+    """With the keys and names of llama.cpp's converter."""
+    keys = {"block_count": 4, "nextn_predict_layers": 4, "context_length": 256}
+    keys |= {"embedding_length": 64, "embedding_length_out": 128, "feed_forward_length": 192}
+    keys |= {"rope.freq_base": 1e6, "rope.freq_base_swa": 1e4}
+    heads = {"head_count": 4, "head_count_kv": 2, "key_length": 64, "key_length_swa": 32}
+    heads |= {"sliding_window": 11, "sliding_window_pattern": [True, False] * 2}
+    keys |= {f"attention.{k}": x for k, x in (heads | {"layer_norm_rms_epsilon": 1e-6}).items()}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GEMMA4, 4)
+    tensors = {"rope_freqs.weight": torch.tensor([1] * 8 + [1e30] * 24)}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        layer = name.removesuffix(".weight")
+        tensors[f"{names.get_name(layer) or f'nextn.{layer}'}.weight"] = tensor
+    keys = {f"gemma4-assistant.{key}": value for key, value in keys.items()}
+    save(path, "gemma4-assistant", keys, {k: (x.numpy(), "F32") for k, x in tensors.items()})
+
+
 def guesses(model, rounds, **options):
     """The answers, the counters, and each guess's tokens, request's length and logits.
 

@@ -16,7 +16,6 @@ from transformers import AutoConfig, PreTrainedConfig
 from vllm_plugin_lowbit.checkpoint.folder import ModelFolder
 from vllm_plugin_lowbit.checkpoint.kinds import Checkpoint, FolderCheckpoint, LoneFile
 from vllm_plugin_lowbit.checkpoint.model_config import take_quantization_settings
-from vllm_plugin_lowbit.checkpoint.opening import find_lone_file
 from vllm_plugin_lowbit.checkpoint.size import Sizes, sizes_in
 from vllm_plugin_lowbit.checkpoint.tensor_names import mtp_tensors
 from vllm_plugin_lowbit.checkpoint.text_files import read_json
@@ -115,8 +114,8 @@ def layers_with_folder(
     if config.get_text_config().model_type.startswith("gemma4"):
         path = folder.path.absolute()
         places = (path / "assistant", path.with_name(f"{path.name}-assistant"))
-        found = (named_layers(str(place)) for place in places if (place / "config.json").exists())
-        return next(found, None)
+        folders = (ModelFolder.find(str(place)) for place in places if place.is_dir())
+        return next(filter(None, map(assistant_in, folders)), None)
     files = mtp_files(folder, config, headers)
     return DraftLayers(files) if files else None
 
@@ -143,17 +142,19 @@ def layers_with_gguf(model: "GgufModel") -> DraftLayers | None:
     is_drafting = draft_layers.drafting_files(model)
     folder, files = companions.beside(model.file.path, is_drafting)
     names = companions.named_for(model.file.path.name, is_drafting, files)
-    return next(filter(None, (named_layers(str(folder / name)) for name in names)), None)
+    return next(filter(None, (layers_in_file(folder / name) for name in names)), None)
 
 
-def named_layers(name: str) -> DraftLayers | None:
-    """None for what is a whole model."""
-    if (path := find_lone_file(name)) is None:
-        folder = ModelFolder.find(name)
-        folder.check_has_config()
-        if read_json(folder.path / "config.json").get("model_type") not in ASSISTANTS:
-            return None
-        return DraftLayers(tuple(file.absolute() for file in folder.weight_files()), True)
+def assistant_in(folder: ModelFolder | None) -> DraftLayers | None:
+    if folder is None or "config.json" not in folder.names:
+        return None
+    if read_json(folder.path / "config.json").get("model_type") not in ASSISTANTS:
+        return None
+    return DraftLayers(tuple(file.absolute() for file in folder.weight_files()), True)
+
+
+def layers_in_file(path: Path) -> DraftLayers | None:
+    """None for a whole model."""
     if not _is_gguf(path):
         return None
     from vllm_plugin_lowbit.checkpoint.gguf import container, draft_layers

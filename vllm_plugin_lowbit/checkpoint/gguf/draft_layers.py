@@ -26,7 +26,7 @@ def drafting_files(model: GgufModel) -> IsOfKind:
     has_assistant = model.file.architecture == "gemma4"
     has_assistant &= "assistant" not in model.file.path.name.lower()
     pattern = re.compile(r"(^|/)mtp[-._/]" + "|assistant" * has_assistant, re.IGNORECASE)
-    return lambda name: bool(pattern.search(name)) and not name.endswith(model.file.path.name)
+    return lambda name: bool(pattern.search(name))
 
 
 def has_mtp_layer(file: Container) -> bool:

@@ -8,13 +8,16 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.tokenizers import cached_tokenizer_from_config
 
-from vllm_plugin_lowbit.checkpoint.draft_layers import named_layers
 from vllm_plugin_lowbit.installation import NAME
 from vllm_plugin_lowbit.serving.config import lowbit_config
 from vllm_plugin_lowbit.serving.cpu.speculation import LIMIT_KEY, MOST_DRAFTS
 from vllm_plugin_lowbit.serving.cpu.speculation.limit import most_drafts, obstacle_to_speculation
 from vllm_plugin_lowbit.serving.ownership import is_our_platform
-from vllm_plugin_lowbit.serving.setup.draft_layers import if_they_fit, layers_with_model
+from vllm_plugin_lowbit.serving.setup.draft_layers import (
+    if_they_fit,
+    layers_with_model,
+    named_layers,
+)
 
 # Models of one family differ in a few special tokens, and in how they pad their vocabularies.
 MOST_DIFFERENT = 0.01
@@ -75,7 +78,7 @@ def choose_drafts(arguments: EngineArgs, config: VllmConfig, free: int) -> None:
         raise ValueError("lowbit's option 'draft' is for a CPU. Use vLLM's --speculative-config.")
     if lowbit.needs_drafts and lowbit.options.speculation == "off":
         raise ValueError("lowbit has a draft model, but its option 'speculation' is 'off'.")
-    layers = named_layers(name) if name else None
+    layers = named_layers(name, arguments) if name else None
     if name and not layers:
         lowbit.draft = _draft_config(arguments, config.model_config, name)
     elif not name and wants_layers is not False and _may_speculate(config):

@@ -11,7 +11,7 @@ from vllm_plugin_lowbit import host
 from vllm_plugin_lowbit.checkpoint import draft_layers
 from vllm_plugin_lowbit.checkpoint.draft_layers import DraftLayers
 from vllm_plugin_lowbit.checkpoint.kinds import TorchaoCheckpoint
-from vllm_plugin_lowbit.checkpoint.opening import HUB_NAME
+from vllm_plugin_lowbit.checkpoint.opening import HUB_NAME, find_lone_file
 from vllm_plugin_lowbit.serving.cpu.speculation.layer_files import (
     leave_out,
     read_layers,
@@ -21,6 +21,16 @@ from vllm_plugin_lowbit.serving.loading import model_files
 
 # Of the memory that the model leaves free. The KV cache and the server need the rest.
 LARGEST_SHARE = 0.5
+
+
+def named_layers(name: str, given: EngineArgs) -> DraftLayers | None:
+    """None for a whole model."""
+    token, cache = given.hf_token, given.download_dir
+    if file := find_lone_file(name, None, token, cache):
+        return draft_layers.layers_in_file(file)
+    return draft_layers.assistant_in(
+        model_files.find_folder(name, None, token=token, cache_dir=cache)
+    )
 
 
 def layers_with_model(config: VllmConfig, given: EngineArgs) -> DraftLayers | None:
@@ -53,7 +63,7 @@ def _find(config: VllmConfig, given: EngineArgs) -> DraftLayers | None:
     choose = partial(companions.named_for, file.name, drafting_files(gguf))
     place = name["repository"], given.revision, given.hf_token, given.download_dir
     fetched = hub.download_first(choose, *place)
-    return draft_layers.named_layers(str(fetched)) if fetched else None
+    return draft_layers.layers_in_file(fetched) if fetched else None
 
 
 def if_they_fit(layers: DraftLayers, config: VllmConfig, free: int) -> DraftLayers | None:

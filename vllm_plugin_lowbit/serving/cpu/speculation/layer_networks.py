@@ -66,8 +66,9 @@ class MtpLayer(torch.nn.Module):
         return [self.body(input_ids=None, positions=positions, inputs_embeds=joined)]
 
     def load_weights(self, weights: Tensors) -> set[str]:
-        # The model's own loader wants all of its tensors in one call.
-        renamed = sorted(((self._place(name), x) for name, x in weights), key=lambda pair: pair[0])
+        renamed = [(self._place(name), tensor) for name, tensor in weights]
+        # The model's own loader wants all of its tensors in one call, and in their order.
+        renamed.sort(key=lambda pair: pair[0].startswith("body."))
         return AutoWeightsLoader(self).load_weights(renamed)
 
     def _place(self, stored: str) -> str:
