@@ -221,11 +221,12 @@ def test_they_are_not_loaded_when_unwanted_or_short_of_memory(tmp_path):
     assert in_fork(has_layers, tmp_path, free=1_000_000)
 
 
-def test_an_export_keeps_them_and_inspect_counts_them(tmp_path):
+@pytest.mark.parametrize("format_", [AWQ, None], ids=["merged", "rounded"])
+def test_an_export_keeps_them_and_inspect_counts_them(tmp_path, format_):
     model, out, adapter = tmp_path / "model", tmp_path / "out", tmp_path / "adapter"
-    reference = write_with_mtp(model, "qwen3_5_text", AWQ, "mtp.safetensors")
+    reference = write_with_mtp(model, "qwen3_5_text", format_, "mtp.safetensors")
     write_adapter(model, adapter, torch.arange(5))
-    lowbit("export", model, out, "--adapter", adapter)
+    lowbit("export", model, out, *(["--adapter", adapter] if format_ else []))
     reference.served = draft_layers.load(out)
     assert_guesses_as(reference, out)
     stored = (model / "mtp.safetensors").stat().st_size

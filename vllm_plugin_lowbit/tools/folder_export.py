@@ -17,13 +17,13 @@ from vllm_plugin_lowbit.checkpoint.folder import ModelFolder
 from vllm_plugin_lowbit.checkpoint.folder_writer import FolderWriter
 from vllm_plugin_lowbit.checkpoint.kinds import Contents
 from vllm_plugin_lowbit.checkpoint.one_layer import within_layer
-from vllm_plugin_lowbit.checkpoint.tensor_names import CACHE_SCALE, mtp_tensors
+from vllm_plugin_lowbit.checkpoint.tensor_names import CACHE_SCALE, NOT_NEEDED, mtp_tensors
 from vllm_plugin_lowbit.checkpoint.weight_files import read_tensors
 from vllm_plugin_lowbit.formats import Unquantized
 from vllm_plugin_lowbit.formats.compressed_writing import ConfigWriter, Encoded, encode
 from vllm_plugin_lowbit.formats.merged_rounding import merged_runs
 from vllm_plugin_lowbit.formats.rounding import is_ordinary, rounded
-from vllm_plugin_lowbit.formats.stored import StoredMatrix
+from vllm_plugin_lowbit.formats.stored import CheckpointError, StoredMatrix
 from vllm_plugin_lowbit.hf.experts import SPELLINGS
 from vllm_plugin_lowbit.hf.matching import Expert, Matcher
 from vllm_plugin_lowbit.options import Weights
@@ -111,25 +111,29 @@ class FolderExport(Matcher):
         config, by_layer = self.model.config, defaultdict[str, dict[str, torch.Tensor]](dict)
         for file in mtp_files(self._source, config):
             for name, tensor in read_tensors(file).items():
-                if mtp_tensors(config).search(name):
+                if mtp_tensors(config).search(name) and not NOT_NEEDED.search(name):
                     layer, _, suffix = name.rpartition(".")
                     by_layer[layer][suffix] = tensor
         width = config.get_text_config().hidden_size
         shapes = self._shapes | dict.fromkeys(("fc", "eh_proj"), (width, 2 * width))
         for layer, tensors in by_layer.items():
-            if all(tensor.dtype in FLOAT_DTYPES for tensor in tensors.values()):
-                if any(tensor.dim() > 1 for tensor in tensors.values()):
-                    self._config.add({layer}, None)
-            elif shape := shapes.get(within_layer(layer)):
+            if any(tensor.dtype not in FLOAT_DTYPES for tensor in tensors.values()):
                 stored = {suffix: tensors.pop(suffix) for suffix in tensors.keys() - {"bias"}}
-                weight = self._format.read(StoredMatrix(layer, shape[0], shape[1], stored))
-                self._config.add({layer}, encoded := self._encoded(weight, "keep", False))
-                self._add(layer, weight, encoded)
-            else:
-                logger.warning(f"{layer} is left out, since the model has no matrix of its kind.")
-                continue
+                rows, columns = shapes.get(within_layer(layer), (0, 0))
+                self._add_quantized(StoredMatrix(layer, rows, columns, stored))
+            elif any(tensor.dim() > 1 for tensor in tensors.values()):
+                self._config.add({layer}, None)
             for suffix, tensor in tensors.items():
                 self._writer.add(f"{layer}.{suffix}", tensor.clone())
+
+    def _add_quantized(self, matrix: StoredMatrix) -> None:
+        try:
+            weight = self._format.read(matrix)
+        except CheckpointError as error:  # The model itself does not need it.
+            logger.warning(f"{matrix.name} is left out, so the export cannot draft. {error}")
+            return
+        self._config.add({matrix.name}, encoded := self._encoded(weight, "keep", False))
+        self._add(matrix.name, weight, encoded)
 
     def take_tensor(self, name: str, layer: Module, suffix: str, values: torch.Tensor) -> None:
         if suffix == "weight" and plain_name(name) in self._factors:  # A router.

@@ -59,8 +59,6 @@ def take_speculative_flags(arguments: EngineArgs) -> None:
     extra = dict(arguments.additional_config) | {LIMIT_KEY: asked.num_speculative_tokens}
     if asked.method or asked.model:
         extra[LAYERS_KEY] = is_mtp
-    if is_mtp and draft == arguments.model:
-        draft = None
     if draft and isinstance(options := extra.get(NAME, {}), dict):
         if options.get("draft", draft) != draft:
             raise ValueError("--speculative-config and the option 'draft' name different models.")
@@ -74,12 +72,16 @@ def choose_drafts(arguments: EngineArgs, config: VllmConfig, free: int) -> None:
     name = lowbit.options.draft
     wants_layers = extra.get(LAYERS_KEY) if isinstance(extra, dict) else None
     lowbit.needs_drafts = bool(name or wants_layers)
+    if wants_layers and name == arguments.model:  # vLLM's way to name a model's own layers.
+        name = None
     if name and not is_our_platform():
         raise ValueError("lowbit's option 'draft' is for a CPU. Use vLLM's --speculative-config.")
     if lowbit.needs_drafts and lowbit.options.speculation == "off":
         raise ValueError("lowbit has a draft model, but its option 'speculation' is 'off'.")
     layers = named_layers(name, arguments) if name else None
     if name and not layers:
+        if wants_layers:
+            raise ValueError(f"--speculative-config asks for MTP, but {name} is a whole model.")
         lowbit.draft = _draft_config(arguments, config.model_config, name)
     elif not name and wants_layers is not False and _may_speculate(config):
         layers = layers_with_model(config, arguments)

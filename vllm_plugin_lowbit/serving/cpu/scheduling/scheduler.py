@@ -49,7 +49,7 @@ class LowbitScheduler(FairScheduler):
     def add_request(self, request: Request) -> None:
         params = request.sampling_params
         if self.speculator.model and params and params.seed is None:
-            # What drafts needs the sampler's noise, so the sampler may not choose it.
+            # A guess needs the sampler's noise, so the sampler may not choose it.
             request.sampling_params = copy.copy(params)
             request.sampling_params.seed = self._seeds.getrandbits(63)
         super().add_request(request)
