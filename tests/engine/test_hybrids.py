@@ -34,7 +34,8 @@ def write_hybrid(folder, name, format_=None, **changes):
     [
         ("lfm2", None, {"conv_bias": True, "conv_L_cache": 4}),
         ("granite-hybrid-moe", None, {"time_step_limit": (0.9, 1.5), "mamba_proj_bias": True}),
-        pytest.param("nemotron-h-moe", AWQ, {}, marks=pytest.mark.each_vllm),
+        pytest.param("nemotron-h", None, {}, marks=pytest.mark.each_vllm),
+        ("nemotron-h-moe", AWQ, {}),  # vLLM 0.35 refuses experts without a gate on a CPU.
         pytest.param("lfm2-moe", GPTQ, {"routed_scaling_factor": 1.5}, marks=SLOW),
         pytest.param("granite-hybrid", COMPRESSED, {"mamba_conv_bias": False}, marks=SLOW),
     ],
