@@ -4,6 +4,7 @@ python -m tests.checkpoints.families_with_llama_cpp LLAMA_CPP_SOURCE [MODEL_TYPE
 """
 
 import importlib
+import lzma
 import sys
 import tarfile
 import tempfile
@@ -25,6 +26,8 @@ from tests.support.models import edit_config, edit_tensors, randomize, sized
 
 BLOCKS = torch.randint(-7, 8, (64, 32), generator=torch.Generator().manual_seed(0)).float()
 BLOCKS[range(64), torch.arange(64) % 32] = -8  # Q4_0 takes a block's scale from this.
+# Most values take four bytes.
+FOR_WORDS = {"id": lzma.FILTER_LZMA2, "preset": 7 | lzma.PRESET_EXTREME, "lc": 2, "lp": 2}
 BUILDERS = {"modernbert": AutoModel, "modernbert.scores": AutoModelForSequenceClassification}
 # The converter expects these as the published configs have them.
 MODERN = {"global_attn_every_n_layers": 3, "layer_norm_eps": 1e-5}
@@ -45,16 +48,16 @@ AS_PUBLISHED = {
 
 
 def make_compressible(tensors, family):
-    """A matrix is drawn by its name from a few blocks, and all else has few digits."""
+    """Each is drawn by its name from a few blocks."""
     for name, tensor in tensors.items():
         is_turned = family == "llama4_text" and tensor.dim() == 3
         rows = tensor.mT if is_turned else tensor
-        if rows.dim() == 1 or rows.shape[-1] % 32:
-            tensor.mul_(32).round_().div_(32)
-            continue
         random = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        chosen = torch.randint(len(BLOCKS), (rows.numel() // 32,), generator=random)
-        rows.copy_(BLOCKS[chosen].view(rows.shape) / 32)
+        chosen = torch.randint(len(BLOCKS), (rows.numel() // 32 + 1,), generator=random)
+        drawn = BLOCKS[chosen].flatten()[: rows.numel()].view(rows.shape) / 32
+        if rows.dim() == 1 or rows.shape[-1] % 32:  # It keeps about its centre and its spread.
+            drawn = rows.mean().round() + drawn * (4 if rows.std(correction=0) > 0.3 else 1)
+        rows.copy_(drawn)
     latent = {name: each for name, each in tensors.items() if "kv_b_proj" in name}
     make_exact_in_q4_0(latent, is_transposed=False)
     tensors |= latent | {name: each.float() for name, each in tensors.items() if name not in latent}
@@ -78,7 +81,10 @@ def write(llama, family, source, target):
 
 
 def pack(folder, target=ARCHIVE):
-    with tarfile.open(target, "w:xz", preset=9, format=tarfile.USTAR_FORMAT) as archive:
+    with (
+        lzma.open(target, "wb", filters=[FOR_WORDS]) as compressed,
+        tarfile.open(mode="w|", fileobj=compressed, format=tarfile.USTAR_FORMAT) as archive,
+    ):
         for file in sorted(folder.iterdir(), key=lambda file: (file.suffix, file.name)):
             entry = tarfile.TarInfo(file.name)
             entry.size = file.stat().st_size
