@@ -148,6 +148,10 @@ def test_several_api_servers_ask_for_the_key_and_end_with_their_parent(model):
         for _ in range(20):  # Either may take a new connection.
             answer = server.http.post("/invocations", json=CHAT, headers={"Connection": "close"})
             assert answer.status_code == 401
+        tools = [{"type": "function", "function": {"name": "look"}}]
+        key = {"Authorization": "Bearer key"}
+        answer = server.http.post("/v1/chat/completions", json=CHAT | {"tools": tools}, headers=key)
+        assert "template ignores tools" in answer.text  # As the first process has found out.
         server.process.kill()
         assert server.exit_status() == -signal.SIGKILL
         assert server.files_left() == []

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vllm import envs
+from vllm import envs, plugins
 from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -62,12 +62,23 @@ def _prepare_command(flags: Namespace) -> None:
     install(Process.COMMAND, When.of(cpu=is_our_platform()))
 
 
+class PluginLoader:
+    """A further API server reads its flags before it loads plugins. Unpickling this loads them."""
+
+    def __init__(self) -> None:
+        plugins.load_general_plugins()
+
+    def __reduce__(self) -> tuple:
+        return PluginLoader, ()
+
+
 def from_cli_args(stock: Callable, cls: type[EngineArgs], args: Namespace) -> EngineArgs:
     """Only this call sees the server's flags together with the engine's."""
     if not (hasattr(args, "api_key") and will_be_ours(getattr(args, "quantization", None))):
         return stock(cls, args)
     logger.info("lowbit: loading %s", printable(args.model))
     _check_front_end(args)
+    args.lowbit_loader = PluginLoader()
     if not args.served_model_name and (short := short_names(args.model)):
         args.served_model_name = [args.model, *short]
     arguments = stock(cls, args)
