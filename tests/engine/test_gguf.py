@@ -267,14 +267,15 @@ def assert_served_from(address, name, cache, reference, is_offline=False):
     assert_close(decoded, again)
 
 
-def test_a_hub_name_with_a_tag_fetches_just_those_parts(tmp_path, hub):
+def test_a_hub_name_with_a_tag_fetches_just_its_parts_and_its_draft_layer(tmp_path, hub):
     address, files, fetched = hub
     reference = write_gguf(tmp_path / "Tiny-Q4_K_M.gguf", split=12)
     parts = {f"Q4_K_M/{part.name}": part.read_bytes() for part in tmp_path.glob("*.gguf")}
     others = ["Tiny-Q4_K_S.gguf", "Tiny-IQ4_K_M.gguf", "mtp-Tiny-Q4_K_M.gguf", "README.md"]
     files |= parts | dict.fromkeys(others, b"no")
     in_fork(assert_served_from, address, "owner/repo:q4_k_m", tmp_path / "cache", reference)
-    assert sorted(fetched) == sorted(parts)
+    # The draft layer comes too, and is left out since it is damaged.
+    assert sorted(fetched) == sorted([*parts, "mtp-Tiny-Q4_K_M.gguf"])
     assert len(parts) == 2
     in_fork(assert_served_from, address, "owner/repo:Q4_K_M", tmp_path / "cache", reference, True)
     with pytest.raises(ValueError, match=r"0 GGUF models that end in 'Q8_0'.*Tiny-Q4_K_S"):
