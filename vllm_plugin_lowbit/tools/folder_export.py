@@ -109,9 +109,10 @@ class FolderExport(Matcher):
     def _add_mtp_layers(self) -> None:
         """Their values stay as they are. A quantized matrix has its shape in the model's layers."""
         config, by_layer = self.model.config, defaultdict[str, dict[str, torch.Tensor]](dict)
+        pattern = mtp_tensors(config)
         for file in mtp_files(self._source, config):
             for name, tensor in read_tensors(file).items():
-                if mtp_tensors(config).search(name) and not NOT_NEEDED.search(name):
+                if pattern.search(name) and not NOT_NEEDED.search(name):
                     layer, _, suffix = name.rpartition(".")
                     by_layer[layer][suffix] = tensor
         width = config.get_text_config().hidden_size

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
-from vllm.config import LoadConfig, ModelConfig
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.model_executor.model_loader import get_model_loader_cls
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.weight_utils import enable_tqdm
@@ -21,6 +21,12 @@ from vllm_plugin_lowbit.serving.loading import model_files
 
 ORIGINAL_FORMAT = "lowbit_load_format"
 WEIGHTS_FILES = "lowbit_weights_files"
+
+
+def lone_files(config: VllmConfig) -> list[Path]:
+    """The served model's file and any `mmproj`. A folder has none."""
+    extra: Any = config.load_config.model_loader_extra_config
+    return list(map(Path, extra.get(WEIGHTS_FILES, {}).get(config.model_config.model, ())))
 
 
 def use_strict_loader(config: LoadConfig) -> None:

@@ -12,12 +12,9 @@ from vllm_plugin_lowbit.checkpoint import draft_layers
 from vllm_plugin_lowbit.checkpoint.draft_layers import DraftLayers
 from vllm_plugin_lowbit.checkpoint.kinds import TorchaoCheckpoint
 from vllm_plugin_lowbit.checkpoint.opening import HUB_NAME, find_lone_file
-from vllm_plugin_lowbit.serving.cpu.speculation.layer_files import (
-    leave_out,
-    read_layers,
-    served_file,
-)
+from vllm_plugin_lowbit.serving.cpu.speculation.layer_files import leave_out, read_layers
 from vllm_plugin_lowbit.serving.loading import model_files
+from vllm_plugin_lowbit.serving.loading.file_loader import lone_files
 
 # Of the memory that the model leaves free. The KV cache and the server need the rest.
 LARGEST_SHARE = 0.5
@@ -44,14 +41,14 @@ def layers_with_model(config: VllmConfig, given: EngineArgs) -> DraftLayers | No
 
 def _find(config: VllmConfig, given: EngineArgs) -> DraftLayers | None:
     model, load = config.model_config, config.load_config
-    if (file := served_file(config)) is None:
+    if not (files := lone_files(config)):
         folder = model_files.find_folder(model.model, model.revision, cache_dir=load.download_dir)
         if folder is None or not model_files.has_usual_files(folder, "auto"):
             return None
         return draft_layers.layers_with_folder(
             folder, model.hf_config, model_files.read_headers(folder)
         )
-    gguf: Any = model_files.lone_file(file)
+    gguf: Any = model_files.lone_file(files[0])
     if isinstance(gguf, TorchaoCheckpoint):
         return None
     layers, name = draft_layers.layers_with_gguf(gguf), HUB_NAME.fullmatch(given.model)
@@ -60,7 +57,7 @@ def _find(config: VllmConfig, given: EngineArgs) -> DraftLayers | None:
     from vllm_plugin_lowbit.checkpoint.gguf import companions, hub
     from vllm_plugin_lowbit.checkpoint.gguf.draft_layers import drafting_files
 
-    choose = partial(companions.named_for, file.name, drafting_files(gguf))
+    choose = partial(companions.named_for, files[0].name, drafting_files(gguf))
     place = name["repository"], given.revision, given.hf_token, given.download_dir
     fetched = hub.download_first(choose, *place)
     return draft_layers.layers_in_file(fetched) if fetched else None

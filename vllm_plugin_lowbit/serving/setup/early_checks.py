@@ -17,7 +17,7 @@ from vllm_plugin_lowbit.checkpoint.text_files import check_text_files
 from vllm_plugin_lowbit.formats import CheckpointError, Format
 from vllm_plugin_lowbit.options import Options
 from vllm_plugin_lowbit.serving.cpu.cache_budget import plan_bytes
-from vllm_plugin_lowbit.serving.loading.file_loader import WEIGHTS_FILES
+from vllm_plugin_lowbit.serving.loading.file_loader import WEIGHTS_FILES, lone_files
 from vllm_plugin_lowbit.serving.loading.model_files import (
     find_folder,
     has_usual_files,
@@ -169,9 +169,8 @@ def _plan_bytes(config: VllmConfig) -> int:
 
 def _weight_bytes(config: VllmConfig, format_: Format, options: Options) -> int:
     model = config.model_config
-    extra: Any = config.load_config.model_loader_extra_config
-    if files := extra.get(WEIGHTS_FILES, {}).get(model.model):
-        return lone_file(*map(Path, files)).held_bytes
+    if files := lone_files(config):
+        return lone_file(*files).held_bytes
     sizes = stored_sizes(model)
     dtype = cast(torch.dtype, model.dtype)
     return held_bytes(sizes, model.hf_config, format_, options.weights, dtype, options.head)

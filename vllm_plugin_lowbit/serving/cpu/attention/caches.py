@@ -40,3 +40,9 @@ def caches_of(config: VllmConfig) -> dict[str, Cache]:
     layers = config.compilation_config.static_forward_context
     holders = {name: getattr(layer, "impl", layer) for name, layer in layers.items()}
     return {name: holder for name, holder in holders.items() if isinstance(holder, Cache)}
+
+
+def owner_of(name: str, config: VllmConfig) -> str:
+    """The layer whose cache this one reads, which is usually itself."""
+    layer = config.compilation_config.static_forward_context[name]
+    return getattr(layer, "kv_sharing_target_layer_name", None) or name

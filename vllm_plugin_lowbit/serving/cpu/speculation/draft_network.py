@@ -17,7 +17,7 @@ from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm_plugin_lowbit import host
 from vllm_plugin_lowbit.kernels.attention import Sequences
 from vllm_plugin_lowbit.kernels.cpu.memory import allocate
-from vllm_plugin_lowbit.serving.cpu.attention.caches import Step, caches_of
+from vllm_plugin_lowbit.serving.cpu.attention.caches import Step, caches_of, owner_of
 from vllm_plugin_lowbit.serving.cpu.process import prepare_process
 from vllm_plugin_lowbit.serving.cpu.speculation import MOST_ASKED
 from vllm_plugin_lowbit.serving.cpu.speculation.draft_head import DraftHead
@@ -27,7 +27,6 @@ SLOTS = MOST_ASKED
 MOST_TOKENS = 128  # In one pass.
 BLOCK = 32
 MEMORY_SHARE = 0.125  # Of what is free. A page counts only once it is used.
-SHARES_WITH = "kv_sharing_target_layer_name"
 
 
 class DraftNetwork:
@@ -67,7 +66,7 @@ class DraftNetwork:
         """Returns each slot's row of the block table."""
         dtype: Any = self._config.model_config.dtype
         layers, pages = self._config.compilation_config.static_forward_context, {}
-        owners = {name: getattr(layers[name], SHARES_WITH, None) or name for name in self._caches}
+        owners = {name: owner_of(name, self._config) for name in self._caches}
         for name in set(owners.values()):
             shapes = self._caches[name].block_shapes(layers[name], BLOCK)
             if self._caches[name].is_recurrent:

@@ -1,7 +1,6 @@
 """Reads an engine's draft layers, and says why they are left out."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -9,14 +8,14 @@ from vllm.config import VllmConfig
 from vllm_plugin_lowbit.checkpoint.draft_layers import DraftLayers, DraftTensors
 from vllm_plugin_lowbit.serving.config import lowbit_config
 from vllm_plugin_lowbit.serving.loading import model_files
-from vllm_plugin_lowbit.serving.loading.file_loader import WEIGHTS_FILES
+from vllm_plugin_lowbit.serving.loading.file_loader import lone_files
 from vllm_plugin_lowbit.serving.log_lines import logger
 from vllm_plugin_lowbit.text import printable
 
 
 def read_layers(layers: DraftLayers, config: VllmConfig) -> DraftTensors:
-    file = served_file(config)
-    open_gguf: Any = file and partial(model_files.lone_file, file)
+    files = lone_files(config)
+    open_gguf: Any = partial(model_files.lone_file, files[0]) if files else None
     return layers.read(config.model_config.hf_config, open_gguf)
 
 
@@ -28,9 +27,3 @@ def leave_out(layers: object, cause: object, config: VllmConfig) -> None:
     if lowbit_config(config).needs_drafts:
         raise ValueError(f"lowbit cannot draft with {layers}. {reason:.500}")
     logger.warning("lowbit: %s", printable(f"speculation goes without {layers}. {reason:.500}"))
-
-
-def served_file(config: VllmConfig) -> Path | None:
-    extra: Any = config.load_config.model_loader_extra_config
-    files = extra.get(WEIGHTS_FILES, {}).get(config.model_config.model)
-    return Path(files[0]) if files else None

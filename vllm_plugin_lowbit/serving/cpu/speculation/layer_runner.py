@@ -15,7 +15,7 @@ from vllm.v1.worker.cpu.input_batch import InputBatch
 
 from vllm_plugin_lowbit.kernels.attention import Sequences
 from vllm_plugin_lowbit.serving.config import lowbit_config
-from vllm_plugin_lowbit.serving.cpu.attention.caches import Step, caches_of
+from vllm_plugin_lowbit.serving.cpu.attention.caches import Step, caches_of, owner_of
 from vllm_plugin_lowbit.serving.cpu.planning.trial import Runner, fill_trial_blocks
 from vllm_plugin_lowbit.serving.cpu.speculation import MOST_DEPTH
 from vllm_plugin_lowbit.serving.cpu.speculation.draft_head import DraftHead, Rows, Sampling, look_up
@@ -57,12 +57,10 @@ class LayerRunner:
 
     def make_plan(self) -> None:
         """The KV cache must be unused."""
-        layers = self._runner.compilation_config.static_forward_context
         groups = enumerate(self._runner.kv_cache_config.kv_cache_groups)
         numbers = {name: number for number, group in groups for name in group.layer_names}
         self._group_of = {
-            name: numbers[getattr(layers[name], "kv_sharing_target_layer_name", None) or name]
-            for name in self._caches
+            name: numbers[owner_of(name, self._runner.vllm_config)] for name in self._caches
         }
         self._groups = sorted(set(self._group_of.values()))
         try:
