@@ -9,6 +9,8 @@ from typing import Any, Self
 
 import torch
 
+from vllm_plugin_lowbit.stored_codes import StoredCodes, taken
+
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 FLOAT_CODES = {
     torch.float8_e4m3fn: "fp8-e4m3",
@@ -46,8 +48,9 @@ class Grid:
 
     def at(self, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
         """The value for each pair of a listed row and a listed column."""
-        chosen = self.values.index_select(1, (columns + self.column_start) // self.columns)
-        return chosen.index_select(0, (rows + self.row_start) // self.rows)
+        chosen = taken(self.values, 1, (columns + self.column_start) // self.columns)
+        chosen = taken(chosen, 0, (rows + self.row_start) // self.rows)
+        return chosen.clone(memory_format=torch.contiguous_format)
 
     def slice_rows(self, start: int, stop: int) -> Self:
         first, inside = divmod(start + self.row_start, self.rows)
@@ -225,6 +228,8 @@ class QuantizedWeight:
 
     def slice_rows(self, start: int, stop: int) -> Self:
         _check_range(start, stop, self.out_features)
+        if stop - start == self.out_features:
+            return self
         return self._with(self.codes[start:stop], lambda grid: grid.slice_rows(start, stop))
 
     def take_rows(self, rows: torch.Tensor) -> Self:
@@ -233,6 +238,8 @@ class QuantizedWeight:
     def slice_columns(self, start: int, stop: int) -> Self:
         """Cuts the columns as they are stored: with act-order, the result keeps all its inputs."""
         _check_range(start, stop, self.codes.shape[1])
+        if stop - start == self.codes.shape[1]:
+            return self
         return self._with(
             self.codes[:, start:stop],
             lambda grid: grid.slice_columns(start, stop),
@@ -278,6 +285,11 @@ class QuantizedWeight:
         scales, minimums = (tuple(map(change, grids)) for grids in (self.scales, self.minimums))
         fields["indices"] = self.indices and change(self.indices)
         return replace(self, codes=codes, scales=scales, zero=zero, minimums=minimums, **fields)
+
+
+def unpacked(weight: QuantizedWeight) -> QuantizedWeight:
+    codes: object = weight.codes
+    return replace(weight, codes=codes.unpack()) if isinstance(codes, StoredCodes) else weight
 
 
 def _check_range(start: int, stop: int, size: int) -> None:

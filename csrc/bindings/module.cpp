@@ -7,6 +7,7 @@
 #include "bindings/runner/registry.h"
 #include "cpu/kernel_table.h"
 #include "cpu/matrix_unit.h"
+#include "cpu/pack.h"
 #include "cpu/thread_pool.h"
 
 template <class Enum>
@@ -52,6 +53,11 @@ PYBIND11_MODULE(_cpu, m) {
   m.def("packed_bytes", [](const LayoutFields& fields) { return as_layout(fields).bytes(); });
   m.def("header_bytes",
         [](const LayoutFields& fields) { return as_layout(fields).header_bytes(); });
+  m.def("touch_pages", [](const pybind11::buffer& memory) {
+    const pybind11::buffer_info bytes = memory.request(true);
+    require(bytes.ndim == 1 && bytes.strides[0] == 1, "memory must be a run of bytes");
+    touch_pages(static_cast<uint8_t*>(bytes.ptr), bytes.size);
+  });
   m.def("runner_op_names", runner_op_names);
   m.def("define_runner_op", define_runner_op);
   define_plan_builder(m);

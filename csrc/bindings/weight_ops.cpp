@@ -8,18 +8,44 @@
 namespace lowbit {
 namespace {
 
-void pack_op(Tensor packed, LayoutFields fields, Tensor codes, Tensor code_columns,
-             OptionalTensor input_columns, OptionalTensor table, Tensor row_scales,
-             OptionalTensor scales, OptionalTensor zeros, OptionalTensor minimums,
-             OptionalTensor outer, OptionalTensor indices) {
+// Checks that every code lies within `bytes`.
+std::vector<CodeField> as_code_fields(const Layout& layout, int64_t bytes,
+                                      const int64_t* row_places, const Tensor& column_places,
+                                      const std::vector<int64_t>& widths) {
+  const auto last_of = [&](const int64_t* places, int64_t count) {
+    const auto [first, last] = std::minmax_element(places, places + count);
+    require(*first >= 0 && *last < 8 * bytes, "a place is outside the codes");
+    return *last;
+  };
+  require(column_places.dim() == 2 && column_places.numel() > 0 &&
+              column_places.size(0) == int64_t(widths.size()),
+          "column_places must have a row for each width");
+  const auto* places =
+      as_array<int64_t>(column_places, "column_places", ScalarType::Long, column_places.numel());
+  const int64_t last_row = last_of(row_places, layout.rows), columns = column_places.size(1);
+  const int float_width =
+      layout.code == Code::kFloatTable || layout.is_integer() ? 0 : layout.code_bits();
+  int64_t total = 0;
+  std::vector<CodeField> fields;
+  for (const int64_t width : widths) {
+    require(float_width ? !total && width == float_width : 0 < width && width <= 8 - total,
+            "widths do not fit the layout's codes");
+    require(last_row + last_of(places, columns) + width <= 8 * bytes,
+            "a place is outside the codes");
+    fields.push_back({places, int(width)});
+    total += width;
+    places += columns;
+  }
+  return fields;
+}
+
+void pack_op(Tensor panels, LayoutFields fields, Tensor codes, Tensor code_columns,
+             Tensor row_scales, OptionalTensor scales, OptionalTensor zeros,
+             OptionalTensor minimums, OptionalTensor outer, OptionalTensor indices,
+             Tensor row_places, Tensor column_places, std::vector<int64_t> widths, int64_t flip) {
   const Layout layout = as_layout(fields);
-  const int64_t code_bytes = ceil_div(layout.code_bits(), 8);
-  require(codes.dim() == 2 && codes.size(0) == layout.rows &&
-              int64_t(codes.element_size()) == code_bytes,
-          "codes must have ", layout.rows, " rows of ", code_bytes, "-byte elements");
-  require(input_columns.has_value() == layout.has_column_map &&
-              table.has_value() == (layout.table_bytes() > 0) &&
-              scales.has_value() == (layout.scale_type != ScaleType::kNone) &&
+  const auto* rows = as_array<int64_t>(row_places, "row_places", ScalarType::Long, layout.rows);
+  require(scales.has_value() == (layout.scale_type != ScaleType::kNone) &&
               zeros.has_value() == layout.has_zeros &&
               minimums.has_value() == (bytes_of(layout.minimum_type) > 0) &&
               outer.has_value() == (layout.outer_levels() > 0) &&
@@ -27,12 +53,11 @@ void pack_op(Tensor packed, LayoutFields fields, Tensor codes, Tensor code_colum
           "each optional tensor must be given just where the layout has them");
   const int64_t cells = layout.rows * layout.groups();
   const UnpackedWeight weight{
-      static_cast<const uint8_t*>(codes.data_ptr()),
-      codes.stride(0) * code_bytes,
-      codes.stride(1) * code_bytes,
+      as_array<uint8_t>(codes, "codes", ScalarType::Byte, codes.numel()),
+      rows,
+      as_code_fields(layout, codes.numel(), rows, column_places, widths),
+      uint8_t(flip),
       as_array<int32_t>(code_columns, "code_columns", ScalarType::Int, layout.columns),
-      as_array<int32_t>(input_columns, "input_columns", ScalarType::Int, layout.columns),
-      as_array<uint8_t>(table, "table", ScalarType::Byte, layout.table_bytes()),
       as_array<float>(row_scales, "row_scales", ScalarType::Float, layout.rows),
       as_array<uint8_t>(scales, "scales", ScalarType::Byte, cells * bytes_of(layout.scale_type)),
       as_array<uint8_t>(zeros, "zeros", ScalarType::Byte, cells),
@@ -43,11 +68,12 @@ void pack_op(Tensor packed, LayoutFields fields, Tensor codes, Tensor code_colum
           layout.outer_levels() * layout.rows * ceil_div(layout.columns, kSlabColumns)),
       as_array<int16_t>(indices, "indices", ScalarType::Short,
                         layout.rows * layout.columns / 8 * layout.codebook.parts())};
-  const int64_t available = codes.size(1);
+  const int64_t available = column_places.size(1);
   for (int64_t i = 0; i < layout.columns; ++i) {
     require(weight.code_columns[i] < available, "code_columns[", i, "] is past the last column");
   }
-  pack(weight, layout, packed_bytes(packed, layout));
+  const int64_t bytes = layout.panels() * layout.panel_bytes();
+  pack(weight, layout, as_array<uint8_t>(panels, "panels", ScalarType::Byte, bytes));
 }
 
 Tensor dequantize_op(Tensor packed, LayoutFields fields, ScalarType dtype) {
@@ -98,9 +124,10 @@ Tensor linear_grad_input_op(Tensor grad, Tensor packed, LayoutFields fields) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(lowbit, m) {
   m.def(
-      "pack(Tensor(a!) packed, int[] layout, Tensor codes, Tensor code_columns, "
-      "Tensor? input_columns, Tensor? table, Tensor row_scales, Tensor? scales, Tensor? zeros, "
-      "Tensor? minimums, Tensor? outer, Tensor? indices) -> ()");
+      "pack(Tensor(a!) panels, int[] layout, Tensor codes, Tensor code_columns, "
+      "Tensor row_scales, Tensor? scales, Tensor? zeros, "
+      "Tensor? minimums, Tensor? outer, Tensor? indices, Tensor row_places, "
+      "Tensor column_places, int[] widths, int flip) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(lowbit, CPU, m) {

@@ -2,86 +2,80 @@
 
 #include <algorithm>
 
+#include "cpu/pack_source.h"
 #include "cpu/thread_pool.h"
 
 namespace lowbit {
 namespace {
 
-// Transposed codes (AWQ, GPTQ) have 64 rows to a cache line, so a task takes as many.
+// Transposed codes (AWQ, GPTQ) have several panels' rows in a cache line.
 constexpr int kPanelsPerTask = 4;
+constexpr int kColumnsAhead = 192;
+constexpr int kQuadsPerRun = kRunColumns / 4;
 
-// One chunk of one panel, before packing. Rows past `rows` and padding columns stay zero.
-struct ChunkSource {
-  const uint8_t* codes;
-  int rows;
-  int64_t row_stride;
-  int64_t column_stride;
-  const int32_t* code_columns;
+// Four rows' words of each quad, for four rows at a time.
+using Quads = RunCodes[kQuadsPerChunk][kPanelRows / 4];
 
-  bool is_adjacent() const {
-    bool in_order = column_stride == 1 && code_columns[0] >= 0;
-    for (int i = 0; i < kChunkColumns; ++i)
-      in_order &= code_columns[i] == int64_t{code_columns[0]} + i;
-    return in_order;
-  }
-
-  // As [column / Run][row][column % Run].
-  template <class Element, int Run>
-  void copy_to(void* to) const {
-    for (int column = 0; column < kChunkColumns; ++column) {
-      if (code_columns[column] < 0) continue;
-      const uint8_t* from = codes + code_columns[column] * column_stride;
-      for (int row = 0; row < rows; ++row) {
-        const int place = (column / Run * kPanelRows + row) * Run + column % Run;
-        static_cast<Element*>(to)[place] = load<Element>(from + row * row_stride);
-      }
+void read_quads(const ChunkSource& source, Quads& quads) {
+  for (int run = 0; run < kChunkColumns / kRunColumns; ++run) {
+    RunCodes by_row[kPanelRows] = {};
+    for (int field = 0; field < source.fields; ++field) {
+      source.panel.add_field(source.runs[run * source.fields + field], by_row);
     }
-  }
-};
-
-void pack_integer_chunk(const ChunkSource& source, int bits, uint8_t* chunk) {
-  uint8_t quads[kQuadsPerChunk][kLineBytes] = {};
-  if (source.is_adjacent()) {
-    for (int row = 0; row < source.rows; ++row) {
-      const uint8_t* from = source.codes + row * source.row_stride + source.code_columns[0];
-      for (int quad = 0; quad < kQuadsPerChunk; ++quad)
-        std::memcpy(quads[quad] + row * 4, from + quad * 4, 4);
-    }
-  } else {
-    source.copy_to<uint8_t, 4>(quads);
-  }
-  for (int width : {8, 4, 2, 1}) {
-    if (!(bits & width)) continue;
-    const int shift = plane_shift(bits, width);
-    const int quads_per_line = 8 / width;
-    const uint64_t mask = 0x0101010101010101 * ((uint64_t{1} << width) - 1);
-    for (int quad = 0; quad < kQuadsPerChunk; ++quad) {
-      uint8_t* line = chunk + (shift + quad / quads_per_line) * kLineBytes;
-      for (int byte = 0; byte < kLineBytes; byte += 8) {
-        const uint64_t fields = load<uint64_t>(quads[quad] + byte) >> shift & mask;
-        store(line + byte, load<uint64_t>(line + byte) | fields << quad % quads_per_line * width);
+    for (int four = 0; four < kPanelRows / 4; ++four) {
+      const RunCodes* const rows = by_row + 4 * four;
+      for (int i = 0; i < kQuadsPerRun; ++i) {
+        quads[run * kQuadsPerRun + i][four] =
+            RunCodes{rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
       }
     }
   }
 }
 
+template <int Width>
+void write_plane(const Quads& quads, int bits, uint8_t* chunk) {
+  if (!(bits & Width)) return;
+  constexpr int kQuadsPerLine = 8 / Width;
+  constexpr uint32_t kMask = 0x01010101u * ((1 << Width) - 1);
+  const int shift = plane_shift(bits, Width);
+  for (int line = 0; line < Width; ++line) {
+    for (int four = 0; four < kPanelRows / 4; ++four) {
+      RunCodes fields = {};
+      for (int i = 0; i < kQuadsPerLine; ++i) {
+        fields |= (quads[line * kQuadsPerLine + i][four] >> shift & kMask) << i * Width;
+      }
+      store(chunk + (shift + line) * kLineBytes + four * sizeof(fields), fields);
+    }
+  }
+}
+
+void pack_integer_chunk(const ChunkSource& source, int bits, uint8_t* chunk) {
+  Quads quads;
+  read_quads(source, quads);
+  write_plane<8>(quads, bits, chunk);
+  write_plane<4>(quads, bits, chunk);
+  write_plane<2>(quads, bits, chunk);
+  write_plane<1>(quads, bits, chunk);
+}
+
 void pack_float_chunk(const ChunkSource& source, int bits, uint8_t* chunk) {
   if (bits == 4) {
-    uint8_t codes[kChunkColumns * kPanelRows] = {};
-    source.copy_to<uint8_t, 4>(codes);
-    for (size_t i = 0; i < sizeof(codes); i += 2)
+    Quads quads;
+    read_quads(source, quads);
+    const auto* const codes = reinterpret_cast<const uint8_t*>(quads);
+    for (size_t i = 0; i < sizeof(quads); i += 2)
       chunk[i / 2] = (codes[i] & 15) | codes[i + 1] << 4;
   }
-  if (bits == 8) source.copy_to<uint8_t, 2>(chunk);
-  if (bits == 16) source.copy_to<uint16_t, 1>(chunk);
-  if (bits == 32) source.copy_to<uint32_t, 1>(chunk);
+  if (bits == 8) source.panel.copy_to<uint8_t, 2>(source.runs, chunk);
+  if (bits == 16) source.panel.copy_to<uint16_t, 1>(source.runs, chunk);
+  if (bits == 32) source.panel.copy_to<uint32_t, 1>(source.runs, chunk);
 }
 
 // `indices` are those of the chunk's first row, and `stride` leads to the next row's.
 void pack_vector_chunk(const ChunkSource& source, const Codebook& book, const int16_t* indices,
                        int64_t stride, uint8_t* chunk) {
   uint8_t* const highs = chunk + book.parts() * kLineBytes;
-  for (int row = 0; row < source.rows; ++row, indices += stride) {
+  for (int row = 0; row < source.panel.rows; ++row, indices += stride) {
     uint32_t high = 0;
     for (int i = 0; i < 4 * book.parts(); ++i) {
       chunk[i * kPanelRows + row] = uint8_t(indices[i]);
@@ -102,6 +96,14 @@ void pack_vector_chunk(const ChunkSource& source, const Codebook& book, const in
   }
 }
 
+template <class Element>
+void copy_column(const void* grid, int64_t first, int64_t stride, int rows, uint8_t* to) {
+  for (int row = 0; row < rows; ++row) {
+    const auto* from = static_cast<const uint8_t*>(grid) + (first + row * stride) * sizeof(Element);
+    store(to + row * sizeof(Element), load<Element>(from));
+  }
+}
+
 void pack_scales(const UnpackedWeight& weight, const Layout& layout, int64_t first_row, int rows,
                  uint8_t* panel) {
   std::memcpy(panel + layout.row_scales_offset(), weight.row_scales + first_row,
@@ -109,11 +111,10 @@ void pack_scales(const UnpackedWeight& weight, const Layout& layout, int64_t fir
   const int64_t groups = layout.groups(), slabs = ceil_div(layout.columns, kSlabColumns);
   const int per_slab = kSlabColumns / layout.group_size;
   const auto gather = [&](const void* grid, int bytes, int64_t count, int64_t index, uint8_t* to) {
-    for (int row = 0; row < rows; ++row) {
-      const int64_t from = ((first_row + row) * count + index) * bytes;
-      for (int i = 0; i < bytes; ++i)
-        to[row * bytes + i] = static_cast<const uint8_t*>(grid)[from + i];
-    }
+    const int64_t first = first_row * count + index;
+    if (bytes == 1) copy_column<uint8_t>(grid, first, count, rows, to);
+    if (bytes == 2) copy_column<uint16_t>(grid, first, count, rows, to);
+    if (bytes == 4) copy_column<uint32_t>(grid, first, count, rows, to);
     return to + kPanelRows * bytes;
   };
   for (int64_t group = 0; group < groups; ++group) {
@@ -137,17 +138,24 @@ void pack_scales(const UnpackedWeight& weight, const Layout& layout, int64_t fir
   }
 }
 
-void pack_panel(const UnpackedWeight& weight, const Layout& layout, int64_t index, uint8_t* panel) {
+void pack_panel(const UnpackedWeight& weight, const Run* runs, const Layout& layout, int64_t index,
+                uint8_t* panel) {
   const int64_t first_row = index * kPanelRows;
   const int rows = std::min<int64_t>(kPanelRows, layout.rows - first_row);
   std::memset(panel, 0, layout.panel_bytes());
   pack_scales(weight, layout, first_row, rows, panel);
   const auto pack_chunk = layout.is_integer() ? pack_integer_chunk : pack_float_chunk;
+  const PanelSource rows_source(weight.codes, weight.row_places + first_row, rows);
+  const int fields = weight.fields.size();
   uint8_t* chunk = panel;
   for (int64_t column = 0; column < layout.columns; column += kChunkColumns) {
     if (column % kSlabColumns == 0) chunk += layout.slab_groups_bytes();
-    const ChunkSource source{weight.codes + first_row * weight.row_stride, rows, weight.row_stride,
-                             weight.column_stride, weight.code_columns + column};
+    for (int64_t ahead = column + kColumnsAhead;
+         ahead < std::min(layout.columns, column + kColumnsAhead + kChunkColumns);
+         ahead += kRunColumns) {
+      rows_source.prefetch(runs[ahead / kRunColumns * fields]);
+    }
+    const ChunkSource source{rows_source, runs + column / kRunColumns * fields, fields};
     if (const Codebook& book = layout.codebook; book.entries) {
       const int64_t first = (first_row * layout.columns + column) / 8 * book.parts();
       pack_vector_chunk(source, book, weight.indices + first, layout.columns / 8 * book.parts(),
@@ -161,14 +169,26 @@ void pack_panel(const UnpackedWeight& weight, const Layout& layout, int64_t inde
 
 }  // namespace
 
-void pack(const UnpackedWeight& weight, const Layout& layout, uint8_t* packed) {
-  std::memset(packed, 0, kLineBytes);
-  std::copy_n(weight.table, layout.table_bytes(), packed);
-  if (layout.has_column_map) {
-    std::memcpy(packed + kLineBytes, weight.input_columns, layout.columns * sizeof(int32_t));
+void pack(const UnpackedWeight& weight, const Layout& layout, uint8_t* panels) {
+  std::vector<Run> runs;
+  for (int64_t column = 0; column < layout.columns; column += kRunColumns) {
+    int shift = 0;
+    for (const CodeField& field : weight.fields) {
+      runs.emplace_back(field, shift, weight.flip, weight.code_columns + column);
+      shift += field.width;
+    }
   }
   parallel_for(layout.panels(), kPanelsPerTask, [&](int64_t panel) {
-    pack_panel(weight, layout, panel, packed + layout.panel_offset(panel));
+    pack_panel(weight, runs.data(), layout, panel, panels + panel * layout.panel_bytes());
+  });
+}
+
+void touch_pages(uint8_t* memory, int64_t bytes) {
+  constexpr int64_t kPage = 4 << 10, kHugePage = 2 << 20;
+  const int64_t before = reinterpret_cast<uintptr_t>(memory) % kHugePage;
+  parallel_for(ceil_div(before + bytes, kHugePage), [&](int64_t page) {
+    const int64_t start = page * kHugePage - before, stop = std::min(start + kHugePage, bytes);
+    for (int64_t i = std::max<int64_t>(start, 0); i < stop; i += kPage) memory[i] = 0;
   });
 }
 

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import product
 
 import gguf
 import pytest
@@ -9,8 +10,9 @@ import torch
 from tests.support.gguf_files import Type, decode, encode, random_blocks
 from tests.without_gpu.dry_run import dry_run, pack_on_the_host
 from vllm_plugin_lowbit import kernels
-from vllm_plugin_lowbit.formats.gguf import read_blocks
+from vllm_plugin_lowbit.formats.gguf import blocks, read_blocks
 from vllm_plugin_lowbit.formats.gguf.blocks import TYPES
+from vllm_plugin_lowbit.kernels.packed import join, prepare
 
 FLOATS = ["F32", "F16", "BF16"]
 QUANTIZED = [kind for kind in TYPES if kind not in FLOATS]
@@ -81,9 +83,23 @@ def test_a_matrix_narrower_than_a_slab_is_too():
 @pytest.mark.parametrize("kind", QUANTIZED)
 def test_a_shard_that_cuts_a_block(kind):
     data, expected = blocks_and_values(kind, 20, 768)
-    for start, stop in [(0, 384), (384, 768), (96, 192), (3, 259)]:
-        packed = kernels.pack(read_blocks(data, kind).slice_columns(start, stop))
-        assert_same_to_rounding(kernels.dequantize(packed), expected[:, start:stop])
+    for unpack, (start, stop) in product(
+        (True, False), [(0, 384), (384, 768), (96, 192), (3, 259)]
+    ):
+        share = read_blocks(data[1:], kind, unpack=unpack).slice_columns(start, stop)
+        packed = kernels.pack(share.slice_rows(1, 19))
+        assert_same_to_rounding(kernels.dequantize(packed), expected[2:, start:stop])
+
+
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_a_matrix_that_is_read_in_pieces_and_packed_in_place_has_the_same_bytes(kind, monkeypatch):
+    data, _ = blocks_and_values(kind, 48, 512)
+    expected = kernels.pack(read_blocks(data, kind))
+    monkeypatch.setattr(blocks, "BYTES_PER_PIECE", 999)
+    assert torch.equal(kernels.pack(read_blocks(data, kind)).data, expected.data)
+    parts = [read_blocks(rows, kind, unpack=False) for rows in data.split([32, 16])]
+    (joined,) = join([prepare(part, data.device) for part in parts])
+    assert torch.equal(joined.data, expected.data)
 
 
 def test_every_type_that_the_gguf_package_decodes_is_read():

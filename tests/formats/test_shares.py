@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from tests.support import writers
+from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.formats import StoredMatrix, fields, format_from_config
+from vllm_plugin_lowbit.weight import unpacked
 
 ROWS, COLUMNS = 96, 512
 
@@ -42,10 +44,13 @@ def test_any_share_has_the_values_of_the_whole(kind, bits, shuffled):
         rows, columns = (sorted(draw.sample(range(size + 1), 2)) for size in (ROWS, COLUMNS))
         order = torch.randperm(rows[1] - rows[0])[: draw.choice([3, ROWS])]
         expected, share = (w.slice_rows(*rows).slice_columns(*columns) for w in (whole, packed))
-        assert torch.equal(fields.unpacked(share).dequantize(), expected.dequantize())
-        found = fields.unpacked(share.take_rows(order))
+        assert torch.equal(unpacked(share).dequantize(), expected.dequantize())
+        found = unpacked(share.take_rows(order))
         assert torch.equal(found.dequantize(), expected.take_rows(order).dequantize())
+        for stored_codes, plain in ((share, expected), (share.take_rows(order), found)):
+            assert torch.equal(kernels.pack(stored_codes).data, kernels.pack(plain).data)
+        assert torch.equal(kernels.dequantize(kernels.pack(share)), expected.dequantize())
     with mock.patch.object(fields, "unpack_fields", wraps=fields.unpack_fields) as unpacking:
-        fields.unpacked(packed.slice_columns(64, 128))
+        unpacked(packed.slice_columns(64, 128))
     words = sum(call.args[0].numel() for call in unpacking.call_args_list)
     assert words * 32 // bits <= ROWS * (COLUMNS if shuffled and bits == 3 else 64)

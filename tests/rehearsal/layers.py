@@ -14,8 +14,8 @@ MOST_ERROR = 0.06  # FP8 activations cost about half of it.
 
 def record_matrices():
     """Returns what will be every layer's matrices, by their loader and part."""
-    from vllm_plugin_lowbit.formats.fields import unpacked
     from vllm_plugin_lowbit.serving.loading import cuts
+    from vllm_plugin_lowbit.weight import unpacked
 
     seen = defaultdict(dict)
     for kind in (cuts.LinearCut, cuts.ExpertCut):

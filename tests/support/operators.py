@@ -36,6 +36,7 @@ def sample_arguments():
     expanded = torch.tensor([[16, 19], [0, 0]], dtype=torch.int32)
     factors = torch.randn(2, 1, 4, 72) / 9, torch.randn(2, 1, 132, 4) / 9
     adapters = (*factors, torch.tensor([-1, -1, -1, -1, -1, 1, 0, -1]))
+    panels = packing.prepare(weight)[0].panels
     in_and_out = torch.zeros(8, 3, 20), torch.randn(8, 3, 32)
     return {
         "latent_attention": (*in_and_out, *paged, *heads, expanded, None, *adapters),
@@ -43,7 +44,7 @@ def sample_arguments():
         "moe": mixture,
         "shared_moe": (*mixture, *kernels.pack(integers(20, 64)), data, layout, *down, 0.5),
         "dequant_int4": (nibbles, torch.rand(2, 4, 2), nibbles[:, :2, :2].contiguous(), False),
-        "pack": packing.pack_arguments(weight),
+        "pack": (torch.empty(panels.nbytes, dtype=torch.uint8), *panels.arguments),
         "dequantize": (data, layout, torch.bfloat16),
         "embedding": (torch.tensor([3, 19]), data, layout, torch.float32),
         "linear": (trainable(3, 64), data, layout, trainable(20), True),

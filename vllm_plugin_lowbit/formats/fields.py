@@ -1,13 +1,13 @@
 """Small integers that are packed into int32 words, low bits first."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from vllm_plugin_lowbit.weight import QuantizedWeight, ceil_div
+from vllm_plugin_lowbit.stored_codes import Places, StoredCodes, bytes_under, places_of, taken
+from vllm_plugin_lowbit.weight import ceil_div
 
 WORD_BITS = 32
 WORDS_PER_PASS = 1 << 16  # Keeps the int32 temporaries in the cache.
@@ -44,41 +44,31 @@ def unpack_fields(
 
 
 @dataclass(frozen=True, eq=False)
-class StoredCodes:
-    """Stands in for a weight's codes while it is cut, so that a rank unpacks only its share."""
-
+class WordCodes(StoredCodes):
     words: Tensor
     bits: int
     packed_dim: int  # Of `words`.
     is_transposed: bool  # Whether the rows of `words` are the weight's columns.
-    rows: Tensor
-    columns: Tensor
     order: Sequence[int] | None = None
 
-    dtype: ClassVar = torch.uint8
-
-    @property
-    def shape(self) -> torch.Size:
-        return torch.Size((len(self.rows), len(self.columns)))
-
-    def dim(self) -> int:
-        return 2
-
-    def numel(self) -> int:
-        return self.shape.numel()
-
-    def __getitem__(self, index: slice | tuple[slice, slice | Tensor]) -> Self:
-        rows, columns = index if isinstance(index, tuple) else (index, slice(None))
-        return replace(self, rows=self.rows[rows], columns=self.columns[columns])
-
-    def index_select(self, dim: int, index: Tensor) -> Self:
-        assert dim == 0
-        return replace(self, rows=self.rows[index])
+    def places(self) -> Places:
+        if WORD_BITS % self.bits:  # Some fields then lie across two bytes.
+            return places_of(self.unpack())
+        indices = [self.columns, self.rows] if self.is_transposed else [self.rows, self.columns]
+        fields, per_word = indices[self.packed_dim], WORD_BITS // self.bits
+        inside = torch.tensor(self.order or range(per_word)).argsort()[fields % per_word]
+        indices[self.packed_dim] = fields // per_word
+        places = [
+            i * (WORD_BITS * step) for i, step in zip(indices, self.words.stride(), strict=True)
+        ]
+        places[self.packed_dim] += inside * self.bits + WORD_BITS * self.words.storage_offset()
+        rows, columns = reversed(places) if self.is_transposed else places
+        return Places(bytes_under(self.words), rows, columns[None], (self.bits,))
 
     def unpack(self) -> Tensor:
         wanted = (self.columns, self.rows) if self.is_transposed else (self.rows, self.columns)
         dim, fields = self.packed_dim, wanted[self.packed_dim]
-        words = _taken(self.words, 1 - dim, wanted[1 - dim])
+        words = taken(self.words, 1 - dim, wanted[1 - dim])
         start, stop = (int(end) for end in fields.aminmax())
         start -= start % WORD_BITS  # So many fields fill whole words, whatever their width.
         if stop - start > 2 * len(fields) + WORD_BITS and not (self.order or WORD_BITS % self.bits):
@@ -93,17 +83,5 @@ class StoredCodes:
             )
             words = words.narrow(dim, first, last - first)
             codes = unpack_fields(words, self.bits, dim, stop + 1 - start, self.order)
-            codes = _taken(codes, dim, fields - start)
+            codes = taken(codes, dim, fields - start)
         return codes.T if self.is_transposed else codes
-
-
-def unpacked(weight: QuantizedWeight) -> QuantizedWeight:
-    codes: object = weight.codes
-    return replace(weight, codes=codes.unpack()) if isinstance(codes, StoredCodes) else weight
-
-
-def _taken(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
-    is_run = bool((index.diff() == 1).all())
-    return (
-        tensor.narrow(dim, int(index[0]), len(index)) if is_run else tensor.index_select(dim, index)
-    )

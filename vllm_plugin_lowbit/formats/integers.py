@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm_plugin_lowbit.formats import settings
 from vllm_plugin_lowbit.formats.base import Format, Scheme, noise, sliding
-from vllm_plugin_lowbit.formats.fields import WORD_BITS, StoredCodes
+from vllm_plugin_lowbit.formats.fields import WORD_BITS, WordCodes
 from vllm_plugin_lowbit.formats.settings import is_listed
 from vllm_plugin_lowbit.formats.stored import StoredMatrix
 from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div
@@ -62,7 +62,7 @@ class IntegerScheme(Scheme):
         order: Sequence[int] | None = None,
     ) -> Tensor:
         indices = torch.arange(matrix.rows), torch.arange(matrix.columns)
-        codes = StoredCodes(words, self.bits, packed_dim, is_transposed, *indices, order)
+        codes = WordCodes(*indices, words, self.bits, packed_dim, is_transposed, order)
         return cast(Tensor, codes) if matrix.will_be_cut else codes.unpack()
 
     def weight(

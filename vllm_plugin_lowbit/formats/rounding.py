@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from vllm_plugin_lowbit.threads import in_parallel
 from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div
 
 ELEMENTS_PER_PASS = 1 << 18  # No float copy of a whole matrix is ever made.
@@ -96,12 +97,14 @@ def round_to_nearest(weight: torch.Tensor, scheme: str) -> QuantizedWeight:
     rows, columns = weight.shape
     codes = torch.empty(rows, columns, dtype=torch.uint8 if bits else torch.float8_e4m3fn)
     per_pass = ceil_div(ELEMENTS_PER_PASS, columns)
-    passes = []
-    for source, target in zip(weight.split(per_pass), codes.split(per_pass), strict=True):
+
+    def round_rows(source: torch.Tensor, target: torch.Tensor) -> list[torch.Tensor]:
         padded = torch.nn.functional.pad(source.float(), (0, -columns % group))
         grouped, *grids = round_groups(padded.unflatten(1, (-1, group)))
         target.copy_(grouped.flatten(1)[:, :columns])
-        passes.append(grids)
+        return grids
+
+    passes = in_parallel(round_rows, weight.split(per_pass), codes.split(per_pass))
     scales, *zeros = (
         Grid(torch.cat(parts)[..., 0], 1, group) for parts in zip(*passes, strict=True)
     )

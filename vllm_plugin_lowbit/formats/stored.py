@@ -1,12 +1,15 @@
 """The tensors that a checkpoint holds for one matrix, and the checks that every reader needs."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
+from vllm_plugin_lowbit.threads import in_parallel
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES
 
+PIECE = 1 << 21  # Of the values that one thread looks through.
 CHECK_FILES = "Check that config.json and all the weight files belong to the same checkpoint."
 
 
@@ -22,7 +25,7 @@ class StoredMatrix:
     rows: int
     columns: int
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    will_be_cut: bool = False  # Its codes may then stay packed, until `fields.unpacked` is called.
+    will_be_cut: bool = False  # Its codes may then be `StoredCodes`.
 
     def error(self, suffix: str, problem: str, fix: str = CHECK_FILES) -> CheckpointError:
         return CheckpointError(f"{self.name}.{suffix} {problem}. {fix}")
@@ -68,8 +71,13 @@ class StoredMatrix:
         return value
 
     def finite(self, suffix: str, values: torch.Tensor) -> torch.Tensor:
-        widened = values if values.dtype in FLOAT_DTYPES else values.float()
-        if not all(extreme.isfinite() for extreme in widened.aminmax()):
+        pieces = [values] if values.numel() <= PIECE else values.chunk(values.numel() // PIECE)
+        if not all(in_parallel(_is_finite, pieces)):
             fix = "Quantize the model again, or use another checkpoint."
             raise self.error(suffix, "holds values that are not finite", fix)
         return values
+
+
+def _is_finite(values: torch.Tensor) -> bool:
+    widened = values if values.dtype in FLOAT_DTYPES else values.float()
+    return all(math.isfinite(extreme.item()) for extreme in widened.aminmax())

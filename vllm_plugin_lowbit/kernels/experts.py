@@ -31,10 +31,9 @@ def stack(experts: Sequence[PackedWeight | None]) -> PackedExperts:
     table, size = [], 0
     for expert in experts:
         table.append((-1, -1) if expert is None else (size, layouts.index(expert.layout)))
-        size += 0 if expert is None else len(expert.data)
+        size += 0 if expert is None else expert.data.nbytes
     device = present[0].data.device
-    data = backends.backend_for(device).allocate(size, device)
-    torch.cat([expert.data for expert in present], out=data)
+    data = backends.backend_for(device).concatenate([expert.data for expert in present])
     return PackedExperts(data, torch.tensor(table, device=device), sum(layouts, ()))
 
 

@@ -4,6 +4,7 @@ They want groups of 16 to 128 columns with one scale a row. Larger groups repeat
 those that are cut or of an awkward size are padded with columns that multiply zero.
 """
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -30,11 +31,20 @@ class Columns(NamedTuple):
 
 
 def place_columns(weight: QuantizedWeight, multiple: int, sizes: Sequence[int] = SIZES) -> Columns:
-    count = weight.codes.shape[1]
+    blocks = frozenset((grid.column_start, grid.columns) for grid in weight.grids)
+    size, placed = _placed(weight.codes.shape[1], blocks, multiple, tuple(sizes))
+    placed = placed.clone()
+    return Columns(size, placed, _input_columns(weight, placed))
+
+
+@functools.lru_cache(64)  # A mixture has thousands of like matrices.
+def _placed(
+    count: int, blocks: frozenset[tuple[int, int]], multiple: int, sizes: Sequence[int]
+) -> tuple[int, Tensor]:
     columns = torch.arange(count)
     starts_run = columns == 0
-    for grid in weight.grids:
-        starts_run |= (columns + grid.column_start) % grid.columns == 0
+    for start, width in blocks:
+        starts_run |= (columns + start) % width == 0
     starts = columns[starts_run]
     lengths = torch.diff(starts, append=torch.tensor([count]))
     size = min(sizes, key=lambda size: _cost(size, lengths))
@@ -43,7 +53,7 @@ def place_columns(weight: QuantizedWeight, multiple: int, sizes: Sequence[int] =
     width = ceil_div(count + int(shifts[-1]), multiple) * multiple
     placed = torch.full((width,), PADDING, dtype=torch.int32)
     placed[columns + shifts] = columns.int()
-    return Columns(size, placed, _input_columns(weight, placed))
+    return size, placed
 
 
 def _cost(group_size: int, run_lengths: Tensor) -> int:

@@ -8,7 +8,7 @@ import torch
 from vllm_plugin_lowbit.kernels import backends
 from vllm_plugin_lowbit.kernels.operators import PackedExperts, shape_of
 from vllm_plugin_lowbit.options import Activations, may_quantize
-from vllm_plugin_lowbit.weight import QuantizedWeight
+from vllm_plugin_lowbit.weight import FLOAT_DTYPES, QuantizedWeight
 
 
 class PackedWeight(NamedTuple):
@@ -34,6 +34,16 @@ def pack(weight: QuantizedWeight, device: torch.device | str | None = None) -> P
         return PackedWeight(*backend.pack(weight.to("cpu"), device))
 
 
+def prepare(weight: QuantizedWeight, device: torch.device) -> PackedWeight:
+    """As `pack`, but only `join` and `stack` take the result. A CPU then writes it just once."""
+    # Codes that a reader has unpacked would take far more memory while they wait.
+    can_wait = weight.codes.dtype in FLOAT_DTYPES or not torch.is_tensor(weight.codes)
+    if can_wait and (prepare_later := getattr(backends.backend_for(device), "prepare", None)):
+        with torch.device("cpu"):
+            return PackedWeight(*prepare_later(weight))
+    return pack(weight, device)
+
+
 def join(parts: Sequence[PackedWeight]) -> list[PackedWeight]:
     """Merges the neighbours that share a layout, so that one call multiplies them."""
     backend = backends.backend_for(parts[0].data.device)
@@ -43,7 +53,11 @@ def join(parts: Sequence[PackedWeight]) -> list[PackedWeight]:
             runs[-1].append(part)
         else:
             runs.append([part])
-    return [PackedWeight(*backend.append(run)) if len(run) > 1 else run[0] for run in runs]
+    is_done = [len(run) == 1 and torch.is_tensor(run[0].data) for run in runs]
+    return [
+        run[0] if done else PackedWeight(*backend.append(run))
+        for run, done in zip(runs, is_done, strict=True)
+    ]
 
 
 def self_check(

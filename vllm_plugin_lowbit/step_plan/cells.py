@@ -6,6 +6,7 @@ applied to the cells instead, so neither leaves anything to run.
 """
 
 from collections.abc import Iterable
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
@@ -35,18 +36,20 @@ class Cells:
     def __init__(self, tokens: int, constants: Iterable[torch.Tensor]) -> None:
         self.tokens = tokens
         self._constants = {_memory_of(tensor) for tensor in constants}
-        self._made: dict[int, torch.Tensor] = {}  # Kept alive, so that no address is used twice.
-        self._cells: dict[int, torch.Tensor] = {}
+        # Cells go when their tensor does, so that one layer's memory serves the next.
+        self._made = WeakSet[torch.UntypedStorage]()
+        self._cells = WeakKeyDictionary[torch.UntypedStorage, torch.Tensor]()
+        self._each_token = np.arange(tokens)[:, None]
 
     def note_made(self, tensor: torch.Tensor) -> None:
         if _memory_of(tensor) not in self._constants:
-            self._made[_memory_of(tensor)] = tensor
+            self._made.add(tensor.untyped_storage())
 
     def was_made(self, tensor: torch.Tensor) -> bool:
-        return _memory_of(tensor) in self._made
+        return tensor.untyped_storage() in self._made
 
     def is_traced(self, tensor: torch.Tensor) -> bool:
-        return tensor.numel() > 0 and _memory_of(tensor) in self._cells
+        return tensor.numel() > 0 and tensor.untyped_storage() in self._cells
 
     def check_known(self, tensor: torch.Tensor) -> None:
         """Any other tensor might hold something else at the next step."""
@@ -59,18 +62,23 @@ class Cells:
         )
         if not self.is_traced(operand):
             return ~(operand.float().view(torch.int32).long() & 0xFFFFFFFF)
-        whole = self._cells[_memory_of(operand)]
+        whole = self._cells[operand.untyped_storage()]
         return whole.as_strided(operand.shape, operand.stride(), operand.storage_offset())
 
     def trace(self, tensor: torch.Tensor) -> None:
         """Gives cells to all of a tensor's memory, as constants."""
-        if _memory_of(tensor) not in self._cells:
+        if tensor.untyped_storage() not in self._cells:
             size = tensor.untyped_storage().nbytes() // tensor.element_size()
-            self._cells[_memory_of(tensor)] = self.of(tensor.as_strided((size,), (1,), 0))
+            self._cells[tensor.untyped_storage()] = self.of(tensor.as_strided((size,), (1,), 0))
             self.note_made(tensor)
 
     def assign(self, tensor: torch.Tensor, cells: torch.Tensor) -> None:
-        if tensor.numel():
+        memory = tensor.untyped_storage()
+        is_all = tensor.is_contiguous() and 0 < tensor.nbytes == memory.nbytes()
+        if is_all and memory not in self._cells:
+            self._cells[memory] = cells.expand(tensor.shape).flatten().clone()
+            self.note_made(tensor)
+        elif tensor.numel():
             self.trace(tensor)
             self.of(tensor).copy_(cells.clone())
 
@@ -82,8 +90,8 @@ class Cells:
     def fresh(self, address: int, shape: torch.Size, dimension: int = 0) -> torch.Tensor:
         """Cells for values that follow each other from `address` on, with tokens on `dimension`."""
         rest = [*shape[:dimension], *shape[dimension + 1 :]]
-        addresses = torch.arange(address, address + shape.numel() // self.tokens)
-        cells = addresses * self.tokens + torch.arange(self.tokens)[:, None]
+        addresses = np.arange(address, address + shape.numel() // self.tokens)
+        cells = torch.from_numpy(addresses * self.tokens + self._each_token)
         return cells.view(self.tokens, *rest).movedim(0, dimension)
 
     def order_by_token(self, *operands: torch.Tensor) -> torch.Tensor:
@@ -102,9 +110,15 @@ class Cells:
         """The addresses and constants that every token reads, from cells with tokens first."""
         if len(cells) != self.tokens:
             raise UnplannableError("an operand does not have a row for each token")
-        rows = cells.reshape(self.tokens, -1).numpy()
-        row = np.where(is_constant(rows[0]), rows[0], rows[0] // self.tokens)
-        own = row * self.tokens + np.arange(self.tokens)[:, None]
-        if not np.array_equal(rows, np.where(is_constant(row), row, own)):
+        if (row := self.common_row(cells)) is None:
             raise UnplannableError("its tokens are not all treated alike")
         return row
+
+    def common_row(self, cells: torch.Tensor) -> np.ndarray | None:
+        """As `row`, or None."""
+        rows = cells.numpy()
+        first = rows[:1]
+        varies = ~is_constant(first)
+        row = np.where(varies, first // self.tokens, first)
+        is_token_0 = not (varies & (row * self.tokens != first)).any()
+        return row.ravel() if is_token_0 and (rows[1:] - rows[:-1] == varies).all() else None

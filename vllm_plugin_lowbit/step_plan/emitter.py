@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
-from vllm_plugin_lowbit.step_plan.cells import Cells, UnplannableError
+from vllm_plugin_lowbit.step_plan.cells import Cells, UnplannableError, is_constant
 from vllm_plugin_lowbit.step_plan.host import Port
 from vllm_plugin_lowbit.step_plan.program import KINDS, Op, Program
 
@@ -31,9 +32,17 @@ class Emitter:
 
     def _map(self, op: Op, *operands: Tensor) -> Tensor:
         operands = torch.broadcast_tensors(*operands)
-        order = self.cells.order_by_token(*operands)
+        if self.cells.tokens in (shape := operands[0].shape):
+            dimension = self.cells.token_dimension(shape)
+            rows: list = [self.cells.common_row(x.movedim(dimension, 0)) for x in operands]
+            if (
+                all(row is not None for row in rows)
+                and not is_constant(np.maximum.reduce(rows)).any()
+            ):
+                return self.cells.fresh(self.program.compute(op, *rows), shape, dimension)
+        order = self.cells.order_by_token(*operands)  # Tokens have no dimension to themselves.
         out = self.program.compute(op, *(self.cells.row(x.flatten()[order]) for x in operands))
-        return self.cells.fresh_in_order(out, order).view(operands[0].shape)
+        return self.cells.fresh_in_order(out, order).view(shape)
 
     def _reduce(self, op: Op, x: Tensor) -> Tensor:
         """Over the last dimension, which stays with a size of 1."""

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
 from vllm_plugin_lowbit.kernels.cpu.library import native
 from vllm_plugin_lowbit.step_plan.cells import constant_values, is_constant
@@ -92,11 +91,12 @@ class Program:
         return stored
 
     def matches(self, other: "Program") -> bool:
-        mine, theirs = (
-            tree_leaves([each.instructions, each.sizes, each.outputs, torch.tensor(each.constants)])
-            for each in (self, other)
-        )
-        return len(mine) == len(theirs) and all(map(_equal, mine, theirs))
+        def compared(program: Program) -> list:
+            places = [(each.kind, each.addresses) for each in program.instructions]
+            return [places, program.sizes, program.outputs, np.array(program.constants).tobytes()]
+
+        settings = ([each.settings for each in one.instructions] for one in (self, other))
+        return compared(self) == compared(other) and _equal(*settings)
 
 
 # While runs are sought, constants count upwards from here, like other values.
@@ -123,4 +123,10 @@ def _runs(left: np.ndarray, right: np.ndarray) -> tuple[list[int], list[int], li
 def _equal(a: Any, b: Any) -> bool:
     if torch.is_tensor(a) and torch.is_tensor(b):
         return a.is_set_to(b) or torch.equal(a, b)
-    return type(a) is type(b) and a == b
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, dict):
+        return _equal(list(a.items()), list(b.items()))
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    return a == b

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from vllm_plugin_lowbit.step_plan.cells import Cells, UnplannableError, share_memory
 from vllm_plugin_lowbit.step_plan.host import CacheGroup, Port
@@ -60,7 +59,10 @@ def record(trial: Trial, tokens: int, constants: Iterable[torch.Tensor]) -> Reco
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    if isinstance(tree, list | tuple | dict):
+        parts = tree.values() if isinstance(tree, dict) else tree
+        return [tensor for part in parts for tensor in tensors_in(part)]
+    return [tree] if isinstance(tree, torch.Tensor) else []
 
 
 class _Recorder(TorchDispatchMode):

@@ -1,21 +1,19 @@
 """ggml's block types, read without loss. A block holds 32 to 256 columns of one row."""
 
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from vllm_plugin_lowbit.formats.fp4 import E2M1
 from vllm_plugin_lowbit.formats.gguf import vector_types
-from vllm_plugin_lowbit.formats.gguf.fields import aligned, fields, halves
-from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div
+from vllm_plugin_lowbit.formats.gguf.fields import BlockCodes, aligned, codes_of, fields, halves
+from vllm_plugin_lowbit.threads import in_parallel
+from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div, unpacked
 
 IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-ELEMENTS_PER_PIECE = 1 << 20
-MOST_THREADS = 4  # More would wait for the interpreter.
+BYTES_PER_PIECE = 2 << 20  # Stored and unpacked.
 
 
 def _levels(inner: torch.Tensor, outer: torch.Tensor, offset: int = 0) -> tuple[Grid, Grid]:
@@ -29,12 +27,8 @@ def _subtracted(inner: torch.Tensor, outer: torch.Tensor) -> tuple[Grid, Grid]:
     return small, replace(large, values=-large.values)
 
 
-def _five_bits(high: torch.Tensor, low: torch.Tensor) -> torch.Tensor:
-    return fields(low, 4, 16) | fields(high, 1, 1) << 4
-
-
 def _q4_0(scale: torch.Tensor, codes: torch.Tensor) -> QuantizedWeight:
-    return QuantizedWeight(fields(codes, 4, 16), 4, scales=(halves(scale, 32),), zero=8)
+    return QuantizedWeight(codes_of((codes, 4, 16)), 4, scales=(halves(scale, 32),), zero=8)
 
 
 def _q4_1(scale: torch.Tensor, minimum: torch.Tensor, codes: torch.Tensor) -> QuantizedWeight:
@@ -42,7 +36,8 @@ def _q4_1(scale: torch.Tensor, minimum: torch.Tensor, codes: torch.Tensor) -> Qu
 
 
 def _q5_0(scale: torch.Tensor, high: torch.Tensor, low: torch.Tensor) -> QuantizedWeight:
-    return QuantizedWeight(_five_bits(high, low), 5, scales=(halves(scale, 32),), zero=16)
+    codes = codes_of((low, 4, 16), (high, 1, 1))
+    return QuantizedWeight(codes, 5, scales=(halves(scale, 32),), zero=16)
 
 
 def _q5_1(scale: torch.Tensor, minimum: torch.Tensor, *codes: torch.Tensor) -> QuantizedWeight:
@@ -50,7 +45,7 @@ def _q5_1(scale: torch.Tensor, minimum: torch.Tensor, *codes: torch.Tensor) -> Q
 
 
 def _q8_0(scale: torch.Tensor, codes: torch.Tensor) -> QuantizedWeight:
-    unsigned = aligned(codes).bitwise_xor_(128)
+    unsigned = codes_of((codes, 8, 32), flip=128)
     return QuantizedWeight(unsigned, 8, scales=(halves(scale, 32),), zero=128)
 
 
@@ -58,7 +53,7 @@ def _q2_k(
     pairs: torch.Tensor, codes: torch.Tensor, scale: torch.Tensor, minimum: torch.Tensor
 ) -> QuantizedWeight:
     scales, minimums = _levels(pairs & 15, scale), _subtracted(pairs >> 4, minimum)
-    return QuantizedWeight(fields(codes, 2, 32), 2, scales=scales, minimums=minimums)
+    return QuantizedWeight(codes_of((codes, 2, 32)), 2, scales=scales, minimums=minimums)
 
 
 def _q3_k(
@@ -69,7 +64,7 @@ def _q3_k(
     scale: torch.Tensor,
 ) -> QuantizedWeight:
     inner = fields(inner_low, 4, 8) | fields(inner_high, 2, 4) << 4
-    codes = fields(low, 2, 32) | fields(high, 1, 32) << 2
+    codes = codes_of((low, 2, 32), (high, 1, 32))
     return QuantizedWeight(codes, 3, scales=_levels(inner, scale, 32), zero=4)
 
 
@@ -77,13 +72,17 @@ def _q4_k(
     scale: torch.Tensor, minimum: torch.Tensor, inner: torch.Tensor, codes: torch.Tensor
 ) -> QuantizedWeight:
     """Four 6-bit values have a byte each. Four more have a nibble, and those bytes' top bits."""
-    first_scales, first_minimums, nibbles = inner.split(4, dim=2)
+    first_scales, first_minimums, nibbles = (  # Four bytes at a time.
+        aligned(part).view(torch.int32) for part in inner.split(4, dim=2)
+    )
     scales, minimums = (
-        torch.cat([first & 63, low | first >> 6 << 4], dim=2)
-        for first, low in ((first_scales, nibbles & 15), (first_minimums, nibbles >> 4))
+        torch.stack([first & 0x3F3F3F3F, low & 0x0F0F0F0F | first >> 2 & 0x30303030], dim=2).view(
+            torch.uint8
+        )
+        for first, low in ((first_scales, nibbles), (first_minimums, nibbles >> 4))
     )
     return QuantizedWeight(
-        fields(codes, 4, 32),
+        codes_of((codes, 4, 32)),
         4,
         scales=_levels(scales, scale),
         minimums=_subtracted(minimums, minimum),
@@ -93,13 +92,13 @@ def _q4_k(
 def _q5_k(*parts: torch.Tensor) -> QuantizedWeight:
     scale, minimum, inner, high, low = parts
     weight = _q4_k(scale, minimum, inner, low)
-    return replace(weight, codes=weight.codes | fields(high, 1, 32) << 4, bits=5)
+    return replace(weight, codes=codes_of((low, 4, 32), (high, 1, 32)), bits=5)
 
 
 def _q6_k(
     low: torch.Tensor, high: torch.Tensor, inner: torch.Tensor, scale: torch.Tensor
 ) -> QuantizedWeight:
-    codes = fields(low, 4, 64) | fields(high, 2, 32) << 4
+    codes = codes_of((low, 4, 64), (high, 2, 32))
     return QuantizedWeight(codes, 6, scales=_levels(inner, scale), zero=32)
 
 
@@ -111,27 +110,27 @@ def _iq4_xs(
     scale: torch.Tensor, inner_high: torch.Tensor, inner_low: torch.Tensor, codes: torch.Tensor
 ) -> QuantizedWeight:
     inner = fields(inner_low, 4, 1) | fields(inner_high, 2, 1) << 4
-    return QuantizedWeight(fields(codes, 4, 16), 4, IQ4, _levels(inner, scale, 32))
+    return QuantizedWeight(codes_of((codes, 4, 16)), 4, IQ4, _levels(inner, scale, 32))
 
 
 def _mxfp4(exponent: torch.Tensor, codes: torch.Tensor) -> QuantizedWeight:
     scales = Grid(aligned(exponent).view(torch.float8_e8m0fnu), 1, 32)
-    return QuantizedWeight(fields(codes, 4, 16), 4, E2M1, (scales,))
+    return QuantizedWeight(codes_of((codes, 4, 16)), 4, E2M1, (scales,))
 
 
 def _nvfp4(scales: torch.Tensor, codes: torch.Tensor) -> QuantizedWeight:
     """The scales have no sign, and the byte that would be NaN is 0."""
     stored = aligned(scales)
     sizes = (stored & 0x7F).masked_fill_(stored == 0x7F, 0).view(torch.float8_e4m3fn)
-    return QuantizedWeight(fields(codes, 4, 8), 4, E2M1, (Grid(sizes, 1, 16),))
+    return QuantizedWeight(codes_of((codes, 4, 8)), 4, E2M1, (Grid(sizes, 1, 16),))
 
 
 def _tq2_0(codes: torch.Tensor, scale: torch.Tensor) -> QuantizedWeight:
-    return QuantizedWeight(fields(codes, 2, 32), 2, scales=(halves(scale, 256),), zero=1)
+    return QuantizedWeight(codes_of((codes, 2, 32)), 2, scales=(halves(scale, 256),), zero=1)
 
 
 def _q2_0(scale: torch.Tensor, codes: torch.Tensor) -> QuantizedWeight:
-    return QuantizedWeight(fields(codes, 2, 1), 2, scales=(halves(scale, 64),), zero=1)
+    return QuantizedWeight(codes_of((codes, 2, 1)), 2, scales=(halves(scale, 64),), zero=1)
 
 
 def _floats(values: torch.Tensor, name: str) -> QuantizedWeight:
@@ -178,10 +177,13 @@ TYPES = {
 _BY_NAME_OR_NUMBER = TYPES | {kind.number: kind for kind in TYPES.values()}
 
 
-def read_blocks(data: torch.Tensor, ggml_type: int | str) -> QuantizedWeight:
+def read_blocks(
+    data: torch.Tensor, ggml_type: int | str, *, unpack: bool = True
+) -> QuantizedWeight:
     """Reads a matrix from uint8 [rows, bytes of a row], given its type's name or number.
 
-    The types IQ1 to IQ3 need the `gguf` package, for their codebooks.
+    The types IQ1 to IQ3 need the `gguf` package, for their codebooks. Without `unpack`, the
+    codes may be `StoredCodes`.
     """
     if data.dim() != 2 or data.dtype != torch.uint8 or not data.numel():
         raise ValueError(f"data must be a uint8 matrix, not {data.dtype} {list(data.shape)}")
@@ -191,32 +193,36 @@ def read_blocks(data: torch.Tensor, ggml_type: int | str) -> QuantizedWeight:
         raise ValueError(
             f"a row of {data.shape[1]} bytes is no whole number of {sum(kind.parts)}-byte blocks"
         )
-    return _read_in_pieces(data.cpu().contiguous().unflatten(1, (-1, sum(kind.parts))), kind)
+    blocks = data.cpu().contiguous().unflatten(1, (-1, sum(kind.parts)))
 
-
-def _read_in_pieces(blocks: torch.Tensor, kind: BlockType) -> QuantizedWeight:
-    """A few rows stay in the cache."""
-    first = kind.read(*blocks[:1].split(kind.parts, dim=2))
-    codes, *levels = wholes = [
-        part.new_empty(len(blocks), part.shape[1]) for part in _parts_of(first)
-    ]
-
-    def read(piece: torch.Tensor, *targets: torch.Tensor) -> None:
+    def read(piece: torch.Tensor) -> QuantizedWeight:
         weight = kind.read(*piece.split(kind.parts, dim=2))
-        with torch.inference_mode(codes.is_inference()):  # A mode does not cross threads.
-            for target, part in zip(targets, _parts_of(weight), strict=True):
-                target.copy_(part)
+        return unpacked(weight) if unpack else weight
 
-    rows = ceil_div(ELEMENTS_PER_PIECE, first.in_features)
-    # While a model loads, torch itself may have only one thread.
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_THREADS)) as pool:
-        list(pool.map(read, *(whole.split(rows) for whole in (blocks, *wholes))))
-    pairs = zip(first.all_grids, levels, strict=True)
-    grids, count = [replace(grid, values=level) for grid, level in pairs], len(first.scales)
-    indices = grids.pop() if first.indices else None
+    return read(blocks) if data.numel() <= BYTES_PER_PIECE else _read_in_pieces(blocks, read)
+
+
+def _read_in_pieces(
+    blocks: torch.Tensor, read: Callable[[torch.Tensor], QuantizedWeight]
+) -> QuantizedWeight:
+    """A few rows stay in the cache."""
+    first = read(blocks[:1])
+    wholes = [part.new_empty(len(blocks), part.shape[1]) for part in _tensors_of(first)]
+
+    def read_into(piece: torch.Tensor, *targets: torch.Tensor) -> None:
+        for target, part in zip(targets, _tensors_of(read(piece)), strict=True):
+            target.copy_(part)
+
+    rows = ceil_div(BYTES_PER_PIECE, sum(whole[0].nbytes for whole in (blocks, *wholes)))
+    in_parallel(read_into, *(whole.split(rows) for whole in (blocks, *wholes)))
+    stored: Any = first.codes
+    codes: Any = stored.extended(len(blocks)) if isinstance(stored, BlockCodes) else wholes.pop(0)
+    grids = [replace(grid, values=wholes.pop(0)) for grid in first.all_grids]
+    indices, count = grids.pop() if first.indices else None, len(first.scales)
     scales, minimums = tuple(grids[:count]), tuple(grids[count:])
     return replace(first, codes=codes, scales=scales, minimums=minimums, indices=indices)
 
 
-def _parts_of(weight: QuantizedWeight) -> list[torch.Tensor]:
-    return [weight.codes, *(grid.values for grid in weight.all_grids)]
+def _tensors_of(weight: QuantizedWeight) -> list[torch.Tensor]:
+    parts = weight.codes, *(grid.values for grid in weight.all_grids)
+    return [part for part in parts if isinstance(part, torch.Tensor)]

@@ -25,7 +25,8 @@ class Blocks(Scheme):
     optional = (COLUMNS, FACTOR)
 
     def read(self, matrix: StoredMatrix) -> QuantizedWeight:
-        weight = read_blocks(matrix.tensors[BLOCKS], int(matrix.tensors[TYPE]))
+        blocks, kind = matrix.tensors[BLOCKS], int(matrix.tensors[TYPE])
+        weight = read_blocks(blocks, kind, unpack=not matrix.will_be_cut)
         if weight.codes.shape != (matrix.rows, matrix.columns):
             found, needed = list(weight.codes.shape), [matrix.rows, matrix.columns]
             raise matrix.error(
@@ -37,7 +38,8 @@ class Blocks(Scheme):
         if (factor := matrix.tensors.get(FACTOR)) is not None:
             whole = Grid(factor.view(1, 1), matrix.rows, matrix.columns)
             weight = replace(weight, scales=(*weight.scales, whole))
-        return replace(weight, permutation=matrix.tensors.get(COLUMNS))
+        columns = matrix.tensors.get(COLUMNS)
+        return weight if columns is None else replace(weight, permutation=columns)
 
     def dummy(self, rows: int, columns: int) -> QuantizedWeight:
         return round_to_nearest(Floats().dummy(rows, columns).codes, "int4")

@@ -4,8 +4,15 @@
 import torch
 
 from vllm_plugin_lowbit.kernels.cpu.library import describe, native
-from vllm_plugin_lowbit.kernels.cpu.memory import allocate
-from vllm_plugin_lowbit.kernels.cpu.packing import Packed, append, can_append, pack, parse_layouts
+from vllm_plugin_lowbit.kernels.cpu.packing import (
+    Packed,
+    append,
+    can_append,
+    concatenate,
+    pack,
+    parse_layouts,
+    prepare,
+)
 from vllm_plugin_lowbit.kernels.operators import ExpertLayer, PackedExperts
 
 

@@ -13,7 +13,7 @@ GROWTH_BETWEEN_RELEASES = 1 + 1 / 16
 _allocated = _allocated_at_release = 0
 
 
-def allocate(size: int, device: torch.device | None = None) -> torch.Tensor:
+def allocate(size: int) -> torch.Tensor:
     """Memory of its own, on huge pages, where loading's short-lived tensors leave no holes."""
     _release_scratch_for(size)
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)

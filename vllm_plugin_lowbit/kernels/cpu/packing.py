@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from vllm_plugin_lowbit.kernels import fitting
 from vllm_plugin_lowbit.kernels.cpu.library import native
 from vllm_plugin_lowbit.kernels.cpu.memory import allocate
+from vllm_plugin_lowbit.stored_codes import places_of
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES, Codebook, QuantizedWeight
 
 SCALE_DTYPES = (torch.float8_e4m3fn, torch.float8_e8m0fnu, *FLOAT_DTYPES)
@@ -37,13 +38,38 @@ def parse_layouts(fields: Sequence[int]) -> list[Layout]:
     return [Layout(*fields[start : start + size]) for start in range(0, len(fields), size)]
 
 
+class Panels:
+    """Packed rows that are not written yet, so that they can go straight to where they stay."""
+
+    def __init__(self, layout: Layout, *sources: object) -> None:
+        self.arguments = layout, *sources
+        self.nbytes = native.packed_bytes(layout) - native.header_bytes(layout)
+
+    def write(self, target: torch.Tensor) -> None:
+        torch.ops.lowbit.pack.default(target, *self.arguments)
+
+
+class Unwritten(NamedTuple):
+    """Stands in for a packed weight's data, until `concatenate` or `append` takes it."""
+
+    header: torch.Tensor
+    panels: Panels
+
+    @property
+    def device(self) -> torch.device:
+        return self.header.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.header.nbytes + self.panels.nbytes
+
+
 def pack(weight: QuantizedWeight, device: torch.device) -> Packed:
-    data, layout, *sources = pack_arguments(weight)
-    torch.ops.lowbit.pack(data, layout, *sources)
-    return data, layout
+    data, layout = prepare(weight)
+    return concatenate([data]), layout
 
 
-def pack_arguments(weight: QuantizedWeight) -> tuple:
+def prepare(weight: QuantizedWeight) -> Packed:
     columns = fitting.place_columns(weight, native.CHUNK_COLUMNS)
     values = fitting.describe_values(weight)
     rows = torch.arange(weight.out_features)
@@ -69,22 +95,38 @@ def pack_arguments(weight: QuantizedWeight) -> tuple:
         minimum_type=native.SCALE_TYPES[minimum_type],
         codebook=0 if indices is None else _number_of(weight.codebook),
     )
-    return (
-        allocate(native.packed_bytes(layout)),
+    places = places_of(values.codes)
+    panels = Panels(
         layout,
-        values.codes,
+        places.data,
         columns.codes,
-        columns.inputs,
-        None if values.table is None else values.table.view(torch.uint8),
         values.unit
         * (torch.ones(len(rows), dtype=torch.float32) if row_scales is None else row_scales),
-        *(
-            None if grid is None else grid.contiguous().view(torch.uint8)
-            for grid in (scales, zeros, minimums)
-        ),
+        *(None if grid is None else grid.view(torch.uint8) for grid in (scales, zeros, minimums)),
         torch.stack(outer) if outer else None,
         indices,
+        *places[1:],
     )
+    header = torch.zeros(native.header_bytes(layout), dtype=torch.uint8)
+    if values.table is not None:
+        header[: values.table.nbytes] = values.table.view(torch.uint8)
+    if columns.inputs is not None:
+        header[-columns.inputs.nbytes :] = columns.inputs.view(torch.uint8)
+    return cast(torch.Tensor, Unwritten(header, panels)), layout
+
+
+def concatenate(pieces: Sequence[Any]) -> torch.Tensor:
+    """Of bytes, `Panels` and `Unwritten`, in memory that lasts."""
+    flat = [part for piece in pieces for part in (piece if type(piece) is Unwritten else [piece])]
+    sizes = [part.nbytes for part in flat]
+    whole = allocate(sum(sizes))
+    native.touch_pages(whole.numpy())
+    for target, part in zip(whole.split(sizes), flat, strict=True):
+        if isinstance(part, Panels):
+            part.write(target)
+        else:
+            target.copy_(part)
+    return whole
 
 
 def entry_words(book: Codebook) -> torch.Tensor:
@@ -103,31 +145,29 @@ def _type_of(tensor: torch.Tensor | None) -> str:
     return "none" if tensor is None else str(tensor.dtype).removeprefix("torch.")
 
 
+def _header_and_panels(packed: Packed) -> Sequence[Any]:
+    data: Any = packed[0]
+    return data if type(data) is Unwritten else data.tensor_split([native.header_bytes(packed[1])])
+
+
 def can_append(first: Packed, second: Packed) -> bool:
-    (first_data, layout), (second_data, second_layout) = first, second
-    header = native.header_bytes(layout)
+    layout = first[1]
     return (
         layout.rows % native.PANEL_ROWS == 0
-        and layout == second_layout._replace(rows=layout.rows)
-        and torch.equal(first_data[:header], second_data[:header])
+        and layout == second[1]._replace(rows=layout.rows)
+        and torch.equal(_header_and_panels(first)[0], _header_and_panels(second)[0])
     )
 
 
 def append(parts: Sequence[Packed]) -> Packed:
     """Joins the rows of parts that `can_append` accepts one after another."""
-    (first, layout), *rest = parts
-    header = native.header_bytes(layout)
-    layout = layout._replace(rows=sum(part_layout.rows for _, part_layout in parts))
-    pieces = [first, *(data[header:] for data, _ in rest)]
-    return torch.cat(pieces, out=allocate(native.packed_bytes(layout))), layout
+    headers, panels = zip(*map(_header_and_panels, parts), strict=True)
+    rows = sum(layout.rows for _, layout in parts)
+    return concatenate([headers[0], *panels]), parts[0][1]._replace(rows=rows)
 
 
 def halves(whole: Packed) -> list[Packed]:
     """Undoes `append` of two parts with as many rows each."""
-    data, layout = whole
-    header, half = native.header_bytes(layout), layout._replace(rows=layout.rows // 2)
-    size = native.packed_bytes(half)
-    return [
-        (torch.cat([data[:header], rows], out=allocate(size)), half)
-        for rows in data[header:].chunk(2)
-    ]
+    (header, panels), layout = _header_and_panels(whole), whole[1]
+    half = layout._replace(rows=layout.rows // 2)
+    return [(concatenate([header, rows]), half) for rows in panels.chunk(2)]

@@ -4,7 +4,7 @@
 from vllm_plugin_lowbit.kernels.gpu.device import describe
 from vllm_plugin_lowbit.kernels.gpu.layout import parse_layouts
 from vllm_plugin_lowbit.kernels.gpu.operators import implement
-from vllm_plugin_lowbit.kernels.gpu.packing import allocate, append, can_append, pack
+from vllm_plugin_lowbit.kernels.gpu.packing import append, can_append, concatenate, pack
 from vllm_plugin_lowbit.kernels.gpu.self_check import (
     check_dense,
     check_experts,

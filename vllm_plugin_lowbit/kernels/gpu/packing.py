@@ -19,7 +19,7 @@ from vllm_plugin_lowbit.kernels.gpu.layout import (
     write_plane,
 )
 from vllm_plugin_lowbit.kernels.gpu.self_check import repack_works
-from vllm_plugin_lowbit.weight import FLOAT_DTYPES, SIGN, Grid, QuantizedWeight, ceil_div
+from vllm_plugin_lowbit.weight import FLOAT_DTYPES, SIGN, Grid, QuantizedWeight, ceil_div, unpacked
 
 Sections = dict[str, torch.Tensor | None]
 
@@ -30,9 +30,13 @@ def allocate(size: int, device: torch.device) -> torch.Tensor:
     return torch.zeros(size, dtype=torch.uint8, device=device)
 
 
+def concatenate(pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.cat(list(pieces))
+
+
 def pack(weight: QuantizedWeight, device: torch.device) -> Packed:
     """The one place that prepares codes and scales, for CUTLASS and for every other kernel."""
-    gpu = gpu_of(device)
+    gpu, weight = gpu_of(device), unpacked(weight)
     values = fitting.describe_values(weight)
     block = _fp8_block_scales(weight, values)
     sizes = (FP8_BLOCK,) if block else _group_sizes_for(weight)

@@ -14,9 +14,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from vllm_plugin_lowbit.formats import StoredMatrix
-from vllm_plugin_lowbit.formats.fields import unpacked
 from vllm_plugin_lowbit.formats.precision import Precision, precision_of
-from vllm_plugin_lowbit.weight import QuantizedWeight
+from vllm_plugin_lowbit.weight import QuantizedWeight, unpacked
 
 Part = TypeVar("Part")
 ShardId = str | int | None  # vLLM's name for one of the matrices that a linear layer fuses.

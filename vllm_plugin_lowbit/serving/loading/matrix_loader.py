@@ -12,14 +12,14 @@ from vllm.platforms import current_platform
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.formats import Format, StoredMatrix, Unquantized
 from vllm_plugin_lowbit.formats.base import Floats
-from vllm_plugin_lowbit.formats.fields import unpacked
 from vllm_plugin_lowbit.formats.incoming import IncomingMatrix
 from vllm_plugin_lowbit.formats.rounding import is_in_tower, is_ordinary, rounded
+from vllm_plugin_lowbit.kernels.packed import prepare
 from vllm_plugin_lowbit.options import Options, Weights
 from vllm_plugin_lowbit.serving.gpu.plain import Plain
 from vllm_plugin_lowbit.serving.loading.cuts import Cut, Part
 from vllm_plugin_lowbit.serving.loading.placeholder import stored_name
-from vllm_plugin_lowbit.weight import FLOAT_DTYPES, QuantizedWeight
+from vllm_plugin_lowbit.weight import FLOAT_DTYPES, QuantizedWeight, unpacked
 
 
 @dataclass(frozen=True)
@@ -89,9 +89,10 @@ class MatrixLoader(Generic[Part]):
         whole = rounded(stored, self._rounding_of(stored))
         self.has_rounded |= whole is not stored
         for part, share in self._cut.shares(parts, whole).items():
-            narrowed = self._format.narrowed(unpacked(share), self.dtype)
+            own = unpacked(share) if self._for_vllm else share
+            narrowed = self._format.narrowed(own, self.dtype)
             plain = self._for_vllm(narrowed) if self._for_vllm else None
-            self._packed[part] = plain or kernels.pack(narrowed, self._settings.device)
+            self._packed[part] = plain or prepare(narrowed, self._settings.device)
             self.schemes[narrowed.scheme] += 1
         for part in parts:
             del self._missing[part]
@@ -141,7 +142,7 @@ class MatrixLoader(Generic[Part]):
 
     def _incoming_for(self, parts: tuple[Part, ...]) -> IncomingMatrix:
         if parts not in self._incoming:
-            matrix = replace(self._cut.stored(parts), will_be_cut=not self._cut.is_vocabulary)
+            matrix = replace(self._cut.stored(parts), will_be_cut=True)
             self._incoming[parts] = IncomingMatrix(self._format, matrix)
         return self._incoming[parts]
 

@@ -1,5 +1,6 @@
 """Makes a server on a CPU fork its engine, which then need not import vLLM and hold it again."""
 
+import contextlib
 import gc
 import os
 import threading
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tqdm import TMonitor
+from vllm.renderers.hf import resolve_chat_template
 from vllm.v1.engine.utils import CoreEngineProcManager
 
 from vllm_plugin_lowbit import host
@@ -41,7 +43,11 @@ def start_engines(stock: Callable, self: CoreEngineProcManager, *args: Any, **kw
     host.release_freed_memory()
     stock(self, *args, **kwargs)
     while _unfilled_pools:
-        _fill(*_unfilled_pools.pop())
+        pool, copies = _unfilled_pools.pop()
+        _fill(pool, copies)
+        with contextlib.suppress(Exception):  # The first chat asks again, and says what is wrong.
+            # vLLM remembers this. To find it out, it loads the tokenizer once more.
+            resolve_chat_template(pool, None, None, model_config=kwargs["vllm_config"].model_config)
 
 
 def _fill(pool: Any, copies: int) -> None:
