@@ -1,17 +1,28 @@
 """The options under `--additional-config '{"lowbit": {...}}'`."""
 
-from typing import Literal, Self, get_args
+import os
+from pathlib import Path
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 Activations = Literal["auto", "float"]
 Weights = Literal["int8", "int4", "fp8", "keep"]
+# No shell sees a `~` inside JSON, and the engine's processes may start in another folder.
+Folder = Annotated[
+    str,
+    Field(pattern="^[^\\x00]+$"),
+    AfterValidator(lambda path: str(Path(os.path.expanduser(path)).absolute())),  # noqa: PTH111
+]
 # Rounding moves some of all-MiniLM's embeddings, which are half as wide, below a cosine of 0.999.
 NARROWEST_ROUNDED = 768
 ADVICE = {
     "draft": "Give a model's path or name",
     "mmproj": "Give a file's path, 'auto' or 'off'",
     "request_mb": "Give a whole number above 0",
+    "weight_cache": "Give a folder's path",
+    "prompt_cache": "Give a folder's path",
+    "prompt_cache_gb": "Give a number above 0",
 }
 
 
@@ -34,6 +45,9 @@ class Options(BaseModel):
     mmproj: str = Field(default="auto", min_length=1)
     long_texts: Literal["refuse", "truncate"] = "refuse"
     request_mb: int = Field(default=50, gt=0, strict=True)
+    weight_cache: Folder | None = None
+    prompt_cache: Folder | None = None
+    prompt_cache_gb: float = Field(default=10, gt=0, strict=True, allow_inf_nan=False)
 
     @classmethod
     def choices(cls, option: str) -> tuple[str, ...]:

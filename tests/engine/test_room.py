@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.engine import in_fork
+from tests.support.families import WIDE_EXPERTS
 from tests.support.gguf_files import write_gguf
 from tests.support.models import edit_config, edit_tensors, write_model
 from vllm_plugin_lowbit import host
@@ -16,11 +17,12 @@ MIB = 1 << 20
 WIDE = {"intermediate_size": 4096}  # 3 MiB of weights at a byte each, and a little more.
 
 
-def complaint(model, free, weights="int8", enforce_eager=True):
+def complaint(model, free, weights="int8", enforce_eager=True, **lowbit):
     from vllm.engine.arg_utils import EngineArgs
 
     host.free_memory, host.free_swap = lambda: free, lambda: 0
-    options = {"skip_tokenizer_init": True, "additional_config": {"lowbit": {"weights": weights}}}
+    lowbit["weights"] = weights
+    options = {"skip_tokenizer_init": True, "additional_config": {"lowbit": lowbit}}
     options |= {"enforce_eager": enforce_eager, "max_num_batched_tokens": 256}
     try:
         EngineArgs(str(model), quantization="lowbit", **options).create_engine_config()
@@ -35,6 +37,15 @@ def test_rounding_counts(tmp_path, weights, size):
     expected = rf"need at least {size}\.\d\d MiB of memory, but {size}\.00 MiB is free"
     assert re.search(expected, in_fork(complaint, tmp_path, size * MIB, weights))
     assert in_fork(complaint, tmp_path, (size + 1) * MIB, weights) == ""
+
+
+def test_only_a_mixture_may_be_larger_than_memory_with_a_weight_cache(tmp_path):
+    write_model(dense := tmp_path / "dense", **WIDE)
+    write_model(mixture := tmp_path / "mixture", "qwen3_moe", **WIDE_EXPERTS)
+    folder = str(tmp_path / "not" / "yet")
+    assert "'weight_cache'" in in_fork(complaint, mixture, MIB // 2)
+    assert in_fork(complaint, mixture, MIB // 2, weight_cache=folder) == ""
+    assert in_fork(complaint, dense, MIB, weight_cache=folder).endswith("size of any checkpoint.")
 
 
 def test_every_part_of_a_gguf_counts(tmp_path):

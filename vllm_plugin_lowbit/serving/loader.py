@@ -25,6 +25,8 @@ from vllm_plugin_lowbit.serving.seams import Process, install
 from vllm_plugin_lowbit.serving.server.brief_log import is_brief
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES
 
+WEIGHT_CACHE = "lowbit_weight_cache"  # The attribute of a model that has one.
+
 
 # Every vLLM process imports this class, so its methods import what needs the kernels.
 class StrictLoader(FileLoader):
@@ -33,6 +35,7 @@ class StrictLoader(FileLoader):
         self._loading: str | None = None
         self._format: Format | None = None
         self._watch: Callable[[Tensors], Tensors] = iter
+        self._until_loaded = contextlib.ExitStack()
 
     @opening_once()
     def load_model(
@@ -41,7 +44,8 @@ class StrictLoader(FileLoader):
         from vllm_plugin_lowbit.serving.layers.embedding import share_equal_heads
         from vllm_plugin_lowbit.serving.methods import summarize
 
-        model = super().load_model(vllm_config, model_config, prefix)
+        with self._until_loaded:
+            model = super().load_model(vllm_config, model_config, prefix)
         if self._format is None:  # A draft need not be ours.
             return model
         if model_config.word_embeddings_untied_by_checkpoint:
@@ -85,6 +89,7 @@ class StrictLoader(FileLoader):
         if self._format is None:
             self.enable_weights_track = None  # As vLLM would load it.
             return super().load_weights(model, model_config)
+        self._use_weight_cache(model, model_config)
         ledger, head = Ledger(), TiedHead(model_config)
         self._watch = lambda tensors: head.withheld_if_absent(
             ledger.enter(head.seeing(tensors)), model
@@ -102,6 +107,16 @@ class StrictLoader(FileLoader):
         is_encoder = getattr(model_config.multimodal_config, "mm_encoder_only", False)
         if model_config.runner_type != "draft" and not is_encoder:
             Leftovers(model, model_config, ledger, head).settle()
+
+    def _use_weight_cache(self, model: torch.nn.Module, config: ModelConfig) -> None:
+        from vllm_plugin_lowbit.serving.loading.weight_cache import WeightCache
+        from vllm_plugin_lowbit.serving.methods import our_methods
+
+        loaders = [method.loader for method in our_methods(model)]
+        if loaders and loaders[0].settings.options.weight_cache:
+            cache = WeightCache(config, self._weight_files(config, model), loaders)
+            self._until_loaded.enter_context(cache.loading())
+            vars(model)[WEIGHT_CACHE] = cache
 
     @contextlib.contextmanager
     def _naming_the_tensor(self) -> Generator[None, None, None]:

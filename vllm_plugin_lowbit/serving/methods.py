@@ -76,7 +76,7 @@ def complete_model(model: torch.nn.Module, config: ModelConfig, settings: LoadSe
 
 
 def summarize(model: torch.nn.Module, format_: Format, config: VllmConfig) -> str:
-    ours = _our_methods(model)
+    ours = our_methods(model)
     schemes = sum((method.loader.schemes for method in ours), Counter[str]())
     matrices = ", ".join(f"{count} x {scheme}" for scheme, count in schemes.most_common())
     kernels = ", ".join(sorted({name for method in ours for name in method.kernel_names}))
@@ -90,15 +90,20 @@ def summarize(model: torch.nn.Module, format_: Format, config: VllmConfig) -> st
 
 
 def packed_bytes(model: torch.nn.Module) -> int:
-    """A head that is tied to its embedding counts once."""
+    return sum(tensor.nbytes for tensor in packed_tensors(model))
+
+
+def packed_tensors(model: torch.nn.Module) -> list[torch.Tensor]:
+    """A head that is tied to its embedding comes once."""
     tensors: list[torch.Tensor] = []
-    for method in _our_methods(model):
+    for method in our_methods(model):
         tensors += filter(torch.is_tensor, tree_leaves([*method.weights, *method.stacks]))
         for layer in method.stock:
             tensors += layer.state_dict().values()
-    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
+    return list({tensor.data_ptr(): tensor for tensor in tensors}.values())
 
 
-def _our_methods(model: torch.nn.Module) -> list[PackedMethod]:
-    methods = {getattr(module, "quant_method", None) for module in model.modules()}
+def our_methods(model: torch.nn.Module) -> list[PackedMethod]:
+    """In the order of their layers."""
+    methods = dict.fromkeys(getattr(module, "quant_method", None) for module in model.modules())
     return [method for method in methods if isinstance(method, PackedMethod)]

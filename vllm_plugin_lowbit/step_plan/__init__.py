@@ -18,7 +18,15 @@ from vllm_plugin_lowbit.step_plan.host import CacheGroup
 from vllm_plugin_lowbit.step_plan.native import Plan
 from vllm_plugin_lowbit.step_plan.recording import Recording, Trial, record
 
-__all__ = ["PLAN_FAILURES", "CacheGroup", "Plan", "Trial", "UnplannableError", "make_plan"]
+__all__ = [
+    "PLAN_FAILURES",
+    "CacheGroup",
+    "Plan",
+    "Trial",
+    "UnplannableError",
+    "make_plan",
+    "tensors_of",
+]
 
 # Two counts show up whatever depends on the count. Few models have a dimension of either size.
 RECORDED_TOKENS, CHECKED_TOKENS = (11, 13), 12
@@ -50,12 +58,12 @@ def make_plan(trial: Callable[[int], Trial], weights: torch.nn.Module, max_token
 
 def _record(trial: Trial, tokens: int, weights: torch.nn.Module) -> Recording | Exception:
     try:
-        return record(trial, tokens, _tensors_of(weights))
+        return record(trial, tokens, tensors_of(weights))
     except PLAN_FAILURES as reason:
         return reason
 
 
-def _tensors_of(model: torch.nn.Module) -> Iterator[torch.Tensor]:
+def tensors_of(model: torch.nn.Module) -> Iterator[torch.Tensor]:
     yield from model.parameters()
     yield from model.buffers()
     for module in model.modules():

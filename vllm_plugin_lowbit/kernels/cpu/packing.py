@@ -13,6 +13,9 @@ from vllm_plugin_lowbit.stored_codes import places_of
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES, Codebook, QuantizedWeight
 
 SCALE_DTYPES = (torch.float8_e4m3fn, torch.float8_e8m0fnu, *FLOAT_DTYPES)
+CODEBOOKS: dict[
+    int, tuple
+] = {}  # The arguments of `add_codebook`, for each that a layout may name.
 
 
 class Layout(NamedTuple):
@@ -137,8 +140,13 @@ def entry_words(book: Codebook) -> torch.Tensor:
 
 @functools.cache
 def _number_of(book: Codebook) -> int:
-    native.add_codebook(book.number, entry_words(book).tolist(), book.width == 4, book.has_signs)
+    add_codebook(book.number, entry_words(book).tolist(), book.width == 4, book.has_signs)
     return book.number
+
+
+def add_codebook(number: int, *content: Any) -> None:
+    native.add_codebook(number, *content)
+    CODEBOOKS[number] = number, *content
 
 
 def _type_of(tensor: torch.Tensor | None) -> str:

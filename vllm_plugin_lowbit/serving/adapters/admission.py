@@ -5,7 +5,7 @@ prefixes by the adapter's name and path, so retrained weights would go on from t
 """
 
 import copy
-from collections import Counter
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,7 +53,6 @@ class Admission:
     def __init__(self, executor: Executor, requests: dict[str, Request]) -> None:
         self._executor, self._requests = executor, requests
         self._known: dict[int, _Loaded] = {}
-        self._interruptions: Counter[str] = Counter()
 
     def admit(self, request: Request, adapter: LoRARequest) -> None:
         known = self._known.get(adapter.lora_int_id)
@@ -93,7 +92,7 @@ class Admission:
         if known and known.source.lora_name == source.lora_name and not known.was_removed:
             loaded.earlier_paths = {known.source.lora_path, *known.earlier_paths}
         if known and known.digest != loaded.digest:
-            self._switch_requests(known, loaded)
+            self._switch_requests(loaded)
 
     def forget(self, number: int) -> None:
         if known := self._known.get(number):
@@ -114,26 +113,24 @@ class Admission:
         source.load_inplace = False  # Or the worker would read the files again at every step.
         return source, adapter.load_inplace or known is not None
 
-    def _switch_requests(self, old: _Loaded, new: _Loaded) -> None:
+    def _switch_requests(self, new: _Loaded) -> None:
         """As in vLLM, requests under way go on with the new weights."""
         for request in self._adapted_requests():
             if request.lora_request.lora_int_id != new.source.lora_int_id:
                 continue
             if request.num_computed_tokens or request.num_output_tokens:
-                # It will cache a blend of both under the old key, which must never come back.
-                self._interruptions[old.digest] += 1
+                # It will cache a blend of both, which no other request may ever find.
+                _salt(request, uuid.uuid4().hex)
             else:
                 self._stamp(request, new)
 
     def _stamp(self, request: Request, known: _Loaded) -> None:
-        version = f"{VERSION_MARK}{known.digest}.{self._interruptions[known.digest]}"
+        version = f"{VERSION_MARK}{known.digest}"
         request.lora_request = known.source
-        request.cache_salt = (request.cache_salt or "") + version
         for feature in request.mm_features:
             if feature.mm_hash not in (None, feature.identifier):  # Its tower takes adapters.
                 feature.identifier += version
-        request.block_hashes.clear()
-        request.update_block_hashes()
+        _salt(request, version)
 
     def _adapted_requests(self) -> list[Any]:
         return [request for request in self._requests.values() if request.lora_request]
@@ -144,6 +141,12 @@ class Admission:
 
     def _call(self, function: Callable, *args: object) -> list[Any]:
         return self._executor.collective_rpc(function, args=args)
+
+
+def _salt(request: Request, salt: str) -> None:
+    request.cache_salt = (request.cache_salt or "") + salt
+    request.block_hashes.clear()
+    request.update_block_hashes()
 
 
 def _admission_of(engine: Any) -> Admission | None:

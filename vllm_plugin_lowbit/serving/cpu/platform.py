@@ -77,6 +77,7 @@ class LowbitCpuPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm_plugin_lowbit import host
+        from vllm_plugin_lowbit.serving.cpu.scheduling.turn_states import match_prefixes_by_token
 
         host.undo_openmp_pinning()
         for name in host.OPENMP_BINDING:  # Or each library and process to come would pin again.
@@ -86,6 +87,8 @@ class LowbitCpuPlatform(CpuPlatform):
             parallel.worker_cls = "vllm_plugin_lowbit.serving.cpu.worker.LowbitWorker"
         if vllm_config.scheduler_config.scheduler_cls is None:
             vllm_config.scheduler_config.scheduler_cls = SCHEDULER
+        if model is not None and vllm_config.scheduler_config.scheduler_cls == SCHEDULER:
+            match_prefixes_by_token(vllm_config)
         vllm_config.scheduler_config.async_scheduling = False
         # The plan's tail skips the same layers by itself, and keeps them where they are needed.
         vllm_config.cache_config.kv_sharing_fast_prefill = False

@@ -15,14 +15,19 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm_plugin_lowbit import host, topology
 from vllm_plugin_lowbit.formats.rounding import is_in_tower
 from vllm_plugin_lowbit.kernels.cpu.library import native
+from vllm_plugin_lowbit.serving.config import lowbit_config
 from vllm_plugin_lowbit.serving.cpu.cache_budget import GIB, cache_budget, plan_bytes
 from vllm_plugin_lowbit.serving.cpu.process import prepare_process
+from vllm_plugin_lowbit.serving.cpu.prompt_cache.transfer import BlockTransfer, weights_digest
 from vllm_plugin_lowbit.serving.cpu.runner import LowbitRunner
 from vllm_plugin_lowbit.serving.layers.weight_calls import refuse
+from vllm_plugin_lowbit.serving.loader import WEIGHT_CACHE
+from vllm_plugin_lowbit.serving.loading.weight_file import WeightFile
 
 
 class LowbitWorker(CPUWorker):
     model_runner: LowbitRunner  # type: ignore[assignment]
+    transfer: BlockTransfer | None = None
     reload_weights = staticmethod(functools.partial(refuse, "reload_weights"))
     save_sharded_state = staticmethod(functools.partial(refuse, "save_sharded_state"))
     save_tensorized_model = staticmethod(functools.partial(refuse, "save_tensorized_model"))
@@ -59,6 +64,38 @@ class LowbitWorker(CPUWorker):
         host.release_freed_memory()  # Recording the plan took far more than the plan keeps.
         return super().compile_or_warm_up_model()
 
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_mapped_weights()
+        output = super().execute_model(*args, **kwargs)
+        self._check_mapped_weights()
+        return output
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().sample_tokens(*args, **kwargs)
+        self._check_mapped_weights()
+        return output
+
+    def _check_mapped_weights(self) -> None:
+        if file := self._weight_file():
+            file.check_unchanged()
+
+    def _weight_file(self) -> WeightFile | None:
+        cache = vars(self.model_runner.model).get(WEIGHT_CACHE)
+        return cache.file if cache else None
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        if lowbit_config(self.vllm_config).options.prompt_cache:
+            self._weights_digest = weights_digest(self.get_model())
+
+    def open_prompt_cache(self) -> str:
+        self.transfer = BlockTransfer(self.model_runner, self._weights_digest, self.rank)
+        return self.transfer.identity
+
+    @torch.inference_mode()
+    def move_blocks(self, method: str, *args: Any) -> Any:
+        return getattr(self.transfer, method)(*args)
+
     def has_draft_layers(self) -> bool:
         return self.model_runner.layers is not None
 
@@ -69,10 +106,14 @@ class LowbitWorker(CPUWorker):
 
     def shutdown(self) -> None:
         """Frees the weights now. Left to the collector, their cycles would take it several runs."""
+        if self.transfer:
+            self.transfer.flush()
+            self.transfer = None
         # vLLM keeps these by the model's `id`, which the next model may get.
         _model_to_pp_missing_layer_names.clear()
         model = getattr(getattr(self, "model_runner", None), "model", torch.nn.Module())
         methods = [getattr(layer, "quant_method", None) for layer in model.modules()]
+        vars(model).pop(WEIGHT_CACHE, None)
         super().shutdown()
         for method in methods:
             if type(method).__module__.startswith("vllm_plugin_lowbit."):
@@ -86,6 +127,8 @@ class LowbitWorker(CPUWorker):
         if asked is None:
             layers = self.get_kv_cache_layer_configs().values()
             per_sequence = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
+            if file := self._weight_file():  # Its pages count as free, but should stay in memory.
+                free -= min(sum(map(len, file.runs)), free // 2)
             return cache_budget(free, per_sequence, self.scheduler_config.max_num_seqs)
         if asked > free:
             raise ValueError(

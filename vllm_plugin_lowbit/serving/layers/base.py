@@ -10,11 +10,10 @@ import torch
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.installation import DISTRIBUTION, version_of
 from vllm_plugin_lowbit.serving.gpu.trial import StockLayer
-from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings, MatrixLoader
+from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings, MatrixLoader, Packed
 from vllm_plugin_lowbit.serving.loading.placeholder import Placeholder
 
 COMPILE_KEY = "lowbit_layouts"
-Packed = kernels.PackedWeight | kernels.PackedExperts
 
 
 class PackedMethod:

@@ -14,7 +14,6 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.kernels.backends import backend_for
 from vllm_plugin_lowbit.kernels.dense import fused_linear
-from vllm_plugin_lowbit.kernels.packed import join
 from vllm_plugin_lowbit.serving.layers.base import PackedMethod
 from vllm_plugin_lowbit.serving.loading.cuts import VocabularyCut
 from vllm_plugin_lowbit.serving.loading.matrix_loader import LoadSettings, MatrixLoader
@@ -51,7 +50,7 @@ class LowbitEmbeddingMethod(PackedMethod, QuantizeMethodBase):
             return
         if not self.weights:
             self.loader.finish()
-            self.weights = [part for whole in self.loader.take().values() for part in join([whole])]
+            self.weights = self.loader.take_joined()
             # vLLM pads the vocabulary. A part of its own saves copying the rest to add those rows.
             if (zeros := torch.zeros(self._padding, dtype=self.loader.dtype, device="cpu")).numel():
                 self.weights.append(kernels.pack(QuantizedWeight(zeros), self.settings.device))

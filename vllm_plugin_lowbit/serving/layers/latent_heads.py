@@ -7,7 +7,6 @@ from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.attention.attention import set_default_quant_scales
 from vllm.model_executor.layers.linear import LinearMethodBase
 
-from vllm_plugin_lowbit import kernels
 from vllm_plugin_lowbit.formats.gguf.format import TURNED_KEYS
 from vllm_plugin_lowbit.kernels.latent import LatentHeads
 from vllm_plugin_lowbit.serving.layers.base import PackedMethod
@@ -39,11 +38,8 @@ class LatentHeadsMethod(PackedMethod, LinearMethodBase):
         if self.settings.is_dummy:
             self.loader.make_up(self.cut.parts)
         self.loader.finish()
-        if packed := self.loader.take():
-            self.stacks = [
-                kernels.stack([packed[part] for part in self.cut.parts_of(half)])
-                for half in (KEYS, VALUES)
-            ]
+        if stacks := self.loader.take_stacked([self.cut.parts_of(KEYS), self.cut.parts_of(VALUES)]):
+            self.stacks = stacks
             self.heads = LatentHeads(self.stacks[0], self.stacks[1], self.cut.keys_are_turned)
         self.commit(self.stacks, self.loader.dtype)
 

@@ -10,7 +10,6 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 
 from vllm_plugin_lowbit.formats.rounding import is_ordinary
 from vllm_plugin_lowbit.kernels.dense import fused_linear
-from vllm_plugin_lowbit.kernels.packed import join
 from vllm_plugin_lowbit.serving.gpu.plain import plain_integers
 from vllm_plugin_lowbit.serving.layers.base import PackedMethod
 from vllm_plugin_lowbit.serving.loading.cuts import LinearCut, ShardId
@@ -64,7 +63,7 @@ class LowbitLinearMethod(PackedMethod, LinearMethodBase):
 
                 self.stock = hand_over_linear(list(plain.values()), self.settings.device)
             if not self.stock:
-                self.weights = join(list(self.loader.take().values()))
+                self.weights = self.loader.take_joined()
             self.loader.forget()
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:

@@ -60,6 +60,14 @@ class Cut(ABC, Generic[Part]):
     ) -> dict[Part, QuantizedWeight]:
         """This rank's share of each part that can be cut now that this matrix is there."""
 
+    def findings(self) -> Any:
+        """What `shares` has learnt that its layer still needs, for JSON."""
+        return None
+
+    def recall(self, findings: Any) -> None:
+        """Where the matrices come packed from a cache, so that `shares` is never called."""
+        return None
+
 
 class LinearCut(Cut[ShardId]):
     def __init__(self, layer: LinearBase, name: str, fused: Mapping[str, Sequence[str]]) -> None:
@@ -126,7 +134,8 @@ class ExpertCut(Cut[Projection]):
         self.experts = {expert for expert in range(moe.num_experts) if place_of(expert) >= 0}
         self.parts = [part for expert in sorted(self.experts) for part in self.parts_of(expert)]
         self.halved: set[Projection] = set()  # Those that vLLM took from a fused gate and up.
-        self.act_order_rows: dict[int, torch.Tensor] = {}
+        self._has_bias = moe.has_bias
+        self.act_order_rows: dict[int, torch.Tensor] = {}  # For cutting biases.
         self._waiting: dict[Projection, QuantizedWeight] = {}
 
     def parts_of(self, expert: int) -> list[Projection]:
@@ -157,10 +166,18 @@ class ExpertCut(Cut[Projection]):
         if down.permutation is None:
             cut = [each.slice_rows(start, stop) for each in inner]
         else:  # In the sorted order of `down`, nothing needs gathering, here or across ranks.
-            rows = self.act_order_rows[part.expert] = down.permutation[start:stop]
+            rows = down.permutation[start:stop]
+            if self._has_bias:
+                self.act_order_rows[part.expert] = rows
             cut = [each.take_rows(rows) for each in inner]
         cut.append(replace(down, permutation=None).slice_columns(start, stop))
         return dict(zip(siblings, cut, strict=True))
+
+    def findings(self) -> Any:
+        return [(expert, rows.tolist()) for expert, rows in self.act_order_rows.items()]
+
+    def recall(self, findings: Any) -> None:
+        self.act_order_rows = {expert: torch.tensor(rows) for expert, rows in findings}
 
 
 class VocabularyCut(Cut[None]):
@@ -183,6 +200,12 @@ class VocabularyCut(Cut[None]):
     ) -> dict[None, QuantizedWeight]:
         self.precision = precision_of(whole)
         return {None: whole.slice_rows(self.rows.start, self.rows.stop)} if self.rows else {}
+
+    def findings(self) -> Any:
+        return self.precision
+
+    def recall(self, findings: Any) -> None:
+        self.precision = Precision(*findings)
 
 
 class Half(NamedTuple):
@@ -231,6 +254,12 @@ class HeadCut(Cut[Half]):
         is_blocked = all(grid.rows >= SMALLEST_GROUP for grid in whole.all_grids)
         self.keys_are_turned = is_blocked and whole.permutation is None
         return {part: self._half_of(head, part.name) for part, head in heads.items()}
+
+    def findings(self) -> Any:
+        return self.keys_are_turned
+
+    def recall(self, findings: Any) -> None:
+        self.keys_are_turned = findings
 
     def _half_of(self, head: QuantizedWeight, name: str) -> QuantizedWeight:
         if name == VALUES:

@@ -78,6 +78,27 @@ class FileLoader(DefaultModelLoader):
             open_weight_file(Path(file))
         return prepared
 
+    def _weight_files(self, model_config: ModelConfig, model: torch.nn.Module) -> list[Path]:
+        """All that `get_all_weights` reads."""
+        if files := list(map(Path, self._files.get(model_config.model, ()))):
+            return [*model_files.lone_file(*files).files(), *files[1:]]
+        primary = self.Source(
+            model_config.model,
+            model_config.revision,
+            allow_patterns_overrides=getattr(model, "allow_patterns_overrides", None),
+        )
+        return [
+            Path(file)
+            for each in (primary, *getattr(model, "secondary_weights", ()))
+            for file in self._prepare_weights(
+                each.model_or_path,
+                each.subfolder,
+                each.revision,
+                each.fall_back_to_pt,
+                each.allow_patterns_overrides,
+            )[1]
+        ]
+
     def get_all_weights(
         self, model_config: ModelConfig, model: torch.nn.Module
     ) -> Generator[tuple[str, torch.Tensor], None, None]:

@@ -1,5 +1,6 @@
 """Refuses what cannot run, before weights are fetched or an engine's process starts."""
 
+import os
 from importlib import metadata
 from pathlib import Path
 from typing import Any, cast
@@ -26,7 +27,7 @@ from vllm_plugin_lowbit.serving.loading.model_files import (
     stored_sizes,
 )
 from vllm_plugin_lowbit.serving.log_lines import logger
-from vllm_plugin_lowbit.serving.ownership import is_our_platform
+from vllm_plugin_lowbit.serving.ownership import has_our_scheduler, is_our_platform
 
 
 def check_files(arguments: EngineArgs) -> None:
@@ -66,12 +67,29 @@ def check_model(config: VllmConfig, options: Options) -> None:
         )
     if model.runner_type == "pooling":
         _check_projections(model)
+    _check_caches(config, options)
     if is_our_platform():
         _check_attention(config)
         if model.runner_type == "generate":
             _check_no_logits_processors()
     else:
         _check_offloading(config, options)
+
+
+def _check_caches(config: VllmConfig, options: Options) -> None:
+    folders = {"weight_cache": options.weight_cache, "prompt_cache": options.prompt_cache}
+    for option, folder in folders.items():
+        if folder and not is_our_platform():
+            raise ValueError(f"lowbit's option {option!r} works only on a CPU. Leave it out.")
+        if folder and os.access(folder, os.F_OK) and not Path(folder).is_dir():
+            raise ValueError(f"lowbit's option {option!r} is {folder}, which is not a folder.")
+    if options.prompt_cache and not config.cache_config.enable_prefix_caching:
+        raise ValueError(
+            "lowbit's option 'prompt_cache' keeps the blocks of vLLM's prefix cache, which is off "
+            "for this model or by --no-enable-prefix-caching. Leave the option out."
+        )
+    if options.prompt_cache and not has_our_scheduler(config):
+        raise ValueError("lowbit's option 'prompt_cache' cannot be used with --scheduler-cls.")
 
 
 def _check_no_logits_processors() -> None:
@@ -142,17 +160,24 @@ def check_room(config: VllmConfig, format_: Format, options: Options) -> int:
         needed -= current_platform.get_device_total_memory() * parallel.local_world_size
     plan = _plan_bytes(config) * parallel.local_world_size
     free = host.free_memory() + host.free_swap()
+    fix = "Use a smaller model or fewer bits; `lowbit inspect` gives the size of any checkpoint."
+    if config.model_config.is_moe and is_our_platform() and needed + plan > free:
+        from vllm_plugin_lowbit.serving.loading.weight_cache import room_in
+
+        if options.weight_cache and room_in(Path(options.weight_cache)) >= needed:
+            needed = 0  # The system keeps in memory only the experts that are in use.
+        fix += " Or set lowbit's option 'weight_cache' to a folder with room for the weights, "
+        fix += "which leaves idle experts on disk."
     if needed > free:
         raise ValueError(
             f"The model's weights need at least {host.size_text(needed)} of memory, but "
-            f"{host.size_text(free)} is free. Use a smaller model or fewer bits; `lowbit inspect` "
-            "gives the size of any checkpoint."
+            f"{host.size_text(free)} is free. {fix}"
         )
     if needed + plan > free:
         raise ValueError(
             f"The model's weights need at least {host.size_text(needed)} of memory and the step "
             f"plan's buffers {host.size_text(plan)}, but {host.size_text(free)} is free. Lower "
-            "--max-num-batched-tokens, or use a smaller model or fewer bits."
+            f"--max-num-batched-tokens. {fix}"
         )
     return free - needed - plan
 

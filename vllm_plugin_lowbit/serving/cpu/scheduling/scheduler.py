@@ -12,7 +12,7 @@ from vllm.v1.request import Request
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_plugin_lowbit.serving.config import LowbitConfig
-from vllm_plugin_lowbit.serving.cpu.scheduling.fair_scheduler import FairScheduler
+from vllm_plugin_lowbit.serving.cpu.scheduling.reusing_scheduler import ReusingScheduler
 from vllm_plugin_lowbit.serving.cpu.speculation import MOST_DEPTH, metrics
 from vllm_plugin_lowbit.serving.cpu.speculation.draft_model import DraftModel
 from vllm_plugin_lowbit.serving.cpu.speculation.draft_network import DraftNetwork
@@ -22,7 +22,7 @@ from vllm_plugin_lowbit.serving.cpu.speculation.speculator import Speculator
 from vllm_plugin_lowbit.serving.seams import Process, install
 
 
-class LowbitScheduler(FairScheduler):
+class LowbitScheduler(ReusingScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         install(Process.SCHEDULER)
         super().__init__(*args, **kwargs)
@@ -40,6 +40,7 @@ class LowbitScheduler(FairScheduler):
         self._runner_verifies = False
 
     def meet_workers(self, call_workers: Callable) -> None:
+        super().meet_workers(call_workers)
         layers = getattr(self.vllm_config.quant_config, "draft_layers", None)
         if layers and all(call_workers("has_draft_layers")):
             self.speculator.model = LayerDrafts(call_workers)
@@ -67,6 +68,10 @@ class LowbitScheduler(FairScheduler):
         drafts = self.speculator.propose(limits, len(self.running), room)
         for request in limits:
             tokens = drafts.get(request, [])
+            if self._keeps_turns and (params := request.sampling_params):
+                # A state that has passed the answer's end would be of no use to the next turn.
+                ends = [i for i, token in enumerate(tokens) if token in params.all_stop_token_ids]
+                tokens = tokens[: ends[0]] if ends else tokens
             if tokens:
                 tokens = self.structured_output_manager.trim_spec_tokens(request, tokens)
             request.spec_token_ids = tokens
