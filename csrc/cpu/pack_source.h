@@ -40,7 +40,8 @@ template <class Eight>
 RunCodes spread(const uint8_t* from) {
   constexpr int kWidth = sizeof(Eight);
   constexpr auto low = [](int bits) { return (uint64_t{1} << bits) - 1; };
-  uint64_t __attribute__((vector_size(kRunColumns))) fields = {load<Eight>(from), load<Eight>(from + kWidth)};
+  uint64_t __attribute__((vector_size(kRunColumns))) fields = {load<Eight>(from),
+                                                               load<Eight>(from + kWidth)};
   fields = (fields | fields << (32 - 4 * kWidth)) & low(4 * kWidth) * 0x0000000100000001;
   fields = (fields | fields << (16 - 2 * kWidth)) & low(2 * kWidth) * 0x0001000100010001;
   return RunCodes(fields | fields << (8 - kWidth));

@@ -13,7 +13,7 @@ from vllm_plugin_lowbit.threads import in_parallel
 from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div, unpacked
 
 IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-BYTES_PER_PIECE = 2 << 20  # Stored and unpacked.
+BYTES_PER_PIECE = 2 << 20  # Of what is read out of the blocks.
 
 
 def _levels(inner: torch.Tensor, outer: torch.Tensor, offset: int = 0) -> tuple[Grid, Grid]:
@@ -213,7 +213,9 @@ def _read_in_pieces(
         for target, part in zip(targets, _tensors_of(read(piece)), strict=True):
             target.copy_(part)
 
-    rows = ceil_div(BYTES_PER_PIECE, sum(whole[0].nbytes for whole in (blocks, *wholes)))
+    rows = ceil_div(BYTES_PER_PIECE, sum(whole[0].nbytes for whole in wholes))
+    if rows >= len(blocks):
+        return read(blocks)
     in_parallel(read_into, *(whole.split(rows) for whole in (blocks, *wholes)))
     stored: Any = first.codes
     codes: Any = stored.extended(len(blocks)) if isinstance(stored, BlockCodes) else wholes.pop(0)
