@@ -1,4 +1,4 @@
-"""Answers a question about a folder of text, with three servers: embed, rerank and generate.
+"""Answers a question about a folder of text, with three models on one port.
 
 python examples/ask_folder.py FOLDER QUESTION
 """
@@ -14,7 +14,11 @@ import numpy as np
 from charset_normalizer import from_path
 
 PASSAGE_LETTERS, TEXTS_A_REQUEST, CANDIDATES, QUOTED = 600, 256, 20, 3
-PORTS = {"embed": 8001, "rerank": 8002, "generate": 8000}
+MODELS = {
+    "embedder": "all-MiniLM-L6-v2",
+    "reranker": "ms-marco-MiniLM-L6-v2",
+    "writer": "SmolLM2-135M-Instruct",
+}
 
 
 def read_passages(folder: Path) -> list[tuple[str, str]]:
@@ -34,38 +38,42 @@ def post(server: str, route: str, **fields: object) -> dict:
     return answer.json()
 
 
-def embed(server: str, texts: list[str]) -> Iterator[list[float]]:
+def embed(server: str, model: str, texts: list[str]) -> Iterator[list[float]]:
     for first in range(0, len(texts), TEXTS_A_REQUEST):
         fields = {"input": texts[first : first + TEXTS_A_REQUEST], "truncate_prompt_tokens": -1}
-        yield from (each["embedding"] for each in post(server, "/v1/embeddings", **fields)["data"])
+        answer = post(server, "/v1/embeddings", model=model, **fields)
+        yield from (each["embedding"] for each in answer["data"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("question")
-    for job, port in PORTS.items():
-        parser.add_argument(f"--{job}", default=f"http://127.0.0.1:{port}", metavar="URL")
+    parser.add_argument("--server", default="http://127.0.0.1:8000", metavar="URL")
+    for job, model in MODELS.items():
+        parser.add_argument(f"--{job}", default=model, metavar="MODEL")
     given = parser.parse_args()
     if not (passages := read_passages(given.folder)):
         parser.error(f"{given.folder} has no text in .txt or .md files")
 
     # Embeddings are cheap, and find the candidates.
-    question, *vectors = embed(given.embed, [given.question, *(text for _, text in passages)])
+    texts = [given.question, *(text for _, text in passages)]
+    question, *vectors = embed(given.server, given.embedder, texts)
     near = [passages[index] for index in np.argsort(-np.dot(vectors, question))[:CANDIDATES]]
 
     # A reranker reads each of them beside the question, which is slower and better.
     fields = {"query": given.question, "documents": [text for _, text in near], "top_n": QUOTED}
-    ranked = post(given.rerank, "/rerank", **fields, truncate_prompt_tokens=-1)
+    ranked = post(
+        given.server, "/rerank", model=given.reranker, **fields, truncate_prompt_tokens=-1
+    )
     best = [near[each["index"]] for each in ranked["results"]]
 
     quotes = "\n\n".join(text for _, text in best)
     chat = [
         {"role": "user", "content": f"{quotes}\n\nAnswer from the text above: {given.question}"}
     ]
-    answer = post(
-        given.generate, "/v1/chat/completions", messages=chat, temperature=0, max_tokens=200
-    )
+    fields = {"messages": chat, "temperature": 0, "max_tokens": 200}
+    answer = post(given.server, "/v1/chat/completions", model=given.writer, **fields)
     print(answer["choices"][0]["message"]["content"])
     print("Sources:", ", ".join(dict.fromkeys(name for name, _ in best)))
 

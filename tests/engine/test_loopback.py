@@ -82,7 +82,7 @@ def settings_by_layout(folder):
         assert utils.create_tcp_store("127.0.0.1", store.port).get("key") == b"value"
 
     for several_hosts in (
-        {"nnodes": 2, "tensor_parallel_size": 2},
+        {"nnodes": 2, "tensor_parallel_size": 2, "master_addr": "head"},
         {"data_parallel_size": 2, "data_parallel_size_local": 1, "data_parallel_address": "head"},
     ):
         assert settings(**several_hosts) == [None] * 3

@@ -1,6 +1,5 @@
 """Trained embedders and a reranker with default options, through the server's own routes."""
 
-import contextlib
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 import transformers
 
 from tests.support.encoders import assert_pools, embeddings_of, save_encoder, word_piece_keys
-from tests.support.tiny_server import forked_server
+from tests.support.tiny_server import forked_gateway
 from vllm_plugin_lowbit.tools.windows import paragraphs
 
 pytestmark = pytest.mark.slow
@@ -34,22 +33,21 @@ def best_passages(vectors):
 
 
 @pytest.fixture(scope="module")
-def servers():
-    with contextlib.ExitStack() as stack:
-        names = EMBEDDER, RERANKER, WRITER
-        yield [stack.enter_context(forked_server(name)).client() for name in names]
+def client():
+    with forked_gateway(EMBEDDER, RERANKER, WRITER) as gateway:
+        yield gateway.client()
 
 
-def test_embeddings(servers):
+def test_embeddings(client):
     texts = QUESTIONS + PASSAGES
-    answer = servers[0].embeddings.create(model=EMBEDDER, input=texts)
+    answer = client.embeddings.create(model=EMBEDDER, input=texts)
     ours, theirs = (
         torch.tensor([each.embedding for each in answer.data]),
         original(EMBEDDER, texts)[2],
     )
     assert (ours - theirs).norm(dim=1).max() < LIMIT
     assert best_passages(ours) == best_passages(theirs)
-    (alone,) = servers[0].embeddings.create(model=EMBEDDER, input=texts[5]).data
+    (alone,) = client.embeddings.create(model=EMBEDDER, input=texts[5]).data
     assert alone.embedding == answer.data[5].embedding
 
 
@@ -67,9 +65,10 @@ def test_mpnet():
     assert assert_pools(name, texts, original(name, texts)[2], LIMIT) == [[]]
 
 
-def test_reranking_scoring_and_classifying(servers):
+def test_reranking_scoring_and_classifying(client):
     def post(route, **fields):
-        address = servers[1].base_url.join(route)
+        address = client.base_url.join(route)
+        fields["model"] = RERANKER
         return httpx.post(str(address), json=fields, timeout=100).raise_for_status().json()
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(RERANKER)
@@ -85,18 +84,15 @@ def test_reranking_scoring_and_classifying(servers):
     assert classified["num_classes"] == 1
 
 
-def test_the_example_answers_from_a_folder(servers, tmp_path):
+def test_the_example_answers_from_a_folder(client, tmp_path):
     (tmp_path / "boat.txt").write_text(
         "The ferry to Ormsay leaves at nine.\n\nTickets cost little."
     )
     (tmp_path / "food.md").write_bytes("Caf\u00e9 Lune serves onion soup.".encode("latin-1"))
     (tmp_path / "many.txt").write_text("\n\n".join(map(str, range(1100))))
-    flags = [
-        f"--{flag}={each.base_url}"
-        for flag, each in zip(("embed", "rerank", "generate"), servers, strict=True)
-    ]
     script = Path(__file__).parents[2] / "examples/ask_folder.py"
-    command = [sys.executable, script, tmp_path, "When does the ferry leave?", *flags]
+    command = [sys.executable, script, tmp_path, "When does the ferry leave?"]
+    command += ["--server", str(client.base_url)]
     answer, _, sources = subprocess.check_output(command, text=True).rpartition("Sources: ")
     assert "nine" in answer or "9" in answer
     assert sources.startswith("boat.txt")

@@ -175,9 +175,9 @@ def test_doctor_names_each_kind_of_row_in_an_edited_copy_of_vllm(tmp_path):
 
 
 def lose_the_guard():
-    from vllm_plugin_lowbit.serving.server import middleware
+    from vllm_plugin_lowbit.serving.server import access
 
-    middleware.KeyGuard = lambda app, tokens: app
+    access.KeyGuard = lambda app, tokens: app
 
 
 def test_a_server_whose_guard_does_not_work_never_listens(tmp_path):

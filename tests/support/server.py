@@ -16,9 +16,14 @@ PROGRAMS = Path(sys.executable).parent
 
 @contextlib.contextmanager
 def serve(model, log, *flags, programs=PROGRAMS, port=None, **popen_options):
-    """Yields a client. At the end, SIGTERM to the first process must end all the others."""
+    """Yields a client. At the end, SIGTERM to the first process must end all the others.
+
+    A list of models goes to `lowbit serve`.
+    """
     port = port or free_port()
     command = [programs / "vllm", "serve", model, "--quantization", "lowbit"]
+    if isinstance(model, list):
+        command = [programs / "lowbit", "serve", *model]
     with log.open("w") as output:
         server = psutil.Popen(
             [*command, "--host", "127.0.0.1", "--port", str(port), *flags],

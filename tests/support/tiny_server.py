@@ -80,24 +80,35 @@ def tiny_server(model, *flags, **options):
     return forked_server(model, *small, *flags, **options)
 
 
-@contextlib.contextmanager
 def forked_server(model, *flags, prepare=None, servers=1, **environment):
-    """`prepare` is called in the server's process before it starts."""
+    """`prepare` is called in its process before it starts. With no `servers`, none is awaited."""
+    arguments = [str(model), "--quantization", "lowbit", "--api-server-count", str(servers), *flags]
+    return _forked(_serve, arguments, prepare, servers, environment)
+
+
+def forked_gateway(*arguments, prepare=None, **environment):
+    """`lowbit serve`."""
+    return _forked(_serve_several, list(map(str, arguments)), prepare, 1, environment)
+
+
+@contextlib.contextmanager
+def _forked(command, arguments, prepare, servers, environment):
     port = free_port()
-    arguments = [str(model), "--quantization", "lowbit", "--api-server-count", str(servers)]
-    arguments += ["--host", "127.0.0.1", "--port", str(port), *flags]
+    first_flag = next((at for at, word in enumerate(arguments) if word.startswith("--")), 99)
+    arguments[first_flag:first_flag] = ["--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
         log, temporary = Path(folder, "log"), Path(folder, "tmp")
         log.touch()
         temporary.mkdir()
         process = engine._context.Process(
-            target=_run, args=(arguments, log, temporary, prepare, environment)
+            target=_run, args=(command, arguments, log, temporary, prepare, environment)
         )
         process.start()
         first = psutil.Process(process.pid)
         family = [first]
         try:
-            wait_until_ready(log, process.is_alive, servers)
+            if servers:
+                wait_until_ready(log, process.is_alive, servers)
             family += first.children(recursive=True)
             with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as http:
                 yield Server(process, family, http, log, temporary)
@@ -107,11 +118,8 @@ def forked_server(model, *flags, prepare=None, servers=1, **environment):
             process.join()
 
 
-def _run(arguments, log, temporary, prepare, environment):
+def _run(command, arguments, log, temporary, prepare, environment):
     importlib.import_module(engine.PRELOAD)
-    from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
     os.setsid()
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream.fileno())
@@ -120,6 +128,19 @@ def _run(arguments, log, temporary, prepare, environment):
     tempfile.tempdir = None
     if prepare:
         prepare()
+    command(arguments)
+
+
+def _serve_several(arguments):
+    from vllm_plugin_lowbit.cli import main
+
+    sys.exit(main(["serve", *arguments]))
+
+
+def _serve(arguments):
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
     command = ServeSubcommand()
     args = command.subparser_init(FlexibleArgumentParser().add_subparsers()).parse_args(arguments)
     command.validate(args)

@@ -7,13 +7,13 @@ import signal
 from collections.abc import Sequence
 
 from vllm_plugin_lowbit import tools
-from vllm_plugin_lowbit.cli.arguments import make_parser
+from vllm_plugin_lowbit.cli.arguments import parse
 from vllm_plugin_lowbit.cli.reports import INTERRUPTED, Notes, say, warn
 from vllm_plugin_lowbit.tools.signals import handling
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    given = vars(make_parser().parse_args(arguments))
+    given = parse(arguments)
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # torch would spin on our kernels' cores.
     tools.logger.handlers, tools.logger.propagate = [Notes()], False
     tools.logger.setLevel(logging.INFO)

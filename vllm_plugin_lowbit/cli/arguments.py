@@ -1,7 +1,8 @@
 """The commands and their flags. Nothing heavy is imported until one runs."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,11 +15,27 @@ MODEL = "a folder, a name on the hub, or a GGUF or torchao file"
 ROUNDINGS = Options.choices("weights")
 
 
-def make_parser() -> argparse.ArgumentParser:
+def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     """The result's `run` is the command's function, which takes all the rest."""
+    parser = make_parser()
+    known, rest = parser.parse_known_args(arguments)
+    given = vars(known)
+    if "vllm_flags" not in given:
+        return vars(parser.parse_args(arguments))
+    # Only vLLM knows how many values each of its flags takes, so ours stand before them.
+    words = list(takewhile(lambda word: not word.startswith("-") or " " in word, rest))
+    if not words or (known.run is commands.run and len(words) > 2):
+        given["parser"].error("name the model before any flag of vLLM's, and quote a prompt")
+    del given["parser"]
+    return given | {"words": words, "vllm_flags": rest[len(words) :]}
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lowbit")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for run, purpose, add_flags in (
+        (commands.serve, "serve several models on one port, each from its first request", _serve),
+        (commands.run, "chat with a model in the terminal", _run),
         (commands.doctor, "check that the plugin will work here", _json),
         (commands.inspect, "say what a model is, and whether it fits", _inspect),
         (commands.compare, "measure how far a model is from a reference", _compare),
@@ -29,6 +46,29 @@ def make_parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         add_flags(command)
     return parser
+
+
+def _pass_flags_to_vllm(command: argparse.ArgumentParser, usage: str, model: str) -> None:
+    command.usage, command.allow_abbrev = f"%(prog)s {usage} [FLAG...]", False
+    command.epilog = f"MODEL is {model}. Any other flag goes to `vllm serve`."
+    command.set_defaults(vllm_flags=[], parser=command)
+
+
+def _serve(command: argparse.ArgumentParser) -> None:
+    model = f"{MODEL}; a model of Ollama's; a folder of models; or a TOML file that lists some"
+    _pass_flags_to_vllm(command, "MODEL...", model)
+    _flag(command, "--host", "the address (default: 127.0.0.1, or with a key all)")
+    _flag(command, "--port", "the port (default: 8000)", type=_number(int, ge=0, lt=1 << 16))
+    purpose = "what all models together may take (default: what is free)"
+    _flag(command, "--memory-gb", purpose, type=_number(float, gt=0))
+    purpose = "stop a model after so long without a request (default: only to make room)"
+    _flag(command, "--idle-seconds", purpose, type=_number(float, ge=0))
+
+
+def _run(command: argparse.ArgumentParser) -> None:
+    _pass_flags_to_vllm(command, "MODEL [PROMPT]", f"{MODEL}, or a model of Ollama's")
+    _flag(command, "--system", "the system text")
+    _flag(command, "--temperature", "0 is greedy (default: the model's)", type=_number(float, ge=0))
 
 
 def _json(command: argparse.ArgumentParser) -> None:

@@ -4,16 +4,54 @@ A tool is imported only when it runs, since most of them need torch.
 """
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from vllm_plugin_lowbit import installation
 from vllm_plugin_lowbit.cli import reports
 from vllm_plugin_lowbit.cli.reports import INTERRUPTED, say
 from vllm_plugin_lowbit.host import size_text
 from vllm_plugin_lowbit.text import printable
+
+
+def serve(
+    words: list[str], vllm_flags: list[str], host: str | None, port: int | None, **flags: Any
+) -> int:
+    from vllm_plugin_lowbit.gateway.catalog import entries_in
+
+    entries = [entry for listed in words for entry in entries_in(listed)]
+    installation.check_plugin_loads()
+    from vllm_plugin_lowbit.gateway.port import serve
+
+    address = {"--host": host, "--port": port}
+    vllm_flags += [f"{name}={value}" for name, value in address.items() if value is not None]
+    serve(entries, vllm_flags, **flags)
+    return 0
+
+
+def run(
+    words: list[str], vllm_flags: list[str], system: str | None, temperature: float | None
+) -> int:
+    from vllm_plugin_lowbit.cli.terminal_chat import TerminalChat, first_question
+    from vllm_plugin_lowbit.gateway.catalog import entry_for
+
+    entry, question = entry_for(words[0]), first_question(words[1:])
+    entry.system = entry.system if system is None else system
+    if temperature is not None:
+        entry.chat_defaults["temperature"] = temperature
+    installation.check_plugin_loads()
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    reports.warn(f"Loading {words[0]} ...")
+    from vllm_plugin_lowbit.gateway.conversation import conversation_with
+
+    with conversation_with(entry, vllm_flags) as conversation:
+        chat = TerminalChat(conversation)
+        return chat.ask(question) if question else chat.go_on()
 
 
 def doctor(as_json: bool) -> int:

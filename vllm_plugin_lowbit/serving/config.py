@@ -40,6 +40,7 @@ class LowbitConfig(QuantizationConfig):
         self.usual_tokens: list[int] = []  # Those that are common whatever their ids.
         self.only_guesses = False  # Then its weights change no answer, and all floats are rounded.
         self.is_served = False  # Whether anyone may be watching an answer as it grows.
+        self.room_for_cache: int | None = None  # Among several servers, it stands for what is free.
         self.preparation: object = None  # See `setup/engine_config.py`.
         self.uses_cache_scales = False
         self._model_config: Any = None  # transformers', once vLLM has read it.

@@ -81,8 +81,17 @@ def _files_of(repository: str, tag: str, listed: list[str]) -> list[str]:
             f"{repository} has {len(matching)} GGUF models that end in {tag!r}. After the colon, "
             f"give the end of one of: {', '.join(matching or models) or '(it has none)'}."
         )
-    whole = f"{matching[0]}.gguf"  # Some repositories hold it both whole and split.
-    return [whole] if whole in models[matching[0]] else models[matching[0]]
+    return models[matching[0]]
+
+
+def first_files_of_models(listed: list[str]) -> dict[str, str]:
+    """By the model's name. A file that is another's name and a companion's word is left out."""
+    models = _models_in(listed)
+    return {
+        name: files[0]
+        for name, files in models.items()
+        if COMPANION.sub("", name) not in models.keys() - {name}
+    }
 
 
 def _models_in(listed: list[str]) -> dict[str, list[str]]:
@@ -93,6 +102,9 @@ def _models_in(listed: list[str]) -> dict[str, list[str]]:
             split = PART_NAME.fullmatch(file)
             name = split["stem"] if split else file.removesuffix(".gguf")
             models.setdefault(name, []).append(file)
+    for name, files in models.items():
+        if f"{name}.gguf" in files:  # Some repositories hold it both whole and split.
+            models[name] = [f"{name}.gguf"]
     return models
 
 

@@ -1,5 +1,6 @@
 """How much memory the KV cache gets when the user has not said."""
 
+import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -22,6 +23,13 @@ def cache_budget(free: int, per_sequence: int, sequences: int) -> int:
     modest = min(int(free * MODEST_SHARE), per_sequence * sequences)
     most = int(free * LARGEST_SHARE)
     return min(max(modest, one_sequence), most // GRANULE * GRANULE or most)
+
+
+def given_cache_bytes(config: "VllmConfig") -> int | None:
+    if config.cache_config.kv_cache_memory_bytes is not None:
+        return config.cache_config.kv_cache_memory_bytes
+    gibibytes = os.environ.get("VLLM_CPU_KVCACHE_SPACE")
+    return int(float(gibibytes) * GIB) if gibibytes else None
 
 
 def plan_bytes(config: "VllmConfig", widest_layer: int) -> int:

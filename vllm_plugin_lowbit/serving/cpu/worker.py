@@ -16,7 +16,8 @@ from vllm_plugin_lowbit import host, topology
 from vllm_plugin_lowbit.formats.rounding import is_in_tower
 from vllm_plugin_lowbit.kernels.cpu.library import native
 from vllm_plugin_lowbit.serving.config import lowbit_config
-from vllm_plugin_lowbit.serving.cpu.cache_budget import GIB, cache_budget, plan_bytes
+from vllm_plugin_lowbit.serving.cpu.cache_budget import cache_budget, given_cache_bytes, plan_bytes
+from vllm_plugin_lowbit.serving.cpu.nodes import Heartbeat
 from vllm_plugin_lowbit.serving.cpu.process import prepare_process
 from vllm_plugin_lowbit.serving.cpu.prompt_cache.transfer import BlockTransfer, weights_digest
 from vllm_plugin_lowbit.serving.cpu.runner import LowbitRunner
@@ -28,6 +29,7 @@ from vllm_plugin_lowbit.serving.loading.weight_file import WeightFile
 class LowbitWorker(CPUWorker):
     model_runner: LowbitRunner  # type: ignore[assignment]
     transfer: BlockTransfer | None = None
+    _heartbeat: Heartbeat | None = None
     reload_weights = staticmethod(functools.partial(refuse, "reload_weights"))
     save_sharded_state = staticmethod(functools.partial(refuse, "save_sharded_state"))
     save_tensorized_model = staticmethod(functools.partial(refuse, "save_tensorized_model"))
@@ -43,6 +45,8 @@ class LowbitWorker(CPUWorker):
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
+        if self.parallel_config.nnodes > 1 and self.parallel_config.data_parallel_size == 1:
+            self._heartbeat = Heartbeat(self.parallel_config)
         set_random_seed(self.model_config.seed)
         self.model_runner = LowbitRunner(self.vllm_config, self.device)
 
@@ -106,6 +110,8 @@ class LowbitWorker(CPUWorker):
 
     def shutdown(self) -> None:
         """Frees the weights now. Left to the collector, their cycles would take it several runs."""
+        if self._heartbeat:
+            self._heartbeat.take_leave()
         if self.transfer:
             self.transfer.flush()
             self.transfer = None
@@ -127,9 +133,12 @@ class LowbitWorker(CPUWorker):
         if asked is None:
             layers = self.get_kv_cache_layer_configs().values()
             per_sequence = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
-            if file := self._weight_file():  # Its pages count as free, but should stay in memory.
-                free -= min(sum(map(len, file.runs)), free // 2)
-            return cache_budget(free, per_sequence, self.scheduler_config.max_num_seqs)
+            room = free
+            if (shared := lowbit_config(self.vllm_config).room_for_cache) is not None:
+                room = shared // self._ranks_on_this_host()
+            elif file := self._weight_file():  # Its pages count as free, but should stay in memory.
+                room -= min(sum(map(len, file.runs)), free // 2)
+            return min(free, cache_budget(room, per_sequence, self.scheduler_config.max_num_seqs))
         if asked > free:
             raise ValueError(
                 f"The KV cache was given {host.size_text(asked)}, but {host.size_text(free)} of "
@@ -148,10 +157,8 @@ class LowbitWorker(CPUWorker):
         return plan_bytes(self.vllm_config, max(widths, default=0))
 
     def _requested_cache_bytes(self, free: int, plan: int) -> int | None:
-        if self.cache_config.kv_cache_memory_bytes is not None:
-            return self.cache_config.kv_cache_memory_bytes
-        if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
-            return int(float(gibibytes) * GIB)
+        if (given := given_cache_bytes(self.vllm_config)) is not None:
+            return given
         if (share := self.cache_config.gpu_memory_utilization) is None:
             return None
         used = host.anonymous_bytes() + plan

@@ -15,6 +15,7 @@ from vllm import envs
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 
 from vllm_plugin_lowbit.serving.requests.addresses import is_loopback
+from vllm_plugin_lowbit.serving.server.body_limit import BodyLimit
 from vllm_plugin_lowbit.serving.server.error_response import error_response
 
 ANY = "*"
@@ -101,6 +102,12 @@ class KeyGuard(AuthenticationMiddleware):
         ):
             app = JSONResponse({"error": "Unauthorized"}, status_code=401)
         await app(scope, receive, send)
+
+
+def add_guards(app: FastAPI, flags: Namespace, megabytes: int) -> None:
+    app.add_middleware(BodyLimit, megabytes=megabytes)
+    if keys := keys_of(flags):
+        app.add_middleware(KeyGuard, tokens=keys)
 
 
 async def check_key_is_needed(app: FastAPI) -> None:

@@ -34,8 +34,8 @@ def choose_log(flags: Namespace) -> None:
     if not (asks_for_lines or has_level or has_config):
         os.environ[BRIEF] = "1"
         shorten_log()
-        if not flags.use_tqdm_on_load and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
-            disable_progress_bars()
+    if not flags.use_tqdm_on_load and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        disable_progress_bars()
     if resource.getrlimit(resource.RLIMIT_NOFILE)[0] >= ENOUGH_FILES:
         FEW_FILES.drop()
 

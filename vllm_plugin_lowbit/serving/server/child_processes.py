@@ -4,6 +4,8 @@ vLLM's engine would live on and serve nobody. Plugins load too late in it: an en
 gone first waits minutes for a handshake. So the process starts in a function of ours.
 """
 
+import atexit
+import logging
 import multiprocessing
 import os
 import signal
@@ -18,6 +20,8 @@ from vllm.v1.engine.core import EngineCoreProc
 from vllm_plugin_lowbit.serving.log_lines import logger
 from vllm_plugin_lowbit.serving.ownership import is_ours
 from vllm_plugin_lowbit.serving.server.temporary_files import remove_temporary_files
+
+SECONDS_FOR_WORKERS = 10
 
 _run_engine, _run_coordinator = EngineCoreProc.run_engine_core, DPCoordinatorProc.run_coordinator
 
@@ -43,6 +47,24 @@ def end_with_parent(clean_up: Callable[[], None] = lambda: None) -> None:
             _end_now(clean_up)
 
     threading.Thread(target=watch, name="lowbit-parent-watch", daemon=True).start()
+
+
+def end_as_a_further_node() -> None:
+    """vLLM would have to kill its workers, and would exit with 0 after one had died."""
+
+    def fail_with_worker(record: logging.LogRecord) -> bool:
+        if str(record.msg).startswith("Worker proc %s died unexpectedly"):
+            raise SystemExit("lowbit: this node ends with its worker. The cause is logged above.")
+        return True
+
+    def stop_workers() -> None:
+        for worker in multiprocessing.active_children():
+            worker.terminate()
+        for worker in multiprocessing.active_children():
+            worker.join(SECONDS_FOR_WORKERS)
+
+    logging.getLogger("vllm.v1.executor.multiproc_executor").addFilter(fail_with_worker)
+    atexit.register(stop_workers)
 
 
 def _end_if_vital(failure: threading.ExceptHookArgs) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tqdm import TMonitor
+from vllm.config import ModelConfig
 from vllm.renderers.hf import resolve_chat_template
 from vllm.v1.engine.utils import CoreEngineProcManager
 
@@ -42,12 +43,18 @@ def start_engines(stock: Callable, self: CoreEngineProcManager, *args: Any, **kw
     gc.freeze()  # A collection writes to every object, so the fork would copy their pages.
     host.release_freed_memory()
     stock(self, *args, **kwargs)
+    # In a thread, since the engine loads nothing until this one has answered its greeting.
+    model = kwargs["vllm_config"].model_config
+    threading.Thread(target=_prepare_tokenizers, args=(model,), name="lowbit-tokenizers").start()
+
+
+def _prepare_tokenizers(model: ModelConfig) -> None:
     while _unfilled_pools:
         pool, copies = _unfilled_pools.pop()
         _fill(pool, copies)
         with contextlib.suppress(Exception):  # The first chat asks again, and says what is wrong.
             # vLLM remembers this. To find it out, it loads the tokenizer once more.
-            resolve_chat_template(pool, None, None, model_config=kwargs["vllm_config"].model_config)
+            resolve_chat_template(pool, None, None, model_config=model)
 
 
 def _fill(pool: Any, copies: int) -> None:

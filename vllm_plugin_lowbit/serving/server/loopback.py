@@ -23,7 +23,7 @@ def variables_for(config: VllmConfig) -> dict[str, str]:
     """None if the ranks may be on several hosts."""
     parallel = config.parallel_config
     is_on_one_host = (
-        parallel.nnodes == 1
+        (parallel.nnodes == 1 or is_loopback(parallel.master_addr))
         and parallel.distributed_executor_backend in ("uni", "mp")
         and parallel.data_parallel_backend == "mp"
         and is_loopback(parallel.data_parallel_master_ip)

@@ -15,8 +15,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from vllm_plugin_lowbit.serving.ownership import if_ours, is_ours, notes_on, options_in
 from vllm_plugin_lowbit.serving.requests.transport import check_value
-from vllm_plugin_lowbit.serving.server.access import KeyGuard, keys_of
-from vllm_plugin_lowbit.serving.server.body_limit import BodyLimit
+from vllm_plugin_lowbit.serving.server.access import add_guards
 from vllm_plugin_lowbit.serving.server.llama_requests import LlamaRequests
 from vllm_plugin_lowbit.serving.server.stream_status import StreamStatus, observed
 
@@ -34,10 +33,7 @@ def register_api_routers(
     if model_config and is_ours(model_config):
         app.add_middleware(LlamaRequests, context=model_config.max_model_len)
         app.add_middleware(StreamStatus)
-        options = options_in(args.additional_config)
-        app.add_middleware(BodyLimit, megabytes=options.request_mb)
-        if keys := keys_of(args):
-            app.add_middleware(KeyGuard, tokens=keys)
+        add_guards(app, args, options_in(args.additional_config).request_mb)
 
 
 @if_ours

@@ -11,8 +11,9 @@ START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 MAY_CHOOSE_START = START_METHOD not in os.environ  # vLLM's command is about to set it.
 # vLLM or torch imports these if it finds them, whatever the platform.
 GPU_LIBRARIES = ("b12x", "triton_kernels", "vllm.third_party.triton_kernels")
+COMMANDS = (["vllm", "serve"], ["lowbit", "serve"], ["lowbit", "run"])
 
-_is_command = Path(sys.argv[0]).name == "vllm" and sys.argv[1:2] == ["serve"]
+_is_command = [Path(sys.argv[0]).name, *sys.argv[1:2]] in COMMANDS
 _pauses_collector = (
     _is_command and gc.isenabled() and multiprocessing.current_process().name == "MainProcess"
 )
@@ -24,6 +25,8 @@ def before_imports() -> None:
         modules.setdefault(name, None)
     if _is_command:  # Another program may want Triton.
         modules.setdefault("triton", None)
+        # Once torch has looked for a GPU, vLLM would not let a fork of this process fork again.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if _pauses_collector:
         gc.disable()  # Nearly all that an import makes is kept, so looking through it is in vain.
 

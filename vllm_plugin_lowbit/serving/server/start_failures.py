@@ -69,13 +69,13 @@ def print_refusals_briefly() -> None:
             usual(kind, error, trace)
         if is_refusal:
             heading = "lowbit cannot serve this. VLLM_LOGGING_LEVEL=DEBUG adds the traceback."
-            lines = filter(str.strip, _cause(error).splitlines())
+            lines = filter(str.strip, cause_of(error).splitlines())
             print(heading, *map(printable, lines), sep="\n", file=sys.stderr)
 
     sys.excepthook = hook
 
 
-def _cause(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     if isinstance(error, ValidationError):  # Its own text ends in the arguments and a link.
         text = "\n".join(
             ": ".join([*map(str, fault["loc"]), fault["msg"].removeprefix("Value error, ")])
@@ -96,7 +96,7 @@ def _leave_cause(record: logging.LogRecord) -> bool:
         return True
     try:
         with Path(os.environ[CAUSE_FILE]).open("x", errors="backslashreplace") as file:
-            file.write(_cause(error))
+            file.write(cause_of(error))
     except FileExistsError:  # The engine follows its workers, and one worker another.
         is_explained = record.name == ENGINE_LOG or isinstance(error, REFUSALS)
     except OSError:

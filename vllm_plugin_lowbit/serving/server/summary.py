@@ -18,6 +18,7 @@ from vllm_plugin_lowbit.serving.server.access import listens_on_loopback
 from vllm_plugin_lowbit.text import printable
 
 POLL_SECONDS = 0.02
+IS_PRIVATE = "lowbit_is_private"  # Among the flags of a server that clients do not reach directly.
 
 
 async def announce(app: FastAPI, listener: socket.socket) -> None:
@@ -44,10 +45,16 @@ async def announce(app: FastAPI, listener: socket.socket) -> None:
         rows["Reasoning"] = _parser(flags.structured_outputs_config.reasoning_parser)
     if installation.is_untested_vllm():
         rows["Untested"] = f"vLLM {installation.version_of('vllm')}, so answers may be wrong"
-    rows |= _doors(config, flags)
-    rows["Address"] = _address(listener, flags)
+    if config.model_config.is_multimodal_model and not config.model_config.allowed_media_domains:
+        rows["Media"] = "URLs of public hosts only; --allowed-media-domains names others"
+    if not hasattr(flags, IS_PRIVATE):
+        rows |= ways_in(flags, listener)
     while not app.state.server.started:
         await asyncio.sleep(POLL_SECONDS)
+    say_ready(rows)
+
+
+def say_ready(rows: dict[str, str]) -> None:
     seconds = time.time() - psutil.Process().create_time()
     lines = (f"  {name:<10} {printable(text)}" for name, text in rows.items())
     logger.info("lowbit: ready after %.0f s.\n%s", seconds, "\n".join(lines))
@@ -65,16 +72,14 @@ def _tools(config: VllmConfig, flags: Namespace) -> str:
     return f"none: {obstacle.partition('. ')[0]}" if obstacle else _parser(flags.tool_call_parser)
 
 
-def _doors(config: VllmConfig, flags: Namespace) -> dict[str, str]:
-    """Those that are closed, each with the flag that opens it."""
-    rows, model = {}, config.model_config
+def ways_in(flags: Namespace, listener: socket.socket) -> dict[str, str]:
+    """The doors that are closed, each with the flag that opens it, and the address."""
+    rows = {}
     if listens_on_loopback(flags):
         rows["Clients"] = "this machine only; --host 0.0.0.0 with VLLM_API_KEY lets in others"
     if not flags.allowed_origins:
         rows["Pages"] = "local web pages only; --allowed-origins names others"
-    if model.is_multimodal_model and not model.allowed_media_domains:
-        rows["Media"] = "URLs of public hosts only; --allowed-media-domains names others"
-    return rows
+    return rows | {"Address": _address(listener, flags)}
 
 
 def _parser(name: str | None) -> str:

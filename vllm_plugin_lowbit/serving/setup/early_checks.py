@@ -28,6 +28,7 @@ from vllm_plugin_lowbit.serving.loading.model_files import (
 )
 from vllm_plugin_lowbit.serving.log_lines import logger
 from vllm_plugin_lowbit.serving.ownership import has_our_scheduler, is_our_platform
+from vllm_plugin_lowbit.serving.setup.shared_memory import SharedMemory
 
 
 def check_files(arguments: EngineArgs) -> None:
@@ -149,6 +150,9 @@ def _check_offloading(config: VllmConfig, options: Options) -> None:
 
 def check_room(config: VllmConfig, format_: Format, options: Options) -> int:
     """Returns the bytes left. It errs towards room, so that no model that fits is refused."""
+    shared = SharedMemory.of_this_server
+    if shared and not is_our_platform():
+        shared.claim_gpu(config)
     if current_platform.is_cuda() and options.experts != "cpu":
         return 0  # A GPU's allocator fails cleanly, where the system would kill this process.
     parallel = config.parallel_config
@@ -159,6 +163,8 @@ def check_room(config: VllmConfig, format_: Format, options: Options) -> int:
     if current_platform.is_cuda():  # At least what the GPUs cannot hold stays on the host.
         needed -= current_platform.get_device_total_memory() * parallel.local_world_size
     plan = _plan_bytes(config) * parallel.local_world_size
+    if shared and is_our_platform():
+        shared.claim(config, needed + plan)
     free = host.free_memory() + host.free_swap()
     fix = "Use a smaller model or fewer bits; `lowbit inspect` gives the size of any checkpoint."
     if config.model_config.is_moe and is_our_platform() and needed + plan > free:

@@ -141,6 +141,8 @@ def _prepare_processes(config: VllmConfig, is_server: bool) -> None:
     lowbit.preparation = Preparation(present, variables, has_our_scheduler(config))
     start_failures.expect_cause()
     temporary_files.own_temporary_files()
+    if parallel.node_rank_within_dp > 0:
+        child_processes.end_as_a_further_node()
     if When.POOLING in present:
         from vllm_plugin_lowbit.serving.requests.embedding_prompt import default_prompt_of
         from vllm_plugin_lowbit.serving.requests.pooling_limits import allow_full_width
