@@ -30,6 +30,7 @@ pybind11_add_module(_cpu NO_EXTRAS
   csrc/bindings/plan_builder.cpp
   csrc/bindings/plan_instructions.cpp
   csrc/bindings/recurrence_ops.cpp
+  csrc/bindings/rounding_ops.cpp
   csrc/bindings/runner/batch_ops.cpp
   csrc/bindings/runner/registry.cpp
   csrc/bindings/runner/sampling_ops.cpp
@@ -38,6 +39,7 @@ pybind11_add_module(_cpu NO_EXTRAS
   csrc/cpu/dequantize.cpp
   csrc/cpu/encoder_attention.cpp
   csrc/cpu/indexer.cpp
+  csrc/cpu/int4_search.cpp
   csrc/cpu/kernel_table.cpp
   csrc/cpu/latent.cpp
   csrc/cpu/linear.cpp

@@ -9,10 +9,10 @@ from rich.console import Console
 from rich.table import Table
 from transformers import AutoTokenizer
 
-from vllm_plugin_lowbit.serving.chat.call_form import HERMES, Call
-from vllm_plugin_lowbit.serving.chat.dialect import Dialect
+from vllm_plugin_lowbit.chat.call_form import HERMES, Call
+from vllm_plugin_lowbit.chat.dialect import Dialect
+from vllm_plugin_lowbit.chat.styles import as_json
 from vllm_plugin_lowbit.serving.chat.grammar import calls_format, compilable
-from vllm_plugin_lowbit.serving.chat.styles import as_json
 
 PROSE = "The kettle had boiled twice before anyone came down to breakfast.\n" * 50
 

@@ -140,3 +140,21 @@ def test_another_vocabulary_is_refused(tmp_path, text):
     file = model / "tokenizer.json"
     file.write_text(file.read_text().replace('"a"', '"ab"'))
     assert "same vocabulary" in lowbit("compare", model, reference, *text, status=1)
+
+
+def test_several_models_share_one_run_of_the_reference(tmp_path, text, monkeypatch):
+    reference, other, four = write(tmp_path / "a"), write(tmp_path / "$b_$"), tmp_path / "four"
+    lowbit("export", reference, four, "--weights", "int4")
+    alone = [
+        lowbit("compare", other, reference, *text, "--json", "--weights", "int8"),
+        lowbit("compare", four, reference, *text, "--json"),
+    ]
+    build, built = comparison.build_model, []
+    monkeypatch.setattr(comparison, "build_model", lambda *x: built.append(x[0]) or build(*x))
+    command = "compare", other, four, reference, *text, "--weights", "int8"
+    assert lowbit(*command, "--json")["comparisons"] == alone
+    assert built == list(map(str, (reference, other, four)))
+    table = lowbit(*command, "--plot", tmp_path / "plot.svg")
+    assert re.search(r"four .* 0\.\d{4} ±.*\n.*b_\$, rounded to int8 .*\n.*the reference", table)
+    assert "KL divergence, mean" in (tmp_path / "plot.svg").read_text()
+    assert "cannot be written" in lowbit(*command, "--plot", tmp_path / "no/p.png", status=1)

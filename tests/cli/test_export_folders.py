@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -13,6 +14,7 @@ from tests.support.engine import in_fork
 from tests.support.families import EXPERTS, NO_GROUPS, RECENT
 from tests.support.models import DEEPSEEK, edit_tensors, logits_of, stack_experts, write_model
 from tests.support.references import reference_checkpoint
+from tests.support.stock_schemes import assert_stock_vllm_agrees
 from tests.support.vision_models import FAMILIES as VISION
 from tests.support.vision_models import byte_tokenizer, write_vision_model
 from vllm_plugin_lowbit import hf, kernels
@@ -45,7 +47,7 @@ def assert_transformers_agrees(out, said, tokens, expected, dtype=torch.float32,
         model, notes = AutoModelForCausalLM.from_pretrained(
             out, dtype=dtype, attn_implementation="eager", output_loading_info=True
         )
-    except RuntimeError as error:
+    except (AttributeError, RuntimeError) as error:
         notes = {"error": error}
     assert any(notes.values()) == ("cannot load it" in said), notes
     if not any(notes.values()):
@@ -64,6 +66,7 @@ def test_transformers_gives_our_logits_and_we_get_the_same_bits(tmp_path, name, 
     if name == "odd" or (weights == "int8" and name != "gemma4-moe"):
         assert "cannot" not in said
     assert_transformers_agrees(out, said, tokens, exact_logits(source, tokens, weights=weights))
+    assert_stock_vllm_agrees(out, said)
 
 
 def served(model, tokens, options):
@@ -148,6 +151,7 @@ def test_a_merge_keeps_the_values_of_the_other_matrices(tmp_path, name):
         torch.testing.assert_close(after[layer], before[layer], rtol=3e-7, atol=0)
     is_fp4 = "fp4-pack" in (out / "config.json").read_text()  # transformers decodes it to bf16.
     assert_transformers_agrees(out, said, tokens, ours, *(torch.bfloat16, 0.04) * is_fp4)
+    assert_stock_vllm_agrees(out, said)
 
 
 @pytest.mark.parametrize("name", ["mixtral", "gemma4-moe"])
@@ -172,3 +176,48 @@ def test_an_adapter_on_one_of_two_tied_matrices_unties_them(tmp_path, targets):
     lowbit("export", source, out, "--adapter", adapter, "--weights", "keep")
     assert engine.error(logits_of(out, tokens), adapted) < 0.005
     assert engine.error(exact_logits(out, tokens), adapted) < 0.005
+
+
+@pytest.mark.parametrize("name", ["auto-round-awq", "mlx-deepseek"])
+def test_what_vllm_fuses_with_an_adapted_matrix_gets_its_scheme(tmp_path, name):
+    model, reference = reference_checkpoint(name)
+    tokens, adapter, out = reference["input_ids"], tmp_path / "adapter", tmp_path / "out"
+    targets = r".*\.(q_proj|v_proj|kv_a_proj_with_mqa|0\.mlp\.up_proj)"
+    adapted = write_adapter(model, adapter, tokens, target_modules=targets)
+    said = lowbit("export", model, out, "--adapter", adapter)
+    assert engine.error(exact_logits(out, tokens), adapted) < 0.04
+    assert "without lowbit" not in said
+    assert_stock_vllm_agrees(out, said)
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"), [("odd", "int4"), ("odd", "int8"), ("mixtral", "int8")]
+)
+def test_a_head_is_rounded_as_on_load_and_stays_tied(tmp_path, name, weights):
+    source, out = tmp_path / "model", tmp_path / "out"
+    tokens = write(source, name)
+    said = lowbit("export", source, out, "--weights", weights, "--head", "int8")
+    options = {"lowbit": {"weights": weights, "head": "int8"}}
+    on_load = in_fork(served, source, tokens.tolist(), options)
+    assert (in_fork(served, out, tokens.tolist(), {}) == on_load).all()
+    assert (b"lm_head" in (out / "model.safetensors").read_bytes()) == (name != "odd")
+    assert_transformers_agrees(out, said, tokens, exact_logits(out, tokens))
+    assert_stock_vllm_agrees(out, said)
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie|embedding)")
+@pytest.mark.parametrize("saved", [["lm_head"], ["embed_tokens", "norm", "o_proj"]])
+def test_a_merge_holds_the_tensors_that_an_adapter_has_whole(tmp_path, saved):
+    source, adapter, out = (tmp_path / name for name in ("model", "adapter", "out"))
+    tokens = write(source, "odd")
+    config = peft.LoraConfig(target_modules=["down_proj"], modules_to_save=saved)
+    model = peft.get_peft_model(
+        AutoModelForCausalLM.from_pretrained(source, dtype="float32"), config
+    )
+    for trained in (each for each in model.parameters() if each.requires_grad):
+        trained.data += torch.randn_like(trained) * (trained.std() / 2 + 0.01)
+    model.save_pretrained(adapter)
+    expected = model(tokens[None]).logits[0].detach()
+    lowbit("export", source, out, "--adapter", adapter)
+    assert engine.error(exact_logits(out, tokens), expected) < 0.04
+    assert engine.error(exact_logits(source, tokens), expected) > 0.2

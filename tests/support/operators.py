@@ -55,6 +55,12 @@ def sample_arguments():
             for name, rule in RECURRENCES.items()
         },
         "keep_top_": (torch.randn(2, 9), torch.tensor([3, 9], dtype=torch.int32), torch.rand(2)),
+        "search_int4_": (
+            torch.zeros(10),
+            torch.zeros(10).byte(),
+            torch.randn(5, 64),
+            torch.rand(64),
+        ),
         "write_cache": (batch.cache, keys, keys, torch.tensor([5, 17])),
         "encoder_attention": (
             *(torch.randn(23, heads, size) for heads, size in ((4, 9), (4, 20), (2, 20), (2, 9))),

@@ -8,11 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils import cached_file
 
 from vllm_plugin_lowbit.checkpoint.folder import ModelFolder
 from vllm_plugin_lowbit.checkpoint.model_config import read_configs, take_quantization_settings
 from vllm_plugin_lowbit.checkpoint.tensor_names import unneeded_tensors
-from vllm_plugin_lowbit.checkpoint.text_files import TOKENIZER_FILES, check_text_files
+from vllm_plugin_lowbit.checkpoint.text_files import (
+    GENERATION,
+    TOKENIZER_FILES,
+    check_text_files,
+    read_json,
+)
 from vllm_plugin_lowbit.checkpoint.torchao import QUANTIZATION_CONFIG, TorchaoFile
 from vllm_plugin_lowbit.checkpoint.weight_files import joined, read_tensors
 from vllm_plugin_lowbit.formats import CheckpointError, format_from_config
@@ -41,6 +47,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def files(self) -> list[Path]:
         """Those that hold its weights."""
+
+    @abstractmethod
+    def end_tokens(self) -> int | list[int] | None:
+        """Those that stop a server, beside the tokenizer's own."""
 
 
 class LoneFile(Checkpoint):
@@ -103,6 +113,13 @@ class FolderCheckpoint(Checkpoint):
         folder = Path(self._name).expanduser()  # From the hub, transformers fetches what it needs.
         check_text_files(folder, ("config.json", *TOKENIZER_FILES))
         return AutoTokenizer.from_pretrained(folder)
+
+    def end_tokens(self) -> int | list[int] | None:
+        for name in (GENERATION, "config.json"):
+            if file := cached_file(self._name, name, _raise_exceptions_for_missing_entries=False):
+                settings = read_json(Path(file))
+                return (settings.get("text_config", {}) | settings).get("eos_token_id")
+        return None
 
 
 class TorchaoCheckpoint(FolderCheckpoint, LoneFile):

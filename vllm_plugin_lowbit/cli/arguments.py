@@ -38,7 +38,7 @@ def make_parser() -> argparse.ArgumentParser:
         (commands.run, "chat with a model in the terminal", _run),
         (commands.doctor, "check that the plugin will work here", _json),
         (commands.inspect, "say what a model is, and whether it fits", _inspect),
-        (commands.compare, "measure how far a model is from a reference", _compare),
+        (commands.compare, "measure how far models are from a reference", _compare),
         (commands.tune, "train a LoRA adapter on chats", _tune),
         (commands.export, "write a rounded model, a merged one, or a GGUF adapter", _export),
     ):
@@ -83,8 +83,15 @@ def _inspect(command: argparse.ArgumentParser) -> None:
 
 
 def _compare(command: argparse.ArgumentParser) -> None:
-    command.add_argument("model", help=MODEL)
-    command.add_argument("reference", help="the model to compare it with, in any such form")
+    command.add_argument("models", metavar="model", nargs="+", help=MODEL)
+    command.add_argument("reference", help="the model to compare them with, in any such form")
+    _flag(
+        command,
+        "--plot",
+        "draw size against divergence, as PNG, SVG or PDF",
+        type=_path,
+        metavar="FILE",
+    )
     _flag(command, "--text", "a UTF-8 file (default: Python's reference manual)", type=_path)
     _flag(command, "--context", "tokens in a window", 512, type=_number(int, gt=0))
     purpose = "use only so many (default: all of --text, or 16 of the built-in text)"
@@ -104,7 +111,7 @@ def _compare(command: argparse.ArgumentParser) -> None:
 
 def _tune(command: argparse.ArgumentParser) -> None:
     command.add_argument("model", help=MODEL)
-    command.add_argument("chats", type=_path, help='JSON Lines, each with "messages"')
+    command.add_argument("chats", type=_path, help="JSON Lines, a JSON array or Parquet")
     command.add_argument("out", type=_path, help="the adapter's folder")
     purpose = f"round a model that is not quantized (default: {Options().weights}, as the engine)"
     _flag(command, "--weights", purpose, choices=ROUNDINGS)
@@ -124,6 +131,8 @@ def _export(command: argparse.ArgumentParser) -> None:
     command.add_argument("out", type=_path, help="the folder or the GGUF file to write")
     purpose = f"how to round a model, or the matrices of a merge (default: {Options().weights})"
     _flag(command, "--weights", purpose, choices=ROUNDINGS)
+    purpose = "how to round the output head, and an embedding that is tied to it"
+    _flag(command, "--head", purpose, Options().head, choices=Options.choices("head"))
     _flag(command, "--adapter", "merge this PEFT folder or GGUF adapter", type=_path)
     purpose = "write the adapter alone, as a GGUF for llama.cpp and Ollama"
     command.add_argument("--adapter-only", action="store_true", help=purpose)

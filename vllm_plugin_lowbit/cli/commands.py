@@ -69,13 +69,21 @@ def inspect(as_json: bool, **flags: Any) -> int:
     return 0
 
 
-def compare(as_json: bool, **flags: Any) -> int:
+def compare(as_json: bool, plot: Path | None, **flags: Any) -> int:
+    from vllm_plugin_lowbit.cli.plot import plotter
     from vllm_plugin_lowbit.tools import comparison
 
     def with_progress(windows: Any, name: str) -> tqdm:
         return tqdm(windows, printable(name), unit=" windows")
 
-    _print(comparison.compare(**flags, track=with_progress), as_json, reports.print_comparison)
+    draw = plotter(plot) if plot else None  # Any fault of the flag shows before the long part.
+    results = comparison.compare(**flags, track=with_progress)
+    if len(results) == 1:
+        _print(results[0], as_json, reports.print_comparison)
+    else:
+        _print({"comparisons": results}, as_json, reports.print_comparisons)
+    if draw:
+        draw(results)
     return 0
 
 

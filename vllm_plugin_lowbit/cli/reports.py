@@ -58,24 +58,51 @@ def print_comparison(report: Report) -> None:
     table.columns[1].overflow = "fold"
     for role in ("model", "reference"):
         side = report[role]
-        name = side["name"]
-        if side["weights"] != "keep":
-            name += f", {rounding_text(side['weights'])}"
         sizes = size_text(side["file_bytes"]), size_text(side["memory_bytes"])
-        table.add_row(role.title(), printable(name), _with_error(side, "perplexity", ".3f"), *sizes)
+        table.add_row(role.title(), name_of(side), _with_error(side, "perplexity", ".3f"), *sizes)
     divergence = report["kl_divergence"]
     plain_console().print(
         table,
         f"KL divergence, mean:            {_with_error(divergence, 'mean', '.6f')}",
         f"KL divergence, 99th percentile: {_with_error(divergence, 'p99', '.6f')}",
         f"Equal first choices:            {_with_error(report, 'equal_first_choices', '.2%')}",
-        f"Scored: {report['tokens']:,} tokens, in the second halves of {report['windows']:,} "
-        f"windows of {report['context']:,}.",
+        _scored_line(report),
         sep="\n",
     )
     if advice := report["model"]["serving"]:
         say(f"The model's weights were {rounding_text(report['model']['weights'])}.")
         say(advice)
+
+
+def print_comparisons(report: Report) -> None:
+    results = sorted(report["comparisons"], key=lambda result: result["model"]["memory_bytes"])
+    titles = "Files", "In memory", "KL divergence", "Equal first choices", "Perplexity"
+    table = Table("Model", *titles, box=box.SIMPLE_HEAD)
+    table.columns[0].overflow = "fold"
+
+    def add(side: Report, *figures: str) -> None:
+        sizes = size_text(side["file_bytes"]), size_text(side["memory_bytes"])
+        table.add_row(name_of(side), *sizes, *figures, _with_error(side, "perplexity", ".3f"))
+
+    for result in results:
+        divergence = _with_error(result["kl_divergence"], "mean", ".4f")
+        add(result["model"], divergence, _with_error(result, "equal_first_choices", ".1%"))
+    add(results[0]["reference"], "(the reference)", "")
+    plain_console().print(table, _scored_line(results[0]), sep="\n")
+    for side in (result["model"] for result in results if result["model"]["serving"]):
+        say(f"{side['name']} had its weights {rounding_text(side['weights'])}. {side['serving']}")
+
+
+def name_of(side: Report) -> str:
+    rounding = "" if side["weights"] == "keep" else f", {rounding_text(side['weights'])}"
+    return printable(side["name"] + rounding)
+
+
+def _scored_line(report: Report) -> str:
+    return (
+        f"Scored: {report['tokens']:,} tokens, in the second halves of {report['windows']:,} "
+        f"windows of {report['context']:,}."
+    )
 
 
 def _with_error(values: dict[str, float], key: str, style: str) -> str:

@@ -28,19 +28,18 @@ class Encoded(NamedTuple):
     settings: dict[str, Any]  # What a group of the config says under "weights".
 
 
-def encode(weight: QuantizedWeight, divisor: int, packs_zeros: bool) -> Encoded | None:
+def encode(weight: QuantizedWeight, divisor: int) -> Encoded | None:
     """None if the format has no scheme that keeps these values.
 
-    Its groups will divide `divisor`, so that layers of several widths can share a scheme. Without
-    `packs_zeros`, codes that have zero points take a byte each.
+    Its groups will divide `divisor`, so that layers of several widths can share a scheme.
     """
     if not weight.scales or weight.minimums or weight.permutation is not None:
         return None
     if weight.table:
         return _fp4(weight) if weight.table == E2M1 else None
     if weight.bits:
-        return _integers(weight, weight.bits, divisor, packs_zeros)
-    return _fp8(weight, divisor) if weight.codes.dtype == torch.float8_e4m3fn else None
+        return _integers(weight, weight.bits, divisor)
+    return _fp8(weight) if weight.codes.dtype == torch.float8_e4m3fn else None
 
 
 class ConfigWriter:
@@ -50,11 +49,17 @@ class ConfigWriter:
         self._layers: dict[str, list[str]] = {}  # By their group, as JSON.
         self._ignored: list[str] = []
         self._of_experts: set[str | None] = set()
+        self._embeddings: list[dict[str, Any]] = []
 
     def add(self, names: Collection[str], encoded: Encoded | None, is_expert: bool = False) -> None:
         group = encoded and json.dumps({"format": encoded.packing, "weights": encoded.settings})
         (self._layers.setdefault(group, []) if group else self._ignored).extend(sorted(names))
         self._of_experts |= {group} if is_expert else set()
+
+    def add_embedding(self, names: Collection[str], encoded: Encoded) -> None:
+        """It needs a group of its own, since the first group's target is the class `Linear`."""
+        group = {"targets": sorted(names), "format": encoded.packing, "weights": encoded.settings}
+        self._embeddings.append(group)
 
     def config(self, cache_scheme: dict[str, Any] | None) -> dict[str, Any] | None:
         """transformers takes the first group for all experts."""
@@ -65,6 +70,7 @@ class ConfigWriter:
             {"targets": names if place else ["Linear"], **json.loads(group)}
             for place, (group, names) in enumerate(ranked)
         ]
+        groups += self._embeddings
         if not (groups or cache_scheme):
             return None
         # Only so does transformers read packed zero points, and then only of a single scheme.
@@ -94,15 +100,27 @@ class ConfigWriter:
             is_plain = settings["type"] == "int" or settings["strategy"] == "channel"
             if not (is_plain and settings["symmetric"]):
                 return "experts with zero points, or with groups of FP8 or FP4"
-        is_mixed = len(groups) > 1 and any(map(_has_packed_zeros, groups))
+        is_mixed = len(groups + self._embeddings) > 1 and any(map(_has_packed_zeros, groups))
         return "packed zero points beside another scheme" if is_mixed else None
+
+    def beyond_vllm(self) -> str | None:
+        """What vLLM has no scheme for, without lowbit."""
+        if len(self._of_experts) > 1:
+            return "experts of several schemes"
+        for key in self._layers:
+            if (group := json.loads(key))["format"] == "float-quantized":
+                if key in self._of_experts:
+                    return "experts in FP8 with no scheme for their activations"
+                if group["weights"]["strategy"] == "group":
+                    return "FP8 in groups"
+        return None
 
 
 def _has_packed_zeros(group: dict[str, Any]) -> bool:
     return group["format"] == PACKED and not group["weights"]["symmetric"]
 
 
-def _integers(weight: QuantizedWeight, own_bits: int, divisor: int, packs_zeros: bool) -> Encoded:
+def _integers(weight: QuantizedWeight, own_bits: int, divisor: int) -> Encoded:
     width, settings = _grouping(weight, divisor)
     scales, zero = _by_group(weight.scales, weight, width), weight.zero
     zeros = (
@@ -117,10 +135,6 @@ def _integers(weight: QuantizedWeight, own_bits: int, divisor: int, packs_zeros:
         1 << own_bits
     )
     settings |= {"type": "int", "num_bits": bits, "symmetric": is_symmetric}
-    if not is_symmetric and not packs_zeros:
-        codes, zeros = ((each - midpoint).view(torch.int8) for each in (weight.codes, zeros))
-        tensors = {"weight": codes, "weight_scale": scales, "weight_zero_point": zeros}
-        return Encoded(tensors, "naive-quantized", settings)
     tensors = {
         "weight_packed": _words(weight.codes + (midpoint - lowest) * is_symmetric, bits),
         "weight_scale": scales,
@@ -129,7 +143,7 @@ def _integers(weight: QuantizedWeight, own_bits: int, divisor: int, packs_zeros:
     return Encoded(tensors, PACKED, settings)
 
 
-def _fp8(weight: QuantizedWeight, divisor: int) -> Encoded:
+def _fp8(weight: QuantizedWeight) -> Encoded:
     grid, *others = weight.scales
     settings: dict[str, Any]
     is_whole = grid.rows == weight.out_features and grid.columns == weight.in_features
@@ -137,7 +151,7 @@ def _fp8(weight: QuantizedWeight, divisor: int) -> Encoded:
         settings = {"strategy": "block", "block_structure": [grid.rows, grid.columns]}
         scales = grid.values.float()
     else:
-        width, settings = _grouping(weight, divisor)
+        width, settings = _grouping(weight, 0)
         scales = _by_group(weight.scales, weight, width)
     settings |= {"type": "float", "num_bits": 8, "symmetric": True}
     return Encoded({"weight": weight.codes, "weight_scale": scales}, "float-quantized", settings)

@@ -1,7 +1,8 @@
-"""Round-to-nearest quantization, for checkpoints that are not quantized."""
+"""Quantization with no calibration data, for checkpoints that are not quantized."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -11,6 +12,7 @@ from vllm_plugin_lowbit.weight import Grid, QuantizedWeight, ceil_div
 ELEMENTS_PER_PASS = 1 << 18  # No float copy of a whole matrix is ever made.
 SCALE_DTYPE = torch.bfloat16  # Has the range of any weight. Codes are fitted to the rounded scale.
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+MOST_IMPORTANCE = 100
 # Errors in these few weights cost the most accuracy, so they are never rounded on load.
 NEVER_ROUNDED = {"lm_head", "embed_out", "gate", "shared_expert_gate", "score", "classifier"}
 NEVER_ROUNDED |= {"weights_proj", "in_proj_a", "in_proj_b", "in_proj_ba"}
@@ -31,12 +33,33 @@ def _symmetric_int8(groups: torch.Tensor) -> Rounded:
     return ((groups / scales).round().clamp(-127, 127) + 128).byte(), scales
 
 
-def _asymmetric_int4(groups: torch.Tensor) -> Rounded:
-    low, high = groups.aminmax(dim=2, keepdim=True)
-    low, high = low.clamp(max=0), high.clamp(min=0)
-    scales = (high / 15 - low / 15).clamp(min=SMALLEST_SCALE).to(SCALE_DTYPE)
-    zeros = (-low / scales).round().clamp(0, 15)
-    return ((groups / scales).round() + zeros).clamp(0, 15).byte(), scales, zeros.byte()
+def _asymmetric_int4(groups: torch.Tensor, importance: torch.Tensor | None = None) -> Rounded:
+    from vllm_plugin_lowbit.kernels.cpu import library  # noqa: F401  (it has the operator)
+
+    scales = groups.new_empty(*groups.shape[:2], 1)
+    zeros = torch.empty_like(scales, dtype=torch.uint8)
+    importance = groups.new_ones(groups.shape[1:]) if importance is None else importance
+    torch.ops.lowbit.search_int4_(scales, zeros, groups.contiguous(), importance)
+    scales = scales.clamp(min=SMALLEST_SCALE).to(SCALE_DTYPE)
+    return (groups / scales).round_().add_(zeros).clamp_(0, 15).byte(), scales, zeros
+
+
+def _importance_of_columns(weight: torch.Tensor, per_pass: int) -> torch.Tensor:
+    """What an error in each column counts, as far as the weights tell.
+
+    A few of a model's channels carry huge values. Training makes their columns either unusually
+    small, to mute them, or unusually large, to rely on them.
+    """
+
+    def squares_in(rows: torch.Tensor) -> torch.Tensor:
+        return torch.stack([part.double().square().sum(0) for part in rows.split(per_pass)]).sum(0)
+
+    power = torch.stack(in_parallel(squares_in, weight.split(16 * per_pass))).sum(0)
+    power += torch.finfo(torch.float64).tiny
+    share, chance = power / power.median(), (2 / len(weight)) ** 0.5
+    unusual = torch.maximum((1 / share - chance).clamp(min=1).square(), share - chance)
+    # With few bits, it does not depend on the order in which the rows were added up.
+    return unusual.square().clamp(max=MOST_IMPORTANCE).bfloat16().float()
 
 
 def _e4m3(groups: torch.Tensor) -> Rounded:
@@ -45,11 +68,11 @@ def _e4m3(groups: torch.Tensor) -> Rounded:
     return (groups / scales).clamp(-largest, largest).to(torch.float8_e4m3fn), scales
 
 
-# The bits of an integer code, the group size and the rounding.
-SCHEMES: dict[str, tuple[int | None, int, Callable[[torch.Tensor], Rounded]]] = {
+# The bits of an integer code, the group size (None for a whole row) and the rounding.
+SCHEMES: dict[str, tuple[int | None, int | None, Callable[..., Rounded]]] = {
     "int8": (8, 128, _symmetric_int8),
     "int4": (4, 32, _asymmetric_int4),
-    "fp8": (None, 128, _e4m3),
+    "fp8": (None, None, _e4m3),
 }
 
 
@@ -68,8 +91,9 @@ def is_ordinary(layer: str) -> bool:
     return parts[-1] not in NEVER_ROUNDED and "router" not in parts and not is_in_tower(layer)
 
 
-def rounded(weight: QuantizedWeight, scheme: str) -> QuantizedWeight:
-    return weight if scheme == "keep" else round_to_nearest(weight.codes, scheme)
+def rounded(weight: QuantizedWeight, scheme: str, is_whole: bool = True) -> QuantizedWeight:
+    """A few rows of a matrix say too little of its columns."""
+    return weight if scheme == "keep" else round_to_nearest(weight.codes, scheme, is_whole)
 
 
 def with_own_groups(weight: QuantizedWeight) -> QuantizedWeight:
@@ -79,7 +103,7 @@ def with_own_groups(weight: QuantizedWeight) -> QuantizedWeight:
     """
     fine = weight.scales[0].columns
     group = next((size for bits, size, _ in SCHEMES.values() if bits == weight.bits), fine)
-    if fine == group or group % fine or weight.permutation is not None:
+    if not group or fine == group or group % fine or weight.permutation is not None:
         return weight
     repeats, coarse = group // fine, []
     for grid in weight.grids:
@@ -92,11 +116,16 @@ def with_own_groups(weight: QuantizedWeight) -> QuantizedWeight:
     return replace(weight, scales=(coarse[0],), zero=zero)
 
 
-def round_to_nearest(weight: torch.Tensor, scheme: str) -> QuantizedWeight:
-    bits, group, round_groups = SCHEMES[scheme]
+def round_to_nearest(weight: torch.Tensor, scheme: str, is_whole: bool = True) -> QuantizedWeight:
+    bits, size, round_groups = SCHEMES[scheme]
     rows, columns = weight.shape
+    group = size or columns
     codes = torch.empty(rows, columns, dtype=torch.uint8 if bits else torch.float8_e4m3fn)
     per_pass = ceil_div(ELEMENTS_PER_PASS, columns)
+    if round_groups is _asymmetric_int4 and is_whole:
+        importance = _importance_of_columns(weight, per_pass)
+        padded = torch.nn.functional.pad(importance, (0, -columns % group))
+        round_groups = partial(round_groups, importance=padded)
 
     def round_rows(source: torch.Tensor, target: torch.Tensor) -> list[torch.Tensor]:
         padded = torch.nn.functional.pad(source.float(), (0, -columns % group))

@@ -1,9 +1,11 @@
-"""One line of a file of chats: what a request to the server has, in any usual spelling."""
+"""One chat: what a request to the server has, in any usual spelling."""
 
 import json
 from typing import Any, Literal
 
 import pydantic
+
+REASONING = ("reasoning", "reasoning_content", "thinking")
 
 
 class Function(pydantic.BaseModel):
@@ -26,7 +28,18 @@ class Message(pydantic.BaseModel, extra="allow"):
     role: Literal["system", "developer", "user", "assistant", "tool", "ipython"]
     content: str | None = None
     tool_calls: list[ToolCall] | None = None
+    reasoning: str | None = None
     weight: Literal[0, 1] | None = pydantic.Field(None, exclude=True)  # 0 is not learned.
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def one_name_for_reasoning(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        first, *others = [given[key] for key in REASONING if given.get(key)] or [None]
+        if any(other != first for other in others):
+            raise ValueError(f"only one of {', '.join(REASONING)} may hold its reasoning")
+        return given | {"reasoning": first, "reasoning_content": None}
 
     @pydantic.field_validator("role", mode="before")
     @classmethod
@@ -55,7 +68,7 @@ class Message(pydantic.BaseModel, extra="allow"):
 
 class Chat(pydantic.BaseModel):
     messages: list[Message]
-    tools: list[dict[str, Any]] | pydantic.Json[list[dict[str, Any]]] | None = None
+    tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
 
@@ -67,6 +80,6 @@ def describe(error: Exception) -> str:
     if not isinstance(error, pydantic.ValidationError):
         return str(error)
     first = error.errors()[0]
-    key = ".".join(map(str, first["loc"])) or "the line"
+    key = ".".join(map(str, first["loc"])) or "the chat"
     found = "" if isinstance(first["input"], dict | list) else f" is {first['input']!r}"
     return f"{key}{found}: {first['msg'].removeprefix('Value error, ')}"

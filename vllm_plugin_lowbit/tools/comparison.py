@@ -2,7 +2,7 @@
 
 import gc
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -38,13 +38,10 @@ class Contender:
     """It is opened and checked at once, but loaded only while it predicts."""
 
     def __init__(self, name: str, weights: Weights) -> None:
-        self._name, self._weights, checkpoint = name, weights, open_checkpoint(name)
+        checkpoint = open_checkpoint(name)
         self._contents = contents = checkpoint.read()
-        if weights != "keep" and not contents.format.stores_floats:
-            raise ValueError(
-                f"{name} is quantized already or is a GGUF, so the engine would not round it to "
-                f"{weights}. Leave out that flag."
-            )
+        weights = weights if contents.format.stores_floats else "keep"
+        self._name, self._weights = name, weights
         if contents.warning:
             logger.warning(contents.warning)
         self.tokenizer, self.config = checkpoint.tokenizer(), contents.config.get_text_config()
@@ -73,7 +70,7 @@ class Contender:
 
 @torch.no_grad()
 def compare(
-    model: str,
+    models: Sequence[str],
     reference: str,
     text: Path | None,
     context: int,
@@ -82,49 +79,73 @@ def compare(
     reference_weights: Weights,
     activations: Activations,
     track: Track = lambda windows, name: windows,
-) -> dict[str, Any]:
+) -> list[dict[str, Any]]:
+    """A report for each model. `weights` rounds those that are not quantized."""
     words = windows.read_text(text) if text else windows.built_in_text()
-    ours, theirs = Contender(model, weights), Contender(reference, reference_weights)
-    longest = [getattr(each.config, "max_position_embeddings", context) for each in (ours, theirs)]
+    candidates = _contenders(models, weights)
+    (theirs,) = _contenders([reference], reference_weights)
+    longest = [getattr(x.config, "max_position_embeddings", context) for x in (*candidates, theirs)]
     count = most_windows or (None if text else windows.BUILT_IN_WINDOWS)
     tokens = windows.cut(words, theirs.tokenizer, min(context, *longest), count)
-    windows.check_same_tokens(tokens, ours.tokenizer, theirs.tokenizer)
+    for ours in candidates:
+        windows.check_same_tokens(tokens, ours.tokenizer, theirs.tokenizer)
 
-    targets = tokens[:, windows.first_scored(tokens) + 1 :]
+    targets, reports = tokens[:, windows.first_scored(tokens) + 1 :], []
+    sizes = {"tokens": targets.numel(), "windows": len(tokens), "context": tokens.shape[1]}
+    with tempfile.TemporaryFile() as file:
+        read_expected = _set_aside(theirs.predict(tokens, activations, track), file)
+        for ours in candidates:
+            gc.collect()  # A model refers to itself.
+            host.release_freed_memory()
+            report = _scored(ours.predict(tokens, activations, track), read_expected(), targets)
+            report["model"] = ours.report | report["model"]
+            report["reference"] = theirs.report | report["reference"]
+            reports.append(report | sizes)
+    return reports
+
+
+def _contenders(names: Sequence[str], weights: Weights) -> list[Contender]:
+    contenders = [Contender(name, weights) for name in names]
+    if all(contender.report["weights"] != weights for contender in contenders):
+        raise ValueError(
+            f"{names[0]} is quantized already or is a GGUF, so the engine would not round it to "
+            f"{weights}. Leave out that flag."
+        )
+    return contenders
+
+
+def _scored(
+    predicted: Iterator[Predictions], expected: Iterator[Predictions], targets: torch.Tensor
+) -> dict[str, Any]:
     # Small results that are made and kept among the logits would keep the heap from shrinking.
     scores = torch.empty(*targets.shape, SCORES, dtype=torch.float64)
-    with tempfile.TemporaryFile() as file:
-        expected = _set_aside(theirs.predict(tokens, activations, track), file)
-        gc.collect()  # A model refers to itself.
+    for window, (own, other) in enumerate(zip(predicted, expected, strict=True)):
+        outs, following = (each[window].split(TOKENS_AT_A_TIME) for each in (scores, targets))
+        for out, *chunk in zip(outs, own.logits(), other.logits(), following, strict=True):
+            out.copy_(scores_of(*chunk))
         host.release_freed_memory()
-        pairs = zip(ours.predict(tokens, activations, track), expected, strict=True)
-        for window, (own, other) in enumerate(pairs):
-            outs, following = (each[window].split(TOKENS_AT_A_TIME) for each in (scores, targets))
-            for out, *chunk in zip(outs, own.logits(), other.logits(), following, strict=True):
-                out.copy_(scores_of(*chunk))
-            host.release_freed_memory()
-    report = summarize(scores.flatten(0, 1))
-    report["model"] = ours.report | report["model"]
-    report["reference"] = theirs.report | report["reference"]
-    report |= {"tokens": targets.numel(), "windows": len(tokens), "context": tokens.shape[1]}
-    return report
+    return summarize(scores.flatten(0, 1))
 
 
-def _set_aside(predictions: Iterator[Predictions], file: IO[bytes]) -> Iterator[Predictions]:
-    """Writes them all at once, and then reads them back one at a time."""
+def _set_aside(
+    predictions: Iterator[Predictions], file: IO[bytes]
+) -> Callable[[], Iterator[Predictions]]:
+    """Writes them all at once. The result reads them back, one at a time."""
     count = 0
     for last in predictions:
         with writing(Path(tempfile.gettempdir())):
             file.write(last.hidden.cpu().view(torch.uint8).numpy().data)
             file.flush()
         count += 1
-    file.seek(0)
 
-    def read_next() -> Predictions:
-        hidden = torch.frombuffer(bytearray(file.read(last.hidden.nbytes)), dtype=last.hidden.dtype)
-        return last._replace(hidden=hidden.view(last.hidden.shape).to(last.hidden.device))
+    def read_all() -> Iterator[Predictions]:
+        like = last.hidden
+        file.seek(0)
+        for _ in range(count):
+            hidden = torch.frombuffer(bytearray(file.read(like.nbytes)), dtype=like.dtype)
+            yield last._replace(hidden=hidden.view(like.shape).to(like.device))
 
-    return (read_next() for _ in range(count))
+    return read_all
 
 
 def _held_bytes(model: PreTrainedModel) -> int:

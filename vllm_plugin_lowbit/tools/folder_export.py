@@ -31,6 +31,15 @@ from vllm_plugin_lowbit.tools import logger
 from vllm_plugin_lowbit.tools.adapter_fit import check_adapter
 from vllm_plugin_lowbit.weight import FLOAT_DTYPES, QuantizedWeight
 
+FUSED_BY_VLLM = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_a", "in_proj_b"),
+)
+
 
 class FolderExport(Matcher):
     """`adapted` is how the matrices that the adapter changes are rounded, and `others` the rest."""
@@ -42,15 +51,20 @@ class FolderExport(Matcher):
         others: Weights,
         adapter: Adapter | None,
         adapted: Weights,
+        head: Weights,
     ) -> None:
         if adapter:
             check_adapter(contents, adapter)
         stated = contents.config.dtype
         self._dtype = stated if stated in FLOAT_DTYPES else torch.bfloat16
         super().__init__(contents, self._dtype)
-        self._check_writable(others, adapted)
+        self._check_writable(others, adapted, head)
         self._source, self._others, self._adapted = source, others, adapted
         self._factors = adapter.factors() if adapter else {}
+        self._replaced = (
+            adapter.whole if adapter else {}
+        )  # By now, only those that are no matrices.
+        self._head, self._ties_quantized = head, False
         self._config, self._written = ConfigWriter(), Counter[str]()
         self._widened: set[str] = set()
         self._has_stray_experts = False
@@ -93,10 +107,16 @@ class FolderExport(Matcher):
                 "so they were written in fp32 to keep their values."
             )
         stray = self._has_stray_experts and f"quantized experts of {self.model.config.model_type}"
-        if beyond := stray or self._config.beyond_transformers():
-            logger.warning(
-                f"This has {beyond}. lowbit serves that, but transformers 5.25 cannot load it."
-            )
+        tied = self._ties_quantized and "a quantized embedding that is also the head"
+        for beyond, other in (
+            (
+                stray or self._config.beyond_transformers() or tied,
+                "transformers 5.25 cannot load it",
+            ),
+            (tied or self._config.beyond_vllm(), "vLLM will not without lowbit"),
+        ):
+            if beyond:
+                logger.warning(f"This has {beyond}. lowbit serves that, but {other}.")
         return self._written
 
     def _add_cache_scales(self) -> None:
@@ -133,34 +153,61 @@ class FolderExport(Matcher):
         except CheckpointError as error:  # The model itself does not need it.
             logger.warning(f"{matrix.name} is left out, so the export cannot draft. {error}")
             return
-        self._config.add({matrix.name}, encoded := self._encoded(weight, "keep", False))
+        self._config.add({matrix.name}, encoded := self._encoded(weight, "keep"))
         self._add(matrix.name, weight, encoded)
 
     def take_tensor(self, name: str, layer: Module, suffix: str, values: torch.Tensor) -> None:
         if suffix == "weight" and plain_name(name) in self._factors:  # A router.
             return self.take_weight(name, layer, QuantizedWeight(values))
+        if (whole := self._replaced.get(f"{plain_name(name)}.{suffix}")) is not None:
+            values = StoredMatrix(name, 0, 0).finite(suffix, whole.to(values.dtype))
         self._writer.add(self._stored.tensor_name(name, suffix), values)
 
     def take_weight(self, name: str, layer: Module, weight: QuantizedWeight) -> None:
         if name in self._sources.values():
             self._tied_weight = weight
         is_linear = isinstance(layer, torch.nn.Linear)
-        if factors := self._factors.get(plain_name(name)):
+        factors = self._factors.get(plain_name(name)) or self._if_fused_with_adapted(name, weight)
+        rounds_head = self._head != "keep" and self._serves_as_head(name, layer)
+        if rounds_head and (factors or weight.codes.dtype in FLOAT_DTYPES):
+            rounding = self._head
+        elif factors:
             rounding = Unquantized().rounding_of(name, self._adapted) if is_linear else "keep"
-            weight = self._merged(name, weight, factors, rounding)
         else:
-            weight = rounded(weight, rounding := self.rounding_of(name, layer, self._others))
-        # A merge has two schemes, and transformers then reads zero points only if unpacked.
-        encoded = self._encoded(weight, rounding, rounding != "keep") if is_linear else None
+            rounding = self.rounding_of(name, layer, self._others)
+        weight = (
+            self._merged(name, weight, factors, rounding) if factors else rounded(weight, rounding)
+        )
+        encoded = self._encoded(weight, rounding) if is_linear or rounds_head else None
         stored_name = self._stored.layer_name(name)
         if is_linear:
             self._config.add({stored_name, name}, encoded)
+        elif encoded:
+            self._config.add_embedding({stored_name, name}, encoded)
+            self._ties_quantized = True
         self._add(
             stored_name, weight.transposed() if isinstance(layer, Conv1D) else weight, encoded
         )
 
+    def _if_fused_with_adapted(self, name: str, weight: QuantizedWeight) -> Factors | None:
+        """No change, but the same rounding, since vLLM takes one scheme for all that it fuses."""
+        parent, _, own = plain_name(name).rpartition(".")
+        others = next((names for names in FUSED_BY_VLLM if own in names), ())
+        if any(f"{parent}.{other}" in self._factors for other in others):
+            return Factors(torch.zeros(1, weight.in_features), torch.zeros(weight.out_features, 1))
+        return None
+
+    def _serves_as_head(self, name: str, layer: Module) -> bool:
+        heads = [head for head, source in self._sources.items() if source == name]
+        return layer is self.model.get_output_embeddings() or any(
+            self._stays_tied(head, name) for head in heads
+        )
+
+    def _stays_tied(self, head: str, embedding: str) -> bool:
+        return self._factors.keys().isdisjoint({plain_name(head), plain_name(embedding)})
+
     def take_tied(self, name: str, layer: Module, source: str) -> None:
-        if self._factors.keys() & {plain_name(name), plain_name(source)}:
+        if not self._stays_tied(name, source):
             self._untie()
             self.take_weight(name, layer, self._tied_weight)
         else:
@@ -177,7 +224,7 @@ class FolderExport(Matcher):
         for number, expert in enumerate(experts):
             for role, weight in expert.items():
                 stored_name = self._stored.expert_name(name, number, SPELLINGS[role])
-                encoded = self._encoded(weight := rounded(weight, rounding), rounding, True)
+                encoded = self._encoded(weight := rounded(weight, rounding), rounding)
                 self._config.add({stored_name}, encoded, is_expert=True)
                 self._add(stored_name, weight, encoded)
             self._pages.release()
@@ -189,8 +236,8 @@ class FolderExport(Matcher):
             stacked = torch.cat(rows).unflatten(0, (len(experts), -1))
             self._writer.add(self._stored.tensor_name(name, suffix), stacked)
 
-    def _encoded(self, weight: QuantizedWeight, rounding: Weights, packs: bool) -> Encoded | None:
-        return encode(weight, 0 if rounding == "keep" else self._divisor, packs)
+    def _encoded(self, weight: QuantizedWeight, rounding: Weights) -> Encoded | None:
+        return encode(weight, 0 if rounding == "keep" else self._divisor)
 
     def _add(self, stored_name: str, weight: QuantizedWeight, encoded: Encoded | None) -> None:
         if not encoded and (weight.scales or weight.codes.dtype not in FLOAT_DTYPES):
@@ -206,9 +253,8 @@ class FolderExport(Matcher):
     ) -> QuantizedWeight:
         def round_rows(values: torch.Tensor) -> tuple[QuantizedWeight, torch.Tensor]:
             values = values.to(self._dtype) if rounding == "keep" else values
-            part = rounded(
-                QuantizedWeight(StoredMatrix(name, 0, 0).finite("weight", values)), rounding
-            )
+            exact = QuantizedWeight(StoredMatrix(name, 0, 0).finite("weight", values))
+            part = rounded(exact, rounding, is_whole=False)
             return part, part.dequantize()
 
         return QuantizedWeight.concat(

@@ -79,6 +79,11 @@ def _placed(
             f"A GGUF holds no tower, so changes to it are left out, such as {changed[0]}."
         )
     is_tied = check_adapter(contents, adapter)
+    if adapter.whole:
+        raise ValueError(
+            f"The adapter replaces {min(adapter.whole)}, but only matrices can be merged into a "
+            "GGUF. Merge it into the model's folder, and convert that."
+        )
     matrices = adapted_matrices(layout, dict.fromkeys([*names, HEAD]), adapter.layers)
     placed = {plain_name(share.layer) for shares in matrices.values() for share in shares}
     if unplaced := adapter.layers.keys() - placed:

@@ -17,7 +17,7 @@ from vllm_plugin_lowbit.checkpoint.opening import open_checkpoint
 from vllm_plugin_lowbit.checkpoint.staging import writing
 from vllm_plugin_lowbit.formats import advice_on_serving
 from vllm_plugin_lowbit.formats.rounding import is_ordinary
-from vllm_plugin_lowbit.hf.chats import Example
+from vllm_plugin_lowbit.hf.chats import Example, shown
 from vllm_plugin_lowbit.hf.loading import build_model
 from vllm_plugin_lowbit.kernels.backends import free_bytes
 from vllm_plugin_lowbit.options import Options, Weights, rounding_text
@@ -63,7 +63,16 @@ def _train(
         logger.warning(f"{model} is quantized already or is a GGUF, so --weights changes nothing.")
     weights = weights or Options().weights
     longest = getattr(contents.config.get_text_config(), "max_position_embeddings", None)
-    learned, unseen = _split(hf.read_chats(chats, checkpoint.tokenizer(), longest), held_out)
+    tokenizer = checkpoint.tokenizer()
+    with warnings.catch_warnings(record=True) as remarks:
+        warnings.simplefilter("always", UserWarning)
+        examples = hf.read_chats(chats, tokenizer, longest)
+    for remark in remarks:
+        logger.warning(str(remark.message))
+    logger.info(
+        f"The first example, of which «this» is learned: {shown(examples[0][0], tokenizer)}"
+    )
+    learned, unseen = _split(examples, held_out)
     epochs = epochs or max(USUAL_EPOCHS, ceil_div(FEWEST_STEPS, ceil_div(len(learned), batch)))
     latest = folder.resume(
         {

@@ -48,8 +48,12 @@ class Adapter:
         tensors: Mapping[str, torch.Tensor],
         dtype: torch.dtype = torch.float32,
         whole_layers: Collection[str] = (),
+        merges: bool = False,
     ) -> None:
-        """It will be used in `dtype`, and may replace the `whole_layers`, such as a classifier."""
+        """It will be used in `dtype`, and may replace the `whole_layers`, such as a classifier.
+
+        If it `merges` into the model, it may replace all that its `modules_to_save` names.
+        """
         start = config.init_lora_weights
         if isinstance(start, str) and start.lower() not in PLAIN_STARTS:
             raise CheckpointError(
@@ -59,7 +63,11 @@ class Adapter:
         self.config, self._dtype = config, dtype
         self.copies: dict[str, tuple[str, torch.Tensor]] = {}  # With their stored names.
         names: dict[tuple[str, str], str] = {}  # By the layer, and the factor's letter.
+        self.whole: dict[str, torch.Tensor] = {}
         for name, tensor in tensors.items():
+            if merges and _is_saved_whole(name, config):
+                self.whole[plain_name(name)] = tensor
+                continue
             if copy := COPY.search(name):
                 self.copies[HEAD if copy[1] == HEAD else EMBEDDING] = name, tensor
                 continue
@@ -155,6 +163,12 @@ def check_fit(layer: str, factors: Factors, inputs: int, outputs: Iterable[int])
 def no_place_for(layer: str, advice: str = "") -> CheckpointError:
     problem = f"The adapter changes {layer}, which matches no layer that takes one."
     return CheckpointError(f"{problem} {SAME_MODEL} {advice}".strip())
+
+
+def _is_saved_whole(name: str, config: AdapterConfig) -> bool:
+    """As in PEFT, a module is named by any end of its name."""
+    saved = any(f"{module}." in name for module in config.modules_to_save or ())
+    return saved and not FACTOR.fullmatch(name) and ".base_layer." not in name
 
 
 def _place_of(name: str, tensor: torch.Tensor, whole_layers: Collection[str]) -> tuple[str, str]:

@@ -22,8 +22,7 @@ class Factors(NamedTuple):
 def plain_name(layer: str) -> str:
     """The same with or without PEFT's wrapper, a tower beside the text, or Mixtral's old name."""
     name = layer.removeprefix(PREFIX).replace(".block_sparse_moe.", ".mlp.")
-    if name.endswith(f"language_model.{HEAD}"):
-        return HEAD
+    name = re.sub(rf".*language_model\.(?={HEAD}(\.|$))", "", name)
     return re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", name)
 
 

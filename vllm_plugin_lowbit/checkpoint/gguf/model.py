@@ -83,7 +83,12 @@ class GgufModel(LoneFile):
         return self.placement.tensors()
 
     def tokenizer(self) -> PreTrainedTokenizerFast:
-        return build_tokenizer(self.file, self.settings)
+        tokenizer = build_tokenizer(self.file, self.settings)
+        tokenizer.name_or_path = str(self.files()[0].absolute())
+        return tokenizer
+
+    def end_tokens(self) -> int | list[int] | None:
+        return self.token_ids.get("eos_token_id")
 
     def overrides(self) -> dict[str, Any]:
         suppressed = self.token_ids.get("suppress_tokens")

@@ -10,7 +10,8 @@ from vllm.tool_parsers.structural_tag_registry import register_vllm_structural_t
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 from xgrammar import StructuralTag
 
-from vllm_plugin_lowbit.serving.chat.dialect import Dialect, Thinking
+from vllm_plugin_lowbit.chat.dialect import Dialect, Thinking
+from vllm_plugin_lowbit.chat.styles import PYTHON
 from vllm_plugin_lowbit.serving.chat.gemma_values import keep_types
 from vllm_plugin_lowbit.serving.chat.grammar import ANY_OBJECT, calls_format, compilable
 from vllm_plugin_lowbit.serving.chat.readers import (
@@ -18,7 +19,6 @@ from vllm_plugin_lowbit.serving.chat.readers import (
     ReasoningReader,
     keep_control_tokens,
 )
-from vllm_plugin_lowbit.serving.chat.styles import PYTHON
 
 OURS = "lowbit"
 SEVERAL_CALLS, ONE_CALL = "lowbit_calls", "lowbit_call"

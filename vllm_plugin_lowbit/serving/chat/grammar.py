@@ -10,9 +10,9 @@ from typing import Any
 import xgrammar
 from xgrammar import structural_tag as tags
 
-from vllm_plugin_lowbit.serving.chat.call_form import MARKER, NAME, WILDCARDS, CallForm
-from vllm_plugin_lowbit.serving.chat.dialect import Dialect, Thinking
-from vllm_plugin_lowbit.serving.chat.styles import (
+from vllm_plugin_lowbit.chat.call_form import MARKER, NAME, WILDCARDS, CallForm
+from vllm_plugin_lowbit.chat.dialect import Dialect, Thinking
+from vllm_plugin_lowbit.chat.styles import (
     arguments_format,
     as_json,
     either,

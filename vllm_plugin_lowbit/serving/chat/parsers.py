@@ -21,10 +21,11 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.tool_parsers import ToolParserManager
 from vllm.utils.mistral import is_mistral_tokenizer
 
+from vllm_plugin_lowbit.chat.call_form import CALLS
+from vllm_plugin_lowbit.chat.dialect import Dialect, learn_dialect
+from vllm_plugin_lowbit.chat.template import ASK, Template
 from vllm_plugin_lowbit.serving.chat.binding import OURS, register_reasoning, register_tools
-from vllm_plugin_lowbit.serving.chat.call_form import CALLS
-from vllm_plugin_lowbit.serving.chat.dialect import Dialect, learn_dialect
-from vllm_plugin_lowbit.serving.chat.template import ASK, Template
+from vllm_plugin_lowbit.serving.chat.template import ServedTemplate
 from vllm_plugin_lowbit.serving.chat.trial import Trial
 from vllm_plugin_lowbit.serving.log_lines import NO_BUDGET
 from vllm_plugin_lowbit.serving.ownership import notes_on
@@ -112,7 +113,7 @@ def _without_template(model: ModelConfig) -> Parsers | None:
 
 
 def _by_trial(flags: Namespace, model: ModelConfig) -> Parsers:
-    template = Template(
+    template = ServedTemplate(
         model,
         load_chat_template(flags.chat_template),
         flags.chat_template_content_format,

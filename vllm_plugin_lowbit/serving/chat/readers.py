@@ -22,8 +22,8 @@ from vllm.reasoning import ReasoningParser
 from vllm.tool_parsers import ToolParser
 from vllm.tool_parsers.utils import get_function_tools
 
-from vllm_plugin_lowbit.serving.chat.call_form import MARKER, NAME, WILDCARDS
-from vllm_plugin_lowbit.serving.chat.dialect import PIECE, Dialect, Thinking
+from vllm_plugin_lowbit.chat.call_form import MARKER, NAME, WILDCARDS
+from vllm_plugin_lowbit.chat.dialect import PIECE, Dialect, Thinking
 
 PROMPT_END = 1024  # The tokens of a prompt that tell whether it has opened the reasoning.
 

@@ -13,11 +13,11 @@ from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.v1.structured_output.backend_xgrammar import validate_xgrammar_grammar
 
-from vllm_plugin_lowbit.serving.chat.dialect import Thinking
+from vllm_plugin_lowbit.chat.dialect import Thinking
+from vllm_plugin_lowbit.chat.history import with_past_calls
+from vllm_plugin_lowbit.chat.styles import as_json
 from vllm_plugin_lowbit.serving.chat.grammar import after_reasoning
-from vllm_plugin_lowbit.serving.chat.history import with_past_calls
 from vllm_plugin_lowbit.serving.chat.readers import ReasoningReader, prompt_end
-from vllm_plugin_lowbit.serving.chat.styles import as_json
 from vllm_plugin_lowbit.serving.ownership import if_ours, notes_on
 from vllm_plugin_lowbit.serving.requests.schemas import (
     check_structured_outputs,

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.parser import ParserManager
 
-from vllm_plugin_lowbit.serving.chat.binding import OURS
-from vllm_plugin_lowbit.serving.chat.call_form import CALLS, IDS, MARKER, Call
-from vllm_plugin_lowbit.serving.chat.dialect import Dialect
-from vllm_plugin_lowbit.serving.chat.history import with_past_calls
-from vllm_plugin_lowbit.serving.chat.template import (
+from vllm_plugin_lowbit.chat.call_form import CALLS, IDS, MARKER, Call
+from vllm_plugin_lowbit.chat.dialect import Dialect
+from vllm_plugin_lowbit.chat.history import with_past_calls
+from vllm_plugin_lowbit.chat.template import (
     ANSWER,
     ASK,
     REMARK,
@@ -21,10 +20,11 @@ from vllm_plugin_lowbit.serving.chat.template import (
     SETTINGS,
     THOUGHT,
     TOOLS,
-    Template,
     assistant,
     round_of_calls,
 )
+from vllm_plugin_lowbit.serving.chat.binding import OURS
+from vllm_plugin_lowbit.serving.chat.template import ServedTemplate
 
 LIKE_A_CALL = '{"name": "Oslo", "is_cold": true}'
 # The tokens in a piece of a stream. Speculation makes several in a step, and a slow client lets
@@ -46,7 +46,7 @@ class Prompt:
 
 
 class Trial:
-    def __init__(self, template: Template, dialect: Dialect) -> None:
+    def __init__(self, template: ServedTemplate, dialect: Dialect) -> None:
         self._template, self._dialect = template, dialect
 
     def shows_results(self, ids: tuple[str, ...] = IDS[:1]) -> bool:

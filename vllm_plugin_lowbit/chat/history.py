@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from vllm_plugin_lowbit.serving.chat.call_form import HERMES, Call
-from vllm_plugin_lowbit.serving.chat.dialect import Dialect
-from vllm_plugin_lowbit.serving.chat.template import Message
+from vllm_plugin_lowbit.chat.call_form import HERMES, Call
+from vllm_plugin_lowbit.chat.dialect import Dialect
+from vllm_plugin_lowbit.chat.template import Message
 
 
 def with_past_calls(messages: list[Any], dialect: Dialect) -> list[Any]:

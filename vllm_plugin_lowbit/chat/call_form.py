@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from vllm_plugin_lowbit.serving.chat.styles import PYTHON, find_arguments
+from vllm_plugin_lowbit.chat.styles import PYTHON, find_arguments
 
 
 class Call(NamedTuple):

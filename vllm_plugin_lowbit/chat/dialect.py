@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from vllm_plugin_lowbit.serving.chat.call_form import (
+from vllm_plugin_lowbit.chat.call_form import (
     CALLS,
     IDS,
     IDS_WITH_NAMES,
@@ -13,7 +13,7 @@ from vllm_plugin_lowbit.serving.chat.call_form import (
     MARKER,
     CallForm,
 )
-from vllm_plugin_lowbit.serving.chat.template import (
+from vllm_plugin_lowbit.chat.template import (
     ANSWER,
     ASK,
     QUESTION,
@@ -58,6 +58,7 @@ class Dialect:
     drops_reasoning: bool = False  # And the reasoning that led to them.
     hides_results: bool = False  # Whether it writes a tool's result as if the user had said it.
     prompt_opens_call: bool = False  # Then a first call starts with its head.
+    ids_hold_names: bool = False  # Whether a call's id is all that it writes of the tool's name.
 
 
 def learn_dialect(template: Template) -> Dialect:
@@ -70,7 +71,8 @@ def learn_dialect(template: Template) -> Dialect:
     dialect = Dialect(thinking, before.lstrip(), after.removesuffix(ending).strip(), ending.strip())
     if not samples:
         return _with_known_form(template, dialect)
-    form = CallForm.of(samples[-1])
+    by_id = CALLS[0].name not in (_turn(template, assistant(ids=IDS[:1]), thinking) or "")
+    form, dialect = CallForm.of(samples[-1]), replace(dialect, ids_hold_names=by_id)
     if form and not form.opening:
         form = replace(form, opening=form.between) if form.between else None
         dialect = replace(dialect, prompt_opens_call=True)
@@ -109,8 +111,24 @@ def _turn(template: Template, message: Message, thinking: Thinking | None) -> st
     if prompt is None or whole is None:
         return None
     prompt, whole = (text.rpartition(QUESTION)[2] for text in (prompt, whole))
-    shared = _common_start(PIECE.findall(prompt), PIECE.findall(whole))
-    turn = template.until_end(whole.removeprefix("".join(shared)))
+    return after_reasoning(template.until_end(beyond(prompt, whole)), thinking)
+
+
+def beyond(prompt: str, whole: str) -> str:
+    """What a finished turn adds to its prompt, whose end may differ from how the turn begins."""
+    if whole.startswith(prompt):
+        return whole.removeprefix(prompt)
+    pieces = PIECE.findall(prompt)
+    loosely = r"\s*".join(re.escape(piece) for piece in pieces if not piece.isspace())
+    if same := re.match(rf"\s*{loosely}", whole):  # But for blanks.
+        return whole[same.end() :].removeprefix(prompt[len(prompt.rstrip()) :])
+    shared = _common_start(pieces, PIECE.findall(whole))
+    while shared and (shared[-1].isalnum() or shared[-1] == " "):  # These agree only by chance.
+        shared.pop()
+    return whole.removeprefix("".join(shared))
+
+
+def after_reasoning(turn: str, thinking: Thinking | None) -> str:
     if thinking and re.match(rf"\s*({'|'.join(map(re.escape, thinking))})", turn):
         return turn.partition(thinking.closing)[2]
     return turn

@@ -1,0 +1,1 @@
+"""How a model writes its turns, as its chat template shows it. Serving and training share this."""
