@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from tests.support import engine
-from tests.support.adapters import write_adapter
+from tests.support.adapters import edited_copy, write_adapter
 from tests.support.commands import exact_logits, lowbit
 from tests.support.gguf_files import save, write_gguf
 from tests.support.references import NAMES, reference_checkpoint
+from vllm_plugin_lowbit import hf
 from vllm_plugin_lowbit.checkpoint.adapters.checks import Adapter
 from vllm_plugin_lowbit.checkpoint.gguf.container import Container
 from vllm_plugin_lowbit.checkpoint.opening import open_adapter, open_checkpoint
@@ -41,6 +42,24 @@ def test_an_adapter_is_read_as_it_was_written(tmp_path, name):
     write_adapter(model, adapter, reference["input_ids"], **settings)
     lowbit("export", model, out, "--adapter", adapter, "--adapter-only")
     torch.testing.assert_close(products(out, model), products(adapter, model))
+
+
+def test_a_merge_holds_an_adapters_whole_matrices_and_refuses_its_norms(tmp_path):
+    model, adapter, out = tmp_path / "m.gguf", tmp_path / "adapter", tmp_path / "out.gguf"
+    tokens = write_gguf(model, "llama")["input_ids"]
+    write_adapter(model, adapter, tokens, target_modules=["o_proj"])
+    names, base = ["lm_head", "model.layers.1.self_attn.q_proj"], hf.load_model(model)
+    whole = {f"{name}.weight": torch.randn(base.get_submodule(name).weight.shape) for name in names}
+    saved = edited_copy(adapter, tmp_path / "a", lambda x: x | whole, modules_to_save=names)
+    lowbit("export", model, out, "--adapter", saved, "--weights", "keep")
+    merged = hf.load_model(out)
+    for name in names:
+        found = merged.get_submodule(name).weight.clone()
+        torch.testing.assert_close(found, whole[f"{name}.weight"], rtol=1e-3, atol=1e-4)
+    norm = {"model.norm.weight": base.model.norm.weight.data}
+    saved = edited_copy(adapter, tmp_path / "b", lambda x: x | norm, modules_to_save=["norm"])
+    said = lowbit("export", model, tmp_path / "no.gguf", "--adapter", saved, status=1)
+    assert "model.norm.weight, but only matrices" in said
 
 
 def fuse_qkv(file):
