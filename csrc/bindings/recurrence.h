@@ -2,11 +2,18 @@
 #pragma once
 
 #include <limits>
+#include <map>
+#include <string>
 
 #include "bindings/attention.h"
 #include "cpu/recurrence.h"
 
 namespace lowbit {
+
+inline const std::map<std::string, Rule> kRules{{"convolution", Rule::kConvolution},
+                                                {"silu_convolution", Rule::kSiluConvolution},
+                                                {"delta_rule", Rule::kDeltaRule},
+                                                {"state_space", Rule::kStateSpace}};
 
 inline Rows as_float_rows(const Tensor& tensor, const char* name, int64_t columns) {
   const Rows rows = as_rows(tensor, name, columns);

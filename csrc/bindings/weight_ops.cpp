@@ -51,6 +51,7 @@ void pack_op(Tensor panels, LayoutFields fields, Tensor codes, Tensor code_colum
               outer.has_value() == (layout.outer_levels() > 0) &&
               indices.has_value() == (layout.codebook.entries != nullptr),
           "each optional tensor must be given just where the layout has them");
+  require(0 <= flip && flip < 256, "flip must fit a byte");
   const int64_t cells = layout.rows * layout.groups();
   const UnpackedWeight weight{
       as_array<uint8_t>(codes, "codes", ScalarType::Byte, codes.numel()),

@@ -14,9 +14,7 @@
 // element for each row. A convolution has one head and no group, and its rows are the last inputs.
 #pragma once
 
-#include <map>
 #include <span>
-#include <string>
 
 #include "cpu/attention.h"
 
@@ -25,11 +23,6 @@ namespace lowbit {
 constexpr int kStripColumns = 16;
 
 enum class Rule { kConvolution, kSiluConvolution, kDeltaRule, kStateSpace };
-
-inline const std::map<std::string, Rule> kRules{{"convolution", Rule::kConvolution},
-                                                {"silu_convolution", Rule::kSiluConvolution},
-                                                {"delta_rule", Rule::kDeltaRule},
-                                                {"state_space", Rule::kStateSpace}};
 
 struct Recurrence {
   Rule rule;

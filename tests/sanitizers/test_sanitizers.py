@@ -27,6 +27,9 @@ def test_no_arguments_crash_an_operator():
         pybind11_DIR=pybind11.get_cmake_dir(),
     )
     (library,) = folder.glob("_cpu*.so")
+    # It would run as the library loads, also on a processor that lacks its instructions.
+    symbols = subprocess.check_output(["nm", *folder.rglob("simd/*.o")], text=True)
+    assert "_GLOBAL__sub_I" not in symbols, "an instruction set's code initializes a global"
     limits = "allocator_may_return_null=1", "max_allocation_size_mb=256"
     done = subprocess.run(
         [sys.executable, "-m", "tests.sanitizers.with_library", library],
