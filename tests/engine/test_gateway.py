@@ -121,7 +121,7 @@ def test_a_model_that_cannot_start_or_dies_fails_alone_and_comes_back(folder, tm
             options = {"model": "b", "stream": True, "extra_body": ENDLESS}
             chunks = gateway.client().completions.create(prompt="a", **options)
             victim_of(server_of(gateway, broken)).kill()
-            with pytest.raises(openai.APIError, match=r"Engine|has died"):
+            with pytest.raises(openai.APIError, match=r"Engine|had an error|has died"):
                 list(chunks)
             assert chat(gateway, "a").is_success
             eventually(lambda: chat(gateway, "b").is_success)

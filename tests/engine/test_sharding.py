@@ -61,7 +61,7 @@ def cut_expert(projections, ranks, rank):
     inner, hidden = projections[0].codes.shape
     layer = SimpleNamespace(
         layer_name="experts",
-        moe_config=SimpleNamespace(num_experts=1, tp_size=ranks, tp_rank=rank),
+        moe_config=SimpleNamespace(num_experts=1, tp_size=ranks, tp_rank=rank, has_bias=False),
         expert_map_manager=SimpleNamespace(map_global_to_local=lambda expert: expert),
         **{f"ckpt_{name}_proj_name": name for name in ("gate", "up", "down")},
     )

@@ -25,19 +25,39 @@ def take(table, indices):
     return table[indices.long()]
 
 
-def pack(data, fields, codes, sources, inputs, table, row_scales, scales, zeros, *absent):
-    """What `dense` must find in `data`, for int4 with fp16 scales and zero points."""
+def dense_panels(panels, fields):
+    """With the columns in their packed order."""
     (layout,) = parse_layouts(fields)
-    sources, inputs = (each.reshape(layout.columns).long() for each in (sources, inputs))
+    header = torch.zeros(native.header_bytes(layout), dtype=torch.uint8)
+    header.view(torch.int32)[-layout.columns :] = torch.arange(layout.columns)
+    return dense(torch.cat([header, panels.flatten()]), fields)
+
+
+def pack(panels, fields, codes, sources, row_scales, scales, zeros, *rest):
+    """What `dense_panels` must find, for int4 in one field, with fp16 scales and zero points."""
+    (layout,), (*_, row_places, (column_places,), _, flip) = parse_layouts(fields), rest
+    sources = sources.reshape(layout.columns).long()
     scales, zeros = (
         grid.reshape(layout.rows, -1).double().repeat_interleave(layout.group_size, 1)
         for grid in (scales.view(torch.float16), zeros)
     )
-    codes = codes.view(torch.uint8)[:, sources] % 16 * (sources >= 0)
-    values = (codes - zeros) * scales * row_scales.reshape(layout.rows, 1)
-    is_read = (inputs >= 0) & (inputs < layout.inputs)
-    matrix = values.new_zeros(layout.rows, layout.inputs)
-    return matrix.index_copy(1, inputs[is_read], values[:, is_read])
+    bits = row_places.reshape(layout.rows, 1) + column_places[sources]
+    codes = (take(codes.flatten(), bits // 8) >> bits % 8 ^ flip) % 16 * (sources >= 0)
+    return (codes - zeros) * scales * row_scales.reshape(layout.rows, 1)
+
+
+def search_int4_(scales, zeros, values, importance):
+    groups, importance = values.double().view(-1, 1, 32), importance.double().view(-1, 1, 32)
+    weights = importance[torch.arange(len(groups)) % len(importance)]
+    low, high = groups.amin(2, True).clamp(max=0), groups.amax(2, True).clamp(min=0)
+    steps = (high - low) / torch.arange(13.5, 17.1, 0.125).repeat_interleave(2)[:, None]
+    below = (7 - (high + low) / 2 / steps).round()
+    points = (below + torch.arange(steps.shape[1])[:, None] % 2).clamp(0, 15)
+    codes = (groups / steps).round().clamp(-points, 15 - points)
+    fitted = (weights * groups * codes).sum(2, True) / (weights * codes**2).sum(2, True)
+    best = (weights * (groups - fitted * codes) ** 2).sum(2, True).argmin(1, True)
+    scales.view(-1).copy_(fitted.gather(1, best).flatten())
+    zeros.view(-1).copy_(points.gather(1, best).flatten())
 
 
 def dequantize(data, layout, dtype):

@@ -121,7 +121,7 @@ def assert_right(name, result, arguments, unchanged):
     expected = getattr(references, name)(*unchanged)
     if name == "pack":
         result, arguments, unchanged = (
-            references.dense(*arguments[:2]),
+            references.dense_panels(*arguments[:2]),
             arguments[1:],
             unchanged[1:],
         )

@@ -52,7 +52,8 @@ class ReusingScheduler(FairScheduler):
     ) -> int:
         found = num_new_local_computed_tokens, num_external_computed_tokens
         if self._keeps_turns:
-            turn_states.ask_for_state(request, request.num_computed_tokens + sum(found))
+            done = request.num_computed_tokens + sum(found)
+            turn_states.ask_for_state(request, done, self.cache_config.block_size)
         return super()._mamba_block_aligned_split(request, num_new_tokens, *found)
 
     def update_from_output(self, *args: Any, **kwargs: Any) -> dict[int, EngineCoreOutputs]:

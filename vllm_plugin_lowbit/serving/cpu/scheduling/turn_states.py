@@ -28,8 +28,11 @@ def turn_start(request: Request) -> int:
     return request.num_prompt_tokens - OPENING_TOKENS
 
 
-def ask_for_state(request: Request, done: int) -> None:
+def ask_for_state(request: Request, done: int, block_size: int) -> None:
     """vLLM saves one where requests part ways, as this one's next turn may."""
+    last_block_end = request.num_prompt_tokens // block_size * block_size
+    if 0 <= turn_start(request) - last_block_end < FEWEST_TOKENS:
+        return  # vLLM saves one there anyway.
     if request.shared_prefix_boundary <= done <= turn_start(request) - FEWEST_TOKENS:
         request.shared_prefix_boundary = turn_start(request)
 
