@@ -138,8 +138,8 @@ void pack_scales(const UnpackedWeight& weight, const Layout& layout, int64_t fir
   }
 }
 
-void pack_panel(const UnpackedWeight& weight, const Run* runs, const Layout& layout, int64_t index,
-                uint8_t* panel) {
+void pack_panel(const UnpackedWeight& weight, const FieldRun* runs, const Layout& layout,
+                int64_t index, uint8_t* panel) {
   const int64_t first_row = index * kPanelRows;
   const int rows = std::min<int64_t>(kPanelRows, layout.rows - first_row);
   std::memset(panel, 0, layout.panel_bytes());
@@ -170,7 +170,7 @@ void pack_panel(const UnpackedWeight& weight, const Run* runs, const Layout& lay
 }  // namespace
 
 void pack(const UnpackedWeight& weight, const Layout& layout, uint8_t* panels) {
-  std::vector<Run> runs;
+  std::vector<FieldRun> runs;
   for (int64_t column = 0; column < layout.columns; column += kRunColumns) {
     int shift = 0;
     for (const CodeField& field : weight.fields) {

@@ -12,7 +12,7 @@ constexpr int kRunColumns = 16;
 using RunCodes = uint32_t __attribute__((vector_size(kRunColumns)));
 
 // One field of a run of neighbouring packed columns.
-struct Run {
+struct FieldRun {
   int64_t places[kRunColumns];  // Of each column, or -1 for padding.
   int width;
   int shift;  // Of the field within a code.
@@ -21,7 +21,7 @@ struct Run {
   bool is_dense = true;      // or side by side from the start of a byte,
   bool starts_bytes = true;  // or each at the start of any byte.
 
-  Run(const CodeField& field, int shift, uint8_t flip, const int32_t* columns)
+  FieldRun(const CodeField& field, int shift, uint8_t flip, const int32_t* columns)
       : width(field.width), shift(shift) {
     uint8_t own_flips[kRunColumns];
     for (int i = 0; i < kRunColumns; ++i) {
@@ -64,7 +64,7 @@ struct PanelSource {
   }
 
   // The hardware loses track of so many streams. A diagonal meets them, whichever way they run.
-  void prefetch(const Run& run) const {
+  void prefetch(const FieldRun& run) const {
     for (int i = 0; i < rows; ++i) {
       __builtin_prefetch(codes + ((row_places[i] + std::max<int64_t>(run.places[i], 0)) >> 3));
     }
@@ -72,7 +72,7 @@ struct PanelSource {
 
   // For a chunk of whole elements, as [column / Group][row][column % Group].
   template <class Element, int Group>
-  void copy_to(const Run* runs, uint8_t* __restrict to) const {
+  void copy_to(const FieldRun* runs, uint8_t* __restrict to) const {
     for (int row = 0; row < rows; ++row) {
       const uint8_t* const from = codes + row_places[row] / 8;
 #pragma GCC unroll 32
@@ -85,7 +85,7 @@ struct PanelSource {
   }
 
   // Adds a field to each row's integer codes.
-  void add_field(const Run& run, RunCodes* __restrict by_row) const {
+  void add_field(const FieldRun& run, RunCodes* __restrict by_row) const {
     const uint32_t mask = 0x01010101u * ((1 << run.width) - 1);
     const auto add = [&](const auto& fields_at) {
       for (int row = 0; row < rows; ++row) {
@@ -126,7 +126,7 @@ struct PanelSource {
 
 struct ChunkSource {
   const PanelSource& panel;
-  const Run* runs;  // [kChunkColumns / kRunColumns][fields]
+  const FieldRun* runs;  // [kChunkColumns / kRunColumns][fields]
   int fields;
 };
 
