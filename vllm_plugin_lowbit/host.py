@@ -1,6 +1,7 @@
 """How many cores and how much memory this process may really use."""
 
 import ctypes
+import gc
 import os
 import re
 from collections.abc import Iterator
@@ -89,6 +90,13 @@ def anonymous_bytes(pid: int | None = None) -> int:
 def release_freed_memory() -> None:
     """Gives the system back the pages of freed tensors, which glibc otherwise keeps."""
     C_LIBRARY.malloc_trim(ctypes.c_size_t(0))
+
+
+def settle_before_fork() -> None:
+    """Leaves this process with as little as possible that a fork would copy."""
+    gc.collect()
+    gc.freeze()  # A collection writes to every object, so the fork would copy their pages.
+    release_freed_memory()
 
 
 def size_text(size: float) -> str:

@@ -13,6 +13,8 @@ from vllm_plugin_lowbit.formats import Format
 from vllm_plugin_lowbit.formats.rounding import SCHEMES, is_in_tower
 from vllm_plugin_lowbit.options import Weights
 
+VOCABULARY_ENTRY_BYTES = 2500  # Measured: what a server holds in the copies of its tokenizer.
+
 
 class StoredSize(NamedTuple):
     shape: tuple[int, ...]

@@ -143,8 +143,8 @@ def _check_nothing_is_dropped(messages: list[Message], tools: Any, render: Calla
         if tools and render(messages, None) == whole:
             raise ValueError("tools: the model's chat template ignores them")
     marked = [_marked(message, place) for place, message in enumerate(messages)]
-    shown = set(map(int, re.findall(MARK.format(r"(\d+)"), render(marked, tools))))
-    for place in sorted(set(range(len(messages))) - shown):
+    found = set(map(int, re.findall(MARK.format(r"(\d+)"), render(marked, tools))))
+    for place in sorted(set(range(len(messages))) - found):
         if render([*messages[:place], marked[place], *messages[place + 1 :]], tools) == whole:
             key = "tool_calls" if messages[place].get("tool_calls") else "role"
             raise ValueError(f"messages.{place}.{key}: the model's chat template leaves it out")

@@ -79,9 +79,9 @@ class Replies:
             return beyond(prompt, self.render([*history, *following], tools, **AS_PAST))
 
         reply = turn(message)
+        bare = message | {"reasoning": None, "thinking": None}
         if not self._fits_prompt(opening, reply, message):
-            plain = turn(message | {"reasoning": None, "thinking": None})
-            reply = self._with_reasoning(opening, plain, message)
+            reply = self._with_reasoning(opening, turn(bare), message)
         written = self.template.until_end(reply)
         self._check_whole(written, reply, message)
         if ending := self._ending(reply[len(written) :]):
@@ -89,7 +89,6 @@ class Replies:
         # The token that opens the next turn may be the one that stops the model.
         calls = message.get("tool_calls", ())
         results = [{"role": "tool", "tool_call_id": x["id"], "content": RESULT} for x in calls]
-        bare = message | {"reasoning": None, "thinking": None}
         after = turn(bare, *(results or [ASK])).partition(RESULT if calls else ASK["content"])[0]
         before = self.template.until_end(after)
         if before != after and before.strip()[-1:] == written.strip()[-1:]:

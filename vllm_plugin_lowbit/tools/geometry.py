@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from transformers import PreTrainedConfig
 
+from vllm_plugin_lowbit.checkpoint.size import VOCABULARY_ENTRY_BYTES
 from vllm_plugin_lowbit.checkpoint.state_sizes import state_sizes
 
 CACHE_ELEMENT_BYTES, STATE_ELEMENT_BYTES = 2, 4
 VOCABULARY_PADDING = 64
-# Measured: vLLM with its libraries, the copies of a tokenizer, and a layer's first page of cache.
-SERVER_BYTES, VOCABULARY_ENTRY_BYTES, CACHE_PAGE_BYTES = 1150_000_000, 2500, 2 << 20
+# Measured: vLLM with its libraries, and a layer's first page of cache.
+SERVER_BYTES, CACHE_PAGE_BYTES = 1150_000_000, 2 << 20
 # vLLM divides each of these among the ranks.
 SPLIT_SIZES = (
     "num_attention_heads",

@@ -1,6 +1,5 @@
 """`vllm serve` as a function, for a process that imports it once and forks it for each model."""
 
-import gc
 import importlib
 import os
 import socket
@@ -85,9 +84,7 @@ def prepare_to_fork(flags: Namespace) -> None:
         importlib.import_module(name)
     get_quantization_config(NAME)  # It imports every method.
     get_checkpoint_conversion_mapping("llama")  # It builds those of all families.
-    gc.collect()
-    gc.freeze()
-    host.release_freed_memory()
+    host.settle_before_fork()
 
 
 def guard_as_a_server(app: FastAPI, flags: Namespace, megabytes: int) -> None:

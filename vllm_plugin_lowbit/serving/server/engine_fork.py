@@ -1,7 +1,6 @@
 """Makes a server on a CPU fork its engine, which then need not import vLLM and hold it again."""
 
 import contextlib
-import gc
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -39,9 +38,7 @@ def start_engines(stock: Callable, self: CoreEngineProcManager, *args: Any, **kw
     # A lock that another thread holds now would stay locked in the fork.
     if MAY_CHOOSE_START and threading.active_count() == 1:
         os.environ[START_METHOD] = "fork"
-    gc.collect()
-    gc.freeze()  # A collection writes to every object, so the fork would copy their pages.
-    host.release_freed_memory()
+    host.settle_before_fork()
     stock(self, *args, **kwargs)
     # In a thread, since the engine loads nothing until this one has answered its greeting.
     model = kwargs["vllm_config"].model_config

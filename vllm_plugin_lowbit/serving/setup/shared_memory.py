@@ -12,12 +12,12 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_plugin_lowbit import host
+from vllm_plugin_lowbit.checkpoint.size import VOCABULARY_ENTRY_BYTES
 from vllm_plugin_lowbit.serving.config import lowbit_config
 from vllm_plugin_lowbit.serving.cpu.cache_budget import LARGEST_SHARE, given_cache_bytes
 from vllm_plugin_lowbit.serving.ownership import is_our_platform
 
-# Measured: what a forked server holds of its own, and the copies of its tokenizer.
-FORK_BYTES, VOCABULARY_ENTRY_BYTES = 300_000_000, 2500
+FORK_BYTES = 300_000_000  # Measured: what a forked server holds of its own.
 
 
 def room_on_device() -> int:

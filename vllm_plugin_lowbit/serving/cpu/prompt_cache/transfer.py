@@ -18,6 +18,7 @@ from vllm_plugin_lowbit.serving.methods import packed_tensors
 from vllm_plugin_lowbit.step_plan import tensors_of
 from vllm_plugin_lowbit.step_plan.recording import tensors_in
 from vllm_plugin_lowbit.threads import in_parallel
+from vllm_plugin_lowbit.weight import ceil_div
 
 MOST_RESCUED = 256 << 20  # Bytes. Past that the disk is too slow, and blocks are left out.
 
@@ -81,7 +82,7 @@ class BlockTransfer:
         except OSError:
             return [entry.name for entry in entries]
         # Neighbours share huge pages, so each thread takes a run of them.
-        share = -(-len(entries) // host.usable_cores())
+        share = ceil_div(len(entries), host.usable_cores())
         runs = [entries[start : start + share] for start in range(0, len(entries), share)]
         return [name for failed in in_parallel(self._read_all, runs) for name in failed]
 
