@@ -13,10 +13,11 @@ from tests.support.engine import in_fork
 from tests.support.models import write_model
 from tests.support.server import peak_growth
 from tests.support.vision_models import byte_tokenizer
-from vllm_plugin_lowbit import hf
+from vllm_plugin_lowbit import hf, host
 from vllm_plugin_lowbit.tools import comparison, windows
 
 KEEP = """--additional-config '{"lowbit": {"weights": "keep"}}'"""
+M_MMAP_THRESHOLD = -3  # glibc maps each allocation of that size or more by itself.
 TEXT = "A line about <s>, and a café.\n" * 20
 
 
@@ -78,7 +79,15 @@ def test_a_model_against_itself_and_rounded(tmp_path):
         hf.load_model(model)
 
 
+@pytest.fixture
+def large_logits(tmp_path):
+    """A model whose logits take 20 MB for each window."""
+    return write(tmp_path, vocab_size=20_000, num_hidden_layers=1, max_position_embeddings=512)
+
+
 def peaks_after(model, counts):
+    # On the heap, chance decides whether a freed tensor's place is reused: 50 MB of a peak.
+    host.C_LIBRARY.mallopt(M_MMAP_THRESHOLD, 2**19)
     peaks = []
     with peak_growth(psutil.Process()) as growth:
         for count in counts:
@@ -87,10 +96,27 @@ def peaks_after(model, counts):
     return peaks
 
 
-def test_memory_does_not_grow_with_the_text(tmp_path):
-    model = write(tmp_path, vocab_size=20_000, num_hidden_layers=1, max_position_embeddings=512)
-    _, few, many = in_fork(peaks_after, model, (4, 4, 24))
-    assert many < few + 40e6
+def test_memory_does_not_grow_with_the_text(large_logits):
+    few, many = in_fork(peaks_after, large_logits, (4, 24))
+    assert many < few + 25e6
+
+
+def held_before_each_window(model, count):
+    held = []
+
+    def track(tokens, name):
+        for window in tokens:
+            held.append(host.anonymous_bytes())
+            yield window
+
+    comparison.compare([model], model, None, 512, count, "keep", "keep", "auto", track)
+    return held[count:]  # The reference comes first, and makes no logits then.
+
+
+def test_a_window_leaves_no_holes_in_the_heap(large_logits):
+    before, first, *later = in_fork(held_before_each_window, str(large_logits), 16)
+    assert first < before + 20e6
+    assert max(later) < first + 5e6
 
 
 def test_one_model_is_held_at_a_time(tmp_path, text, monkeypatch):
