@@ -95,7 +95,7 @@ class Flag:
         reader, _, path = self.target.partition(":")
         spec = find_spec(reader)
         source = Path(spec.origin).read_text() if spec and spec.origin else ""
-        if not all(re.search(rf"\b{name}\b", source) for name in path.split(".")):
+        if not all(_has_word(source, name) for name in path.split(".")):
             raise AttributeError(f"{self.target} is gone")
 
 
@@ -127,18 +127,28 @@ class Overrides:
                 _check_parameters(target, method, stock)
 
     def members(self, module: ModuleType) -> Iterator[tuple[type, str]]:
-        source, release = inspect.getsource(module), version_of("vllm") or ""
+        source = inspect.getsource(module)
+        absent = {name for name, releases in self.releases.items() if not _is_installed(releases)}
+        exempt = absent.union(self.own.split())
         for _, subclass in inspect.getmembers(module, inspect.isclass):
             local = [base for base in subclass.__mro__ if base.__module__ == module.__name__]
             if not any(base.__module__.startswith("vllm.") for base in subclass.__mro__):
                 continue
             for name in sorted({name for base in local for name in vars(base)}):
-                is_expected = SpecifierSet(self.releases.get(name, "")).contains(release, True)
-                if is_expected and name not in self.own.split() and not _is_helper(name, source):
+                if name not in exempt and not _is_helper(name, source):
                     yield subclass, name
 
 
 Change = Assignment | Flag | Overrides
+
+
+def _is_installed(releases: str) -> bool:
+    return SpecifierSet(releases).contains(version_of("vllm") or "", prereleases=True)
+
+
+def _has_word(source: str, word: str) -> bool:
+    # A pattern that starts with plain letters is found many times faster.
+    return re.search(rf"{word}\b(?<!\w{word})", source) is not None
 
 
 def _declares(owner: type, name: str) -> bool:
