@@ -46,12 +46,15 @@ def import_from(checkout: Path) -> None:
     os.environ.update(SETTINGS)
     sys.path.insert(0, str(checkout))
     import vllm.entrypoints.llm
+    import vllm.v1.engine.core
+    import vllm.v1.worker.gpu_worker
 
     import vllm_plugin_lowbit.step_plan
 
     if not Path(vllm_plugin_lowbit.__file__).is_relative_to(checkout):
         raise ValueError(f"{checkout} holds no vllm_plugin_lowbit.")
     vllm.plugins.load_general_plugins()
+    vllm.model_executor.layers.quantization.get_quantization_config("lowbit")  # Imports them all.
     # Either would start another Python, which imports vLLM again.
     vllm.model_executor.models.registry._run_in_subprocess = lambda function: function()
     vllm.utils.system_utils.cuda_is_in_bad_fork = lambda: False

@@ -15,6 +15,9 @@ os.environ.update(
     VLLM_CACHE_ROOT=str(Path(__file__).resolve().parents[1] / "build" / "vllm-cache"),
 )
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # Each worker has about one core. lowbit's own threads stay.
+
 # Without a GPU, tests/without_gpu runs these in a process that emulates one.
 collect_ignore = [] if torch.cuda.is_available() or "LOWBIT_EMULATOR" in os.environ else ["gpu"]
 collect_ignore.append("gpu_smoke")  # Slow, so it runs only when it is named.

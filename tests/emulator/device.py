@@ -21,6 +21,7 @@ def install():
     from vllm_plugin_lowbit.kernels.gpu import backend, device, operators
 
     interpreter.mend()
+    interpreter.skip_idle_work()
     _keep_the_hosts_kernels()
     device.LIBRARY = os.environ["LOWBIT_EMULATOR"]
     hopper = pretend(90)

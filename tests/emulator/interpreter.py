@@ -1,4 +1,6 @@
-"""Triton's interpreter holds bf16 and FP8 as integers, and gets some of their arithmetic wrong."""
+"""Changes to Triton's interpreter, for right results in narrow floats and for speed."""
+
+import dataclasses
 
 import numpy as np
 import torch
@@ -8,7 +10,27 @@ from triton.runtime import interpreter
 NARROW = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn}
 
 
+def skip_idle_work():
+    builder, launch = interpreter.interpreter_builder, interpreter.GridExecutor.__call__
+    # It would look for overflows in every sum of integers, and report none outside debug mode.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    patch_language, scopes = interpreter._patch_lang, {}
+
+    def patch_once(function):
+        """It would patch the language again for every call inside a kernel."""
+        if (module := function.__globals__["__name__"]) not in scopes:
+            scopes[module] = patch_language(function)
+        return scopes[module]
+
+    def launch_afresh(*args, **kwargs):
+        scopes.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
 def mend():
+    """It holds bf16 and FP8 as integers, and gets some of their arithmetic wrong."""
     builder = interpreter.InterpreterBuilder
     plain_cast, plain_dot = builder.cast_impl, builder.create_dot
 

@@ -2,6 +2,8 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from types import SimpleNamespace
 
 import anthropic
@@ -147,7 +149,10 @@ def test_arguments_keep_their_types_and_their_freedom(speaker):
             "Oslo",
         ),
     }
-    for kind, (schema, value) in fields.items():
+    client = speaker.server.client()
+
+    def check(kind, streams):
+        schema, value = fields[kind]
         parameters = CITY | {"properties": {"city": schema}, "$defs": {"Place": place}}
         tools = [{"type": "function", "function": WEATHER | {"parameters": parameters}}]
         written = (
@@ -157,10 +162,14 @@ def test_arguments_keep_their_types_and_their_freedom(speaker):
         )
         call = re.sub(r'(<\|"\|>|")?Oslo(<\|"\|>|")?', written, speaker.dialect.call)
         saying = speaker.saying(speaker.dialect.call if value == "Oslo" else call)
-        for streams in (False, True):
-            request = {"messages": [QUESTION], "tools": tools, **saying}
-            (made,) = openai_message(speaker.server.client(), streams, **request).message.tool_calls
-            assert json.loads(made.function.arguments) == {"city": value}, kind
+        request = {"messages": [QUESTION], "tools": tools, **saying}
+        (made,) = openai_message(client, streams, **request).message.tool_calls
+        assert json.loads(made.function.arguments) == {"city": value}, kind
+
+    with ThreadPoolExecutor(2 * len(fields)) as callers:
+        checks = [callers.submit(check, *case) for case in product(fields, (False, True))]
+    for done in checks:
+        done.result()
 
 
 @pytest.mark.parametrize("streams", [False, True], ids=["whole", "streamed"])

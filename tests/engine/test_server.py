@@ -11,6 +11,7 @@ import pytest
 from tests.support.families import SPARSE
 from tests.support.models import BLOCK_FP8, DEEPSEEK, write_model
 from tests.support.server import held_bytes, serve
+from tests.support.tiny_server import forked_server
 from vllm_plugin_lowbit.cli import main
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -98,11 +99,11 @@ def test_block_fp8_deepseek_on_two_ranks_with_dummy_weights(tmp_path, family, se
     write_model(tmp_path, family, BLOCK_FP8, **settings)
     (tmp_path / "model.safetensors").unlink()
     flags = f"-tp 2 --load-format dummy --enforce-eager --skip-tokenizer-init --dtype {dtype}"
-    with serve(
-        tmp_path, tmp_path / "log", *flags.split(), "--return-tokens-as-token-ids"
-    ) as client:
-        options = {"max_tokens": 5, "logprobs": 1, "extra_body": {"ignore_eos": True}}
-        answer = client.completions.create(model=str(tmp_path), prompt=[5, 6, 7] * 9, **options)
-    logprobs = answer.choices[0].logprobs.token_logprobs
+    with forked_server(tmp_path, *flags.split(), "--return-tokens-as-token-ids") as server:
+        request = {"prompt": [5, 6, 7] * 9, "max_tokens": 5, "logprobs": 1, "ignore_eos": True}
+        (choice,) = server.http.post("/v1/completions", json=request).json()["choices"]
+        server.process.terminate()
+        assert server.exit_status() == 0
+    logprobs = choice["logprobs"]["token_logprobs"]
     assert len(logprobs) == 5
     assert all(math.isfinite(value) and -100 < value <= 0 for value in logprobs)

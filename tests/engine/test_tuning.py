@@ -10,14 +10,14 @@ from peft import PeftModel
 from tests.support import engine
 from tests.support.chat_model import write_chat_model
 from tests.support.commands import exact_logits, lowbit
-from tests.support.server import serve
+from tests.support.tiny_server import forked_server
 from vllm_plugin_lowbit import hf
 
 CHATS = Path(__file__).resolve().parents[2] / "examples/chats.jsonl"
 
 
 @pytest.mark.slow
-def test_a_made_up_fact_is_learned_and_served(tmp_path, monkeypatch):
+def test_a_made_up_fact_is_learned_and_served(tmp_path):
     file, adapter = tmp_path / "model" / "model.gguf", tmp_path / "adapter"
     tokens = torch.tensor(write_chat_model(file, "Q4_0").encode(CHATS.read_text())[:64])
     lowbit("tune", file, CHATS, adapter, "--epochs", 3)
@@ -28,9 +28,9 @@ def test_a_made_up_fact_is_learned_and_served(tmp_path, monkeypatch):
         expected = trained(tokens[None]).logits[0]
     engine.assert_close(exact_logits(tmp_path / "merged.gguf", tokens), expected, "default")
 
-    monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
     flags = ("--enable-lora", f"--lora-modules=mine={adapter}", "--log-level=INFO")
-    with serve(file, tmp_path / "log", *flags) as client:
+    with forked_server(file, *flags, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as server:
+        client, log = server.client(), server.log.read_text()
         late = {"lora_name": "late", "lora_path": str(tmp_path / "adapter.gguf")}
         client.post("/load_lora_adapter", body=late, cast_to=httpx.Response)
         question = [{"role": "user", "content": "Which city is the capital of Velmora?"}]
@@ -44,4 +44,4 @@ def test_a_made_up_fact_is_learned_and_served(tmp_path, monkeypatch):
         )
     assert "Quillhaven" not in base
     assert ["Quillhaven" in answer for answer in tuned] == [True, True]
-    assert "It leaves nothing to PyTorch" in (tmp_path / "log").read_text()
+    assert "It leaves nothing to PyTorch" in log

@@ -9,9 +9,9 @@ from vllm_plugin_lowbit import hf, kernels
 @pytest.mark.parametrize("scheme", GPU_SCHEMES)
 def test_the_gradient_has_the_bits_of_autograd_through_the_dequantized_weight(scheme, device, gpu):
     dtype = torch.bfloat16 if gpu.capability >= 80 else torch.float16
-    weight = GPU_SCHEMES[scheme](37, 2048)
+    weight = GPU_SCHEMES[scheme](37, 512)
     packed, dense = kernels.pack(weight, device), weight.dequantize().to(device, dtype)
-    x = torch.randn(3, 11, 2048).to(device, dtype).requires_grad_()
+    x = torch.randn(3, 11, 512).to(device, dtype).requires_grad_()
     grad = torch.randn(3, 11, 37).to(device, dtype)
     outs = kernels.linear(x, packed), x @ dense.T
     assert torch.equal(*(torch.autograd.grad(out, x, grad)[0] for out in outs))

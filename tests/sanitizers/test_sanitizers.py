@@ -10,10 +10,12 @@ import pytest
 import torch
 
 from tests.support.building import ROOT, cmake_build, sanitizer_variables
+from vllm_plugin_lowbit.kernels.cpu.library import native
 
 pytestmark = pytest.mark.slow
 
 CHECKS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+CHECKS += " --param asan-instrumentation-with-call-threshold=0"  # Calls are quicker to compile.
 
 
 def test_no_arguments_crash_an_operator():
@@ -22,6 +24,8 @@ def test_no_arguments_crash_an_operator():
         "sanitized",
         CMAKE_BUILD_TYPE="None",
         CMAKE_CXX_FLAGS=f"-O0 -g1 {CHECKS} -D_GLIBCXX_ASSERTIONS",
+        CMAKE_PROJECT_INCLUDE=Path(__file__).with_name("runnable_sets.cmake"),
+        RUNNABLE_SETS=";".join(native.supported_isas()),
         TORCH_DIR=Path(torch.__file__).parent,
         Python_EXECUTABLE=sys.executable,
         pybind11_DIR=pybind11.get_cmake_dir(),

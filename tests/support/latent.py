@@ -11,7 +11,7 @@ from vllm_plugin_lowbit.kernels import latent
 
 
 def reference(query, latents, keys, values, scale, window=None, chosen=None):
-    """Of a sequence's last tokens. `keys` and `values` are [tokens, heads, size, latent size]."""
+    """Of a sequence's last tokens. `keys` and `values` are [tokens or 1, heads, size, rank]."""
     latents, rank = latents.double(), values.shape[-1]
     own, rotated = query.double().split([keys.shape[2], latents.shape[1] - rank], dim=2)
     absorbed = torch.cat([torch.einsum("thk,thkr->thr", own, keys), rotated], dim=2)
@@ -57,7 +57,7 @@ class Layer:
     def expected(self, spans, window=None, chosen=None):
         results, first = [], 0
         for query, latents, (a, b) in zip(self.queries, self.batch.keys, spans, strict=False):
-            matrices = (each.expand(b - a, -1, -1, -1) for each in (self.keys, self.values))
+            matrices = self.keys[None], self.values[None]
             own = None if chosen is None else chosen[first : (first := first + b - a)]
             results.append(
                 reference(query[a:b], latents[:b, 0], *matrices, self.scale, window, own)

@@ -1,8 +1,16 @@
 """What the fork server does once, so that each engine test need not."""
 
+import functools
 import gc
+import importlib.metadata
 import importlib.util
 import os
+import sys
+
+# A start asks for plugins several times, and each time every package's files would be read.
+_scan = importlib.metadata.entry_points
+_plugins_on = functools.cache(lambda *path: _scan())
+importlib.metadata.entry_points = lambda **filters: _plugins_on(*sys.path).select(**filters)
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 IS_REHEARSAL = "LOWBIT_REHEARSAL" in os.environ

@@ -49,8 +49,15 @@ def test_gpu_smoke_on_one_checkpoint_for_each_kernel():
     assert "8 passed" in run("plain", "-m", "pytest", "-q", *cases)
 
 
+# Only the choice of kernels differs between GPUs, and among the families only that for block FP8.
+KERNEL_CHOICES = [
+    "tests/rehearsal/test_stock_kernels.py",
+    "tests/rehearsal/test_families.py::test_a_family[deepseek-v3]",
+]
+
+
 @pytest.mark.parametrize("capability", [89, 90])
 def test_vllms_cuda_platform(capability):
-    same_on_both = ["--ignore", "tests/rehearsal/test_engine_parts.py"] * (capability != 90)
-    arguments = "-m", "pytest", "-q", "--tb=short", "tests/rehearsal", *same_on_both
+    tests = ["tests/rehearsal"] if capability == 90 else KERNEL_CHOICES
+    arguments = "-m", "pytest", "-q", "--tb=short", *tests
     assert " passed" in run("plain", *arguments, **setting.variables(capability))

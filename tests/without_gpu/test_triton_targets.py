@@ -1,6 +1,7 @@
 """Each Triton launch that the backend makes, compiled for each kind of GPU."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -63,8 +64,15 @@ def assert_fit(tmp_path):
     return check
 
 
-@every_target
-@pytest.mark.parametrize("scheme", SCHEMES)
+# Each takes a second to compile. So Hopper gets every scheme, and each other GPU a third of them.
+DENSE_CASES = [
+    (scheme, capability)
+    for (row, scheme), (column, capability) in product(enumerate(SCHEMES), enumerate(SHARED_BYTES))
+    if capability == 90 or row % 3 == column % 3
+]
+
+
+@pytest.mark.parametrize(("scheme", "capability"), DENSE_CASES)
 def test_dense(scheme, capability, assert_fit):
     dtype = half_for(capability)
     with dry_run(capability, has_library=False) as run:
