@@ -17,11 +17,12 @@ set(CMAKE_SKIP_RPATH ON)
 set(KERNELS dequantize.cu repack.cu w4a16.cu fp8/quantize.cu)
 list(TRANSFORM KERNELS PREPEND ${CSRC}/cuda/)
 set_source_files_properties(${KERNELS} PROPERTIES LANGUAGE CXX)
+# Optimizing the bindings would take longer than they run.
+set_source_files_properties(gemm.cu threads.cpp ${KERNELS} PROPERTIES COMPILE_OPTIONS -O1)
 
 include_directories(. ${CSRC})
 include_directories(SYSTEM ${PACKAGES}/torch/include)
 add_compile_definitions(TORCH_TARGET_VERSION=0x020a000000000000)
-add_compile_options(-O1)
 link_directories(${PACKAGES}/torch/lib)
 
 # Host code, but CUTLASS's headers need nvcc.

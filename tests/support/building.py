@@ -15,6 +15,7 @@ def cmake_build(source, name, **settings):
     settings |= {
         "CMAKE_MAKE_PROGRAM": scripts / "ninja",
         "CMAKE_CXX_COMPILER_LAUNCHER": shutil.which("ccache") or "",
+        "CMAKE_CUDA_COMPILER_LAUNCHER": shutil.which("ccache") or "",
     }
     definitions = [f"-D{key}={value}" for key, value in settings.items()]
     steps = ["-G", "Ninja", "-S", source, "-B", folder, *definitions], ["--build", folder]
